@@ -2,7 +2,7 @@ use std::{fmt, num::NonZeroUsize, sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
 
-use super::{Caller, KeyState, Record, ScopedKey, StorageKey, StoreError};
+use super::{Caller, KeyState, Record, ScopedKey, StorageKey, StoreError, StoreErrorKind};
 
 /// Lists and forgets keys, for operators. Requests never use it.
 ///
@@ -117,6 +117,21 @@ impl Page {
             next,
         }
     }
+
+    /// Lists what was found at `key` if it matches. Only an unreadable record is no error.
+    pub(crate) fn add(
+        &mut self,
+        filter: &Filter,
+        key: StorageKey,
+        found: Result<Option<Entry>, StoreError>,
+    ) -> Result<(), StoreError> {
+        match found {
+            Ok(entry) => self.entries.extend(entry.filter(|it| filter.accepts(it))),
+            Err(error) if error.kind() == StoreErrorKind::Unreadable => self.unreadable.push(key),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
 }
 
 /// A position in a listing, meaningful only to the store that made it.
@@ -133,6 +148,12 @@ impl Cursor {
     #[must_use]
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// For a store whose cursor is the last storage key that it looked at.
+    pub(crate) fn to_key(&self) -> Result<StorageKey, StoreError> {
+        StorageKey::from_hex(&self.0)
+            .ok_or_else(|| StoreError::unreadable("the cursor is not from this store"))
     }
 }
 
@@ -210,6 +231,10 @@ impl Filter {
             && (self.namespace.as_deref()).is_none_or(|wanted| wanted == key.namespace())
             && (self.caller.as_ref())
                 .is_none_or(|(kind, value)| *kind == caller.kind() && value == caller.value())
+    }
+
+    pub(crate) fn accepts(&self, entry: &Entry) -> bool {
+        self.matches(&entry.key, entry.record.state())
     }
 }
 

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{Fingerprint, ScopedKey, StorageKey};
 
@@ -32,20 +32,31 @@ impl Owner {
     pub const fn as_bytes(&self) -> &[u8; 16] {
         &self.0
     }
+
+    /// Reads tokens that are stored one after another.
+    pub(crate) fn list(bytes: &[u8]) -> Option<Vec<Self>> {
+        let (tokens, rest) = bytes.as_chunks();
+        (rest.is_empty()).then(|| tokens.iter().copied().map(Self).collect())
+    }
 }
 
-/// One attempt's bid for a key: the argument of every [`Store`](super::Store) operation.
+/// One attempt's request for a key: the argument of every [`Store`](super::Store) operation.
 ///
 /// Its durations are whole milliseconds and at most 100 years, so a store need not check them.
 #[derive(Clone, Debug)]
 pub struct Claim {
-    key: ScopedKey,
-    storage_key: StorageKey,
-    fingerprint: Fingerprint,
+    request: Arc<Request>,
     owner: Owner,
     lease_ms: u64,
     ttl_ms: u64,
     on_abandoned: OnAbandoned,
+}
+
+#[derive(Debug)]
+struct Request {
+    key: ScopedKey,
+    storage_key: StorageKey,
+    fingerprint: Fingerprint,
 }
 
 impl Claim {
@@ -53,9 +64,11 @@ impl Claim {
     #[must_use]
     pub fn new(key: ScopedKey, fingerprint: Fingerprint, lease: Duration, ttl: Duration) -> Self {
         Self {
-            storage_key: key.storage_key(),
-            key,
-            fingerprint,
+            request: Arc::new(Request {
+                storage_key: key.storage_key(),
+                key,
+                fingerprint,
+            }),
             owner: Owner(rand::random()),
             lease_ms: whole_millis(lease),
             ttl_ms: whole_millis(ttl),
@@ -80,19 +93,19 @@ impl Claim {
     /// The key as an operator knows it. A store keeps it only to list it.
     #[must_use]
     pub fn key(&self) -> &ScopedKey {
-        &self.key
+        &self.request.key
     }
 
     /// Where the record is stored.
     #[must_use]
     pub fn storage_key(&self) -> &StorageKey {
-        &self.storage_key
+        &self.request.storage_key
     }
 
     /// The fingerprint of the request.
     #[must_use]
     pub fn fingerprint(&self) -> &Fingerprint {
-        &self.fingerprint
+        &self.request.fingerprint
     }
 
     /// The token of this attempt.

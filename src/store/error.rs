@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use tower::BoxError;
 
@@ -46,6 +46,20 @@ impl StoreError {
         self.kind
     }
 
+    /// The same failure for another caller that shared the operation.
+    pub(crate) fn duplicate(&self) -> Self {
+        Self::new(self.kind, self.source.to_string().into())
+    }
+
+    /// The same failure, where an earlier copy of the operation may yet take effect.
+    #[cfg(feature = "redis")]
+    pub(crate) fn in_doubt(self) -> Self {
+        match self.kind {
+            StoreErrorKind::Full => Self::unavailable(self.source),
+            _ => self,
+        }
+    }
+
     fn new(kind: StoreErrorKind, source: BoxError) -> Self {
         Self { kind, source }
     }
@@ -59,4 +73,16 @@ impl fmt::Display for StoreErrorKind {
             Self::Unreadable => "the record is unreadable",
         })
     }
+}
+
+/// Requests have the layer's `store_timeout`; an operator's calls to a server have this.
+#[cfg(any(feature = "redis", feature = "postgres"))]
+pub(super) const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) async fn within<T>(
+    timeout: Duration,
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    let silent = |_| Err(StoreError::unavailable(format!("no answer in {timeout:?}")));
+    (tokio::time::timeout(timeout, call).await).unwrap_or_else(silent)
 }

@@ -1,15 +1,20 @@
 //! Where claims and responses are kept, and what it takes to write a store of your own.
 //!
 //! The built-in stores are exported at the crate root. Applications need this module only to
-//! [list and forget keys](StoreAdmin) or to implement [`Store`].
+//! [list and forget keys](StoreAdmin) or to add a store: implement
+//! [`VersionedBackend`] for an [`Adapter`], or else [`Store`] itself.
 
+mod adapter;
 mod admin;
+#[cfg(feature = "sqlite")]
+mod batcher;
 mod claim;
 #[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
 mod connect;
 mod contract;
 mod error;
 mod key;
+mod machine;
 pub(crate) mod memory;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
@@ -20,11 +25,13 @@ pub(crate) mod redis;
 mod sql;
 #[cfg(feature = "sqlite")]
 pub(crate) mod sqlite;
+mod swap;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 #[cfg(feature = "postgres")]
 pub(crate) mod transaction;
 
+pub use adapter::{Adapter, VersionedBackend};
 pub use admin::{Cursor, Entry, Filter, Forget, Page, StoreAdmin};
 pub use claim::{Claim, OnAbandoned, Owner};
 #[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]

@@ -1,5 +1,3 @@
-mod admin;
-mod slot;
 mod table;
 
 use std::{
@@ -12,9 +10,11 @@ use std::{
 };
 
 use async_trait::async_trait;
-use bytes::Bytes;
 
-use super::{Claim, ClaimOutcome, Ownership, Store, StoreError};
+use super::{
+    Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin, StoreError, StoreErrorKind,
+    machine::{Operation, Outcome, store_by_apply},
+};
 use table::Table;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -57,24 +57,26 @@ impl MemoryStore {
         self.table.used_bytes()
     }
 
-    /// `None` if the key is new and there is no room for it.
-    fn claim_if_room(&self, claim: &Claim) -> Option<ClaimOutcome> {
-        self.table.update(claim, |slot, now| {
-            let fits = slot.state(now).is_some() || self.used_bytes() < self.max_bytes;
-            fits.then(|| slot.claim(claim, now))
-        })
+    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        self.start_sweeper();
+        match self.table.apply(&operation, self.max_bytes) {
+            Err(error) if error.kind() == StoreErrorKind::Full => {
+                self.table.sweep().for_each(drop);
+                self.table.apply(&operation, self.max_bytes)
+            }
+            result => result,
+        }
     }
 
     /// Not done in `new`, which may be called outside a runtime.
     fn start_sweeper(&self) {
-        // Reading first keeps the cache line shared between cores on the usual path.
         if self.has_sweeper.load(Relaxed) || self.has_sweeper.swap(true, Relaxed) {
             return;
         }
         let table = Arc::downgrade(&self.table);
-        let post = SweeperPost(self.has_sweeper.clone());
+        let running = SweeperRunning(self.has_sweeper.clone());
         tokio::spawn(async move {
-            let _post = post;
+            let _running = running;
             loop {
                 tokio::time::sleep(SWEEP_INTERVAL).await;
                 let Some(table) = table.upgrade() else { return };
@@ -86,38 +88,49 @@ impl MemoryStore {
     }
 }
 
-/// Lets the next claim start a new sweeper, since a store may outlive the runtime of its first.
-struct SweeperPost(Arc<AtomicBool>);
+/// Lets the next operation start a new sweeper, since a store may outlive the runtime of its first.
+struct SweeperRunning(Arc<AtomicBool>);
 
-impl Drop for SweeperPost {
+impl Drop for SweeperRunning {
     fn drop(&mut self) {
         self.0.store(false, Relaxed);
     }
 }
 
+store_by_apply!(impl for MemoryStore {});
+
 #[async_trait]
-impl Store for MemoryStore {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.start_sweeper();
-        self.claim_if_room(claim)
-            .or_else(|| {
-                self.table.sweep().for_each(drop);
-                self.claim_if_room(claim)
-            })
-            .ok_or_else(|| StoreError::full("raise `MemoryStore::max_bytes` or shorten the TTL"))
+impl StoreAdmin for MemoryStore {
+    /// Lists in the order of storage keys; the cursor is the last one listed.
+    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
+        let after = cursor.map(Cursor::to_key).transpose()?;
+        let mut page = Page::default();
+        for shard in &self.table.shards[after.map_or(0, |key| key.as_bytes()[0].into())..] {
+            let mut keys: Vec<_> = shard.lock().keys().copied().collect();
+            keys.retain(|key| Some(*key) > after);
+            keys.sort_unstable();
+            for key in keys {
+                page.add(filter, key, self.get(&key).await)?;
+                if page.entries.len() == filter.page_size() {
+                    page.next = Some(Cursor::new(key.to_string()));
+                    return Ok(page);
+                }
+            }
+            tokio::task::yield_now().await;
+        }
+        Ok(page)
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        Ok(self.table.update(claim, |slot, now| slot.renew(claim, now)))
+    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+        let shard = self.table.shard(key).lock();
+        (shard.get(key)).map_or(Ok(None), |row| row.decode()?.entry(self.table.now()))
     }
 
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        Ok((self.table).update(claim, |slot, now| slot.complete(claim, &response, now)))
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        (self.table).update(claim, |slot, now| slot.release(claim, now));
-        Ok(())
+    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
+        Ok(self
+            .apply(Operation::Forget(*key, when))
+            .await?
+            .is_applied())
     }
 }
 

@@ -1,160 +1,128 @@
-//! The memory store's sharded table: finding slots, counting their bytes and freeing them.
+//! The memory store's rows: finding them, counting their bytes and freeing them.
 
 use std::{
     array,
-    hash::BuildHasher,
-    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
-    time::{Duration, SystemTime},
+    collections::HashMap,
+    sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
+    time::SystemTime,
 };
 
-use crossbeam_utils::CachePadded;
-use hashbrown::{DefaultHashBuilder, HashTable};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::slot::{Millis, Slot};
-use crate::store::{Claim, StorageKey};
+use crate::store::{
+    StorageKey, StoreError,
+    machine::{self, Micros, Operation, Outcome, Row, Unreadable, layout},
+};
 
 /// One for each first byte of a storage key. A shard is small enough to grow or be swept without
 /// a pause that a request would notice.
-pub(super) const SHARDS: usize = 256;
+const SHARDS: usize = 256;
 
 /// The least time between sweeps, which a full store would otherwise make for every request.
-const SWEEP_GAP: Millis = 50;
+const SWEEP_GAP: Micros = 50_000;
 
 pub(super) struct Table {
-    shards: [CachePadded<Mutex<HashTable<Slot>>>; SHARDS],
-    /// Seeded, because clients choose their keys and could search for ones that collide.
-    hasher: DefaultHashBuilder,
-    used_bytes: CachePadded<AtomicUsize>,
-    /// A sweep before this time is not worth making.
-    next_sweep: AtomicU64,
+    pub(super) shards: [Mutex<HashMap<StorageKey, EncodedRow>>; SHARDS],
+    used_bytes: AtomicUsize,
+    /// Nothing expires before this time.
+    next_sweep: AtomicI64,
     started: Instant,
-    started_at: SystemTime,
+    started_at: Micros,
+}
+
+pub(super) struct EncodedRow {
+    expires_at: Micros,
+    bytes: Box<[u8]>,
+}
+
+impl EncodedRow {
+    pub(super) fn decode(&self) -> Result<Row<'_>, Unreadable> {
+        layout::decode(&self.bytes, self.expires_at)
+    }
+
+    /// With its share of the table, which is half empty on average.
+    fn size(&self) -> usize {
+        self.bytes.len() + 2 * size_of::<(StorageKey, Self)>()
+    }
 }
 
 impl Table {
     pub(super) fn new() -> Self {
         Self {
-            shards: array::from_fn(|_| CachePadded::default()),
-            hasher: DefaultHashBuilder::default(),
-            used_bytes: CachePadded::default(),
-            next_sweep: AtomicU64::new(Millis::MAX),
+            shards: array::from_fn(|_| Mutex::default()),
+            used_bytes: AtomicUsize::new(0),
+            next_sweep: AtomicI64::new(Micros::MAX),
             started: Instant::now(),
-            started_at: SystemTime::now(),
+            started_at: machine::to_micros(SystemTime::now()),
         }
     }
 
-    pub(super) fn now(&self) -> Millis {
-        self.started.elapsed().as_millis() as Millis
-    }
-
-    pub(super) fn wall_clock(&self, time: Millis) -> SystemTime {
-        self.started_at + Duration::from_millis(time)
+    /// Follows Tokio's clock, which tests can pause and nobody can set back.
+    pub(super) fn now(&self) -> Micros {
+        self.started_at + self.started.elapsed().as_micros() as Micros
     }
 
     pub(super) fn used_bytes(&self) -> usize {
         self.used_bytes.load(Relaxed)
     }
 
-    /// Applies `operation` to the key's slot, under its shard's lock. A key without a live slot
-    /// gets a vacant one, which is kept only if the operation gives it an expiry.
-    pub(super) fn update<T>(
+    pub(super) fn shard(&self, key: &StorageKey) -> &Mutex<HashMap<StorageKey, EncodedRow>> {
+        &self.shards[usize::from(key.as_bytes()[0])]
+    }
+
+    /// Refuses only the claim of a new key once `max_bytes` are used.
+    pub(super) fn apply(
         &self,
-        claim: &Claim,
-        operation: impl FnOnce(&mut Slot, Millis) -> T,
-    ) -> T {
-        let key = claim.storage_key();
-        let hash = self.hash(key);
+        operation: &Operation,
+        max_bytes: usize,
+    ) -> Result<Outcome, StoreError> {
+        let key = operation.key();
         let mut shard = self.shard(key).lock();
         let now = self.now();
-        match shard.find_entry(hash, |slot| slot.storage_key() == key) {
-            Ok(mut found) if found.get().expires > now => {
-                let slot = found.get_mut();
-                let size_before = slot.size();
-                let result = operation(slot, now);
-                self.account(slot, size_before);
-                return result;
+        let found = shard
+            .get(key)
+            .map_or(Ok(Row::default()), EncodedRow::decode);
+        let is_new = found.as_ref().is_ok_and(|row| row.state(now).is_none());
+        if is_new && matches!(operation, Operation::Claim(_)) && self.used_bytes() >= max_bytes {
+            let cure = "raise `MemoryStore::max_bytes` or shorten the TTL";
+            return Err(StoreError::full(cure));
+        }
+        let (write, outcome) = machine::apply(found, operation, now)?;
+        let replaced = match write {
+            None => None,
+            Some(row) if row.is_empty() => shard.remove(key),
+            Some(row) => {
+                let (expires_at, bytes) = (row.expires_at, layout::encode(&row).into());
+                let encoded = EncodedRow { expires_at, bytes };
+                self.used_bytes.fetch_add(encoded.size(), Relaxed);
+                self.next_sweep.fetch_min(expires_at, Relaxed);
+                shard.insert(*key, encoded)
             }
-            Ok(expired) => self.free(&expired.remove().0),
-            Err(_) => {}
+        };
+        if let Some(replaced) = replaced {
+            self.used_bytes.fetch_sub(replaced.size(), Relaxed);
         }
-        let mut slot = Slot::vacant(claim);
-        let result = operation(&mut slot, now);
-        if slot.expires > now {
-            self.account(&slot, 0);
-            shard.insert_unique(hash, slot, |slot| self.hash(slot.storage_key()));
-        }
-        result
+        Ok(outcome)
     }
 
-    pub(super) fn read<T>(&self, key: &StorageKey, read: impl FnOnce(&Slot) -> T) -> Option<T> {
-        let shard = self.shard(key).lock();
-        let found = shard.find(self.hash(key), |slot| slot.storage_key() == key);
-        found.map(read)
-    }
-
-    pub(super) fn read_shard<T>(
-        &self,
-        index: usize,
-        read: impl FnOnce(&HashTable<Slot>) -> T,
-    ) -> T {
-        read(&self.shards[index].lock())
-    }
-
-    pub(super) fn remove_if(&self, key: &StorageKey, doomed: impl Fn(&Slot) -> bool) -> bool {
-        let mut shard = self.shard(key).lock();
-        let is_it = |slot: &Slot| slot.storage_key() == key && doomed(slot);
-        let found = shard.find_entry(self.hash(key), is_it);
-        found.map(|found| self.free(&found.remove().0)).is_ok()
-    }
-
-    /// If a sweep is due, its steps: each frees one shard's expired slots.
+    /// If a sweep is due, its steps: each frees one shard's expired rows.
     pub(super) fn sweep(&self) -> impl Iterator<Item = ()> {
         let now = self.now();
-        let take_turn = |due| (due <= now).then_some(Millis::MAX);
+        let take_turn = |due| (due <= now).then_some(Micros::MAX);
         let due = self.next_sweep.fetch_update(Relaxed, Relaxed, take_turn);
         let shards = if due.is_ok() { &self.shards[..] } else { &[] };
         shards.iter().map(move |shard| {
             let mut shard = shard.lock();
-            let expired = shard.extract_if(|slot| slot.expires <= now);
-            let freed = expired.map(|slot| slot.size()).sum();
+            let expired = shard.extract_if(|_, row| row.expires_at <= now);
+            let freed = expired.map(|(_, row)| row.size()).sum();
             self.used_bytes.fetch_sub(freed, Relaxed);
             if shard.len() < shard.capacity() / 8 {
-                shard.shrink_to_fit(|slot| self.hash(slot.storage_key()));
+                shard.shrink_to_fit();
             }
-            if let Some(soonest) = shard.iter().map(|slot| slot.expires).min() {
-                self.sweep_by(soonest.max(now + SWEEP_GAP));
+            if let Some(soonest) = shard.values().map(|row| row.expires_at).min() {
+                (self.next_sweep).fetch_min(soonest.max(now + SWEEP_GAP), Relaxed);
             }
         })
-    }
-
-    fn sweep_by(&self, time: Millis) {
-        // Reading first keeps the cache line shared between cores on the usual path.
-        if time < self.next_sweep.load(Relaxed) {
-            self.next_sweep.fetch_min(time, Relaxed);
-        }
-    }
-
-    fn account(&self, slot: &Slot, size_before: usize) {
-        let growth = slot.size().wrapping_sub(size_before);
-        if growth != 0 {
-            self.used_bytes.fetch_add(growth, Relaxed);
-        }
-        self.sweep_by(slot.expires);
-    }
-
-    fn free(&self, slot: &Slot) {
-        self.used_bytes.fetch_sub(slot.size(), Relaxed);
-    }
-
-    fn shard(&self, key: &StorageKey) -> &Mutex<HashTable<Slot>> {
-        &self.shards[usize::from(key.as_bytes()[0])]
-    }
-
-    fn hash(&self, key: &StorageKey) -> u64 {
-        // Any part of a digest is as random as the whole.
-        let tail = key.as_bytes().last_chunk().copied().unwrap_or_default();
-        self.hasher.hash_one(u128::from_le_bytes(tail))
     }
 }

@@ -1,21 +1,22 @@
 //! The operations, on two tables.
 //!
-//! Each common case is one statement, which does nothing unless it applies. Every other case takes
-//! the lock of the lease's row and goes through [`Slot`].
+//! Each common case is one statement, which does nothing unless it applies. Every other case goes
+//! through the state machine, under the lock of the lease's row.
 
-use async_trait::async_trait;
-use bytes::Bytes;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use futures_util::FutureExt;
 use sqlx::{
-    Connection, PgConnection, Postgres, Row, SqlStr,
+    Connection, PgConnection, Postgres, Row as _, SqlStr,
     postgres::{PgArguments, PgRow},
     query::Query,
 };
 
 use super::{connections::Connections, error::is_serialization_failure, statements::Statements};
 use crate::store::{
-    Claim, ClaimOutcome, Ownership, StorageKey, StoreError,
-    sql::{Change, Micros, PURGE_BATCH, Rows, Slot},
+    Claim, Entry, StorageKey, StoreError,
+    machine::{self, Micros, Operation, Outcome, Row},
+    sql::{PURGE_BATCH, Purge, Scan, Scanned, columns},
 };
 
 /// The limits keep a frozen process from holding a key's lock. They are local, as is the isolation
@@ -24,6 +25,9 @@ pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
     SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '5s'";
 
 type Statement<'q> = Query<'q, Postgres, PgArguments>;
+
+/// What a connection that works gave. The error is that of an unreadable record.
+type Answer = Result<Outcome, StoreError>;
 
 pub(super) struct Database {
     pub(super) connections: Connections,
@@ -38,8 +42,21 @@ pub(super) fn as_owner<'q>(sql: &SqlStr, claim: &Claim) -> Statement<'q> {
     at_key(sql, claim.storage_key()).bind(claim.owner().as_bytes())
 }
 
-fn slot(row: &PgRow) -> sqlx::Result<Slot> {
-    Ok(Slot::of_row(row, row.try_get("now")?))
+fn entry(found: &PgRow) -> sqlx::Result<Result<Option<Entry>, StoreError>> {
+    let now = found.try_get("now")?;
+    let row = columns::decode(found, now).map_err(StoreError::from);
+    Ok(row.and_then(|row| row.entry(now)))
+}
+
+/// The outcome of an operation that needs no write to the key as it was found.
+fn without_writing(found: &PgRow, operation: &Operation) -> sqlx::Result<Option<Answer>> {
+    let now = found.try_get("now")?;
+    Ok(
+        match machine::apply(columns::decode(found, now), operation, now) {
+            Ok((write, outcome)) => write.is_none().then_some(Ok(outcome)),
+            Err(unreadable) => Some(Err(unreadable)),
+        },
+    )
 }
 
 /// `None` if the database defaults to a level at which the statement lost a race.
@@ -51,169 +68,169 @@ fn unless_raced<T>(result: sqlx::Result<T>) -> sqlx::Result<Option<T>> {
 }
 
 impl Database {
-    pub(super) async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+    pub(super) async fn apply(&self, operation: &Operation) -> Answer {
+        let was_sent = &AtomicBool::new(false);
         let run = self.connections.run(|connection, _| {
             async move {
-                // The loser of a race to insert sees the winner's rows only on its second try.
-                for _ in 0..2 {
-                    let statement = as_owner(&self.sql.claim, claim)
-                        .bind(claim.lease())
-                        .bind(claim.ttl())
-                        .bind(claim.fingerprint().as_bytes())
-                        .bind(claim.key().as_bytes());
-                    let Some(row) = unless_raced(statement.fetch_one(&mut *connection).await)?
-                    else {
-                        continue;
-                    };
-                    if row.try_get("acquired")? {
-                        return Ok(Ok(ClaimOutcome::acquired(1)));
-                    }
-                    let mut slot = slot(&row)?;
-                    let outcome = slot.claim(claim);
-                    if slot.change() == Change::Nothing {
-                        return Ok(outcome);
-                    }
-                    if row.try_get::<Option<i16>, _>(0)?.is_some() {
-                        break;
+                // Only forgetting is not safe to repeat: the key may be in use again. The ping
+                // keeps a connection that died while idle from counting as a try.
+                if let Operation::Forget(..) = operation {
+                    connection.ping().await?;
+                    if was_sent.swap(true, Relaxed) {
+                        let unknown = "the connection broke; the key may have been forgotten";
+                        return Ok(Err(StoreError::unavailable(unknown)));
                     }
                 }
-                self.locked(connection, claim.storage_key(), |slot| slot.claim(claim))
-                    .await
+                match self.in_one_statement(connection, operation).await? {
+                    Some(answer) => Ok(answer),
+                    None => self.under_lock(connection, operation).await,
+                }
             }
             .boxed()
         });
         run.await?
     }
 
-    pub(super) async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        let statement = || {
-            as_owner(&self.sql.renew, claim)
-                .bind(claim.lease())
-                .bind(claim.ttl())
-        };
-        self.update(claim, statement, Ownership::Held, |slot| slot.renew(claim))
-            .await
-    }
-
-    pub(super) async fn complete(
-        &self,
-        claim: &Claim,
-        response: &Bytes,
-    ) -> Result<Ownership, StoreError> {
-        let statement = || {
-            as_owner(&self.sql.complete, claim)
-                .bind(claim.ttl())
-                .bind(&response[..])
-        };
-        let apply = |slot: &mut Slot| slot.complete(claim, response);
-        self.update(claim, statement, Ownership::Held, apply).await
-    }
-
-    pub(super) async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        let statement = || as_owner(&self.sql.settle, claim);
-        self.update(claim, statement, (), |slot| slot.release(claim))
-            .await
-    }
-
-    /// Gives `done` if `statement` changes a row, and otherwise whatever `apply` makes of the key.
-    async fn update<T: Copy + Send + Sync>(
-        &self,
-        claim: &Claim,
-        statement: impl Fn() -> Statement<'static> + Sync,
-        done: T,
-        apply: impl Fn(&mut Slot) -> Result<T, StoreError> + Sync,
-    ) -> Result<T, StoreError> {
-        let (key, statement, apply) = (claim.storage_key(), &statement, &apply);
-        let run = self.connections.run(|connection, _| {
-            async move {
-                let result = unless_raced(statement().execute(&mut *connection).await)?;
-                if result.is_some_and(|result| result.rows_affected() == 1) {
-                    return Ok(Ok(done));
-                }
-                let read = at_key(&self.sql.read, key).fetch_one(&mut *connection);
-                if let Some(row) = unless_raced(read.await)? {
-                    let mut slot = slot(&row)?;
-                    let outcome = apply(&mut slot);
-                    if slot.change() == Change::Nothing {
-                        return Ok(outcome);
-                    }
-                }
-                self.locked(connection, key, apply).await
-            }
-            .boxed()
-        });
-        run.await?
-    }
-
-    /// Reads the key, applies the change and writes it back, all under the lock of its lease.
-    pub(super) async fn locked<T>(
+    /// `None` if the operation needs a write that no single statement makes.
+    async fn in_one_statement(
         &self,
         connection: &mut PgConnection,
-        key: &StorageKey,
-        apply: impl Fn(&mut Slot) -> T,
-    ) -> sqlx::Result<T> {
+        operation: &Operation,
+    ) -> sqlx::Result<Option<Answer>> {
+        let statement = match operation {
+            Operation::Claim(claim) => return self.claim(connection, operation, claim).await,
+            Operation::Renew(claim) => as_owner(&self.sql.renew, claim)
+                .bind(claim.lease())
+                .bind(claim.ttl()),
+            Operation::Complete(claim, response) => as_owner(&self.sql.complete, claim)
+                .bind(claim.ttl())
+                .bind(&response[..]),
+            Operation::Release(claim) => as_owner(&self.sql.settle, claim),
+            Operation::Forget(..) => return Ok(None),
+        };
+        let result = unless_raced(statement.execute(&mut *connection).await)?;
+        if result.is_some_and(|result| result.rows_affected() == 1) {
+            return Ok(Some(Ok(Outcome::Applied)));
+        }
+        let read = at_key(&self.sql.read, operation.key()).fetch_one(connection);
+        unless_raced(read.await)?.map_or(Ok(None), |found| without_writing(&found, operation))
+    }
+
+    async fn claim(
+        &self,
+        connection: &mut PgConnection,
+        operation: &Operation,
+        claim: &Claim,
+    ) -> sqlx::Result<Option<Answer>> {
+        // The loser of a race to insert sees the winner's rows only on its second try.
+        for _ in 0..2 {
+            let statement = as_owner(&self.sql.claim, claim)
+                .bind(claim.lease())
+                .bind(claim.ttl())
+                .bind(claim.fingerprint().as_bytes())
+                .bind(claim.key().as_bytes());
+            let Some(found) = unless_raced(statement.fetch_one(&mut *connection).await)? else {
+                continue;
+            };
+            if found.try_get("acquired")? {
+                return Ok(Some(Ok(Outcome::Acquired(1))));
+            }
+            if found.try_get::<Option<i16>, _>(0)?.is_some() {
+                return without_writing(&found, operation);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Reads the key, applies the operation and writes it back, all under the lock of its lease.
+    pub(super) async fn under_lock(
+        &self,
+        connection: &mut PgConnection,
+        operation: &Operation,
+    ) -> sqlx::Result<Answer> {
+        let key = operation.key();
         let mut transaction = connection.begin_with(BEGIN).await?;
         let lock = at_key(&self.sql.lock_lease, key);
         lock.execute(&mut *transaction).await?;
         loop {
             let read = at_key(&self.sql.read, key);
-            let row = read.fetch_one(&mut *transaction).await?;
-            let mut slot = slot(&row)?;
-            let outcome = apply(&mut slot);
-            if slot.change() == Change::Nothing {
-                transaction.rollback().await?;
-                return Ok(outcome);
+            let found = read.fetch_one(&mut *transaction).await?;
+            let now = found.try_get("now")?;
+            let before = columns::decode(&found, now);
+            let live_record = before.as_ref().ok().and_then(|row| row.record);
+            let (row, outcome) = match machine::apply(before, operation, now) {
+                Ok((Some(row), outcome)) => (row, outcome),
+                unchanged => {
+                    transaction.rollback().await?;
+                    return Ok(unchanged.map(|(_, outcome)| outcome));
+                }
+            };
+            // The record's row is left alone if it can be, since a request transaction may need it.
+            let had_record = found.try_get::<Option<i64>, _>("attempt")?.is_some();
+            if row.record != live_record || (had_record && row.record.is_none()) {
+                let write = self.write_record(key, &row, found.try_get("record_expires_at")?);
+                if write.execute(&mut *transaction).await?.rows_affected() == 0 {
+                    // A request transaction completed the record meanwhile, or it was purged.
+                    continue;
+                }
             }
-            let (record, lease) = self.writes(key, &slot, row.try_get("record_expires_at")?);
-            if slot.change() == Change::Record
-                && record.execute(&mut *transaction).await?.rows_affected() == 0
-                && (slot.record().is_ok_and(|record| record.is_some())
-                    || row.try_get::<Option<i64>, _>("attempt")?.is_some())
-            {
-                // A request transaction completed the record meanwhile, or it was purged.
-                continue;
-            }
-            lease.execute(&mut *transaction).await?;
+            let write = self.write_lease(key, &row);
+            write.execute(&mut *transaction).await?;
             transaction.commit().await?;
-            return Ok(outcome);
+            return Ok(Ok(outcome));
         }
     }
 
-    /// The statements that make the record's row and the lease's row hold `slot`.
-    fn writes(
+    /// It changes no row unless the record's expiry is still `expiry_read`.
+    fn write_record(
         &self,
         key: &StorageKey,
-        slot: &Slot,
+        row: &Row<'_>,
         expiry_read: Option<Micros>,
-    ) -> (Statement<'static>, Statement<'static>) {
-        let mut record = at_key(&self.sql.delete_record, key).bind(expiry_read);
-        let mut lease = at_key(&self.sql.delete_lease, key);
-        let Some(columns) = slot.columns() else {
-            return (record, lease);
+    ) -> Statement<'static> {
+        let Some(record) = row.record else {
+            return at_key(&self.sql.delete_record, key).bind(expiry_read);
         };
-        let completed = columns.response.is_some();
-        if !completed {
-            lease = at_key(&self.sql.write_lease, key)
-                .bind(columns.format)
-                .bind(slot.holder().map(|holder| *holder.as_bytes()))
-                .bind(columns.settled_owners)
-                .bind(columns.lease_ends_at)
-                .bind(columns.expires_at);
+        at_key(&self.sql.write_record, key)
+            .bind(expiry_read)
+            .bind(columns::FORMAT)
+            .bind(i64::from(record.attempt))
+            .bind(record.fingerprint.as_bytes())
+            .bind(columns::token(record.owner))
+            .bind(columns::token(record.previous_owner))
+            .bind(record.scoped_key)
+            .bind(record.response)
+            .bind(record.claimed_at)
+            .bind(record.response.map(|_| row.expires_at))
+    }
+
+    fn write_lease(&self, key: &StorageKey, row: &Row<'_>) -> Statement<'static> {
+        if row.is_empty() || row.record.is_some_and(|record| record.response.is_some()) {
+            return at_key(&self.sql.delete_lease, key);
         }
-        if columns.attempt.is_some() {
-            record = at_key(&self.sql.write_record, key)
-                .bind(expiry_read)
-                .bind(columns.format)
-                .bind(columns.attempt)
-                .bind(columns.fingerprint)
-                .bind(columns.owner)
-                .bind(columns.previous_owner)
-                .bind(columns.scoped_key)
-                .bind(columns.response)
-                .bind(columns.claimed_at)
-                .bind(columns.expires_at.filter(|_| completed));
-        }
-        (record, lease)
+        at_key(&self.sql.write_lease, key)
+            .bind(columns::FORMAT)
+            .bind(columns::token(row.holder()))
+            .bind(columns::settled_owners(row))
+            .bind(columns::lease_ends_at(row))
+            .bind(row.expires_at)
+    }
+
+    pub(super) async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+        let found = self.fetch_one(|| at_key(&self.sql.read, key)).await?;
+        entry(&found).map_err(StoreError::unavailable)?
+    }
+
+    pub(super) async fn scan(&self, scan: &Scan) -> Result<Vec<Scanned>, StoreError> {
+        let statement = || {
+            let query = sqlx::query(self.sql.scan.clone()).bind(&scan.after);
+            query.bind(scan.with_completed).bind(scan.limit)
+        };
+        let rows = self.fetch(statement).await?;
+        (rows.iter())
+            .map(|found| Ok((found.try_get("storage_key")?, entry(found)?)))
+            .collect::<sqlx::Result<_>>()
+            .map_err(StoreError::unavailable)
     }
 
     /// Runs one statement and, if it loses a race, again at READ COMMITTED, where it cannot.
@@ -245,30 +262,7 @@ impl Database {
     }
 }
 
-#[async_trait]
-impl Rows for Database {
-    async fn read(&self, key: &StorageKey) -> Result<Slot, StoreError> {
-        let row = self.fetch_one(|| at_key(&self.sql.read, key)).await?;
-        slot(&row).map_err(StoreError::unavailable)
-    }
-
-    async fn scan(
-        &self,
-        after: &[u8],
-        with_completed: bool,
-        limit: i64,
-    ) -> Result<Vec<(StorageKey, Slot)>, StoreError> {
-        let statement = || {
-            let scan = sqlx::query(self.sql.scan.clone());
-            scan.bind(after).bind(with_completed).bind(limit)
-        };
-        let keyed = |row: &PgRow| {
-            let key = row.try_get("storage_key").map_err(StoreError::unreadable)?;
-            slot(row).map_err(StoreError::unavailable)?.at(key)
-        };
-        self.fetch(statement).await?.iter().map(keyed).collect()
-    }
-
+impl Purge for Database {
     async fn purge(&self) -> Result<u64, StoreError> {
         let statement = || sqlx::query(self.sql.purge.clone()).bind(PURGE_BATCH);
         let deleted = self.fetch_one(statement).await?.try_get::<i64, _>(0);

@@ -7,26 +7,19 @@ mod error;
 mod statements;
 mod transaction;
 
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use futures_util::{FutureExt, future};
 use sqlx::PgPool;
 
 pub use self::builder::PostgresStoreBuilder;
 use self::database::Database;
 pub(crate) use self::transaction::PostgresTransaction;
 use super::{
-    Claim, ClaimOutcome, ConnectError, Cursor, Entry, Filter, Forget, Ownership, Page, StorageKey,
-    Store, StoreAdmin, StoreError,
-    sql::{self, Purger, Slot},
+    ConnectError, Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin, StoreError,
+    error::{ADMIN_TIMEOUT, within},
+    machine::{Operation, Outcome, store_by_apply},
+    sql::{Purger, Scan},
 };
 
 /// Keeps records in PostgreSQL, for any number of servers to share.
@@ -83,58 +76,36 @@ impl PostgresStore {
     pub fn pool(&self) -> &PgPool {
         &self.database.connections.pool
     }
+
+    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        if let Operation::Claim(_) = operation {
+            self.purger.start(&self.database);
+        }
+        self.database.apply(&operation).await
+    }
 }
 
-#[async_trait]
-impl Store for PostgresStore {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.purger.start(&self.database);
-        self.database.claim(claim).await
-    }
-
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.database.renew(claim).await
-    }
-
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        self.database.complete(claim, &response).await
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.database.release(claim).await
-    }
-
+store_by_apply!(impl for PostgresStore {
     fn as_postgres(&self, _: super::Private) -> Option<&PostgresStore> {
         Some(self)
     }
-}
+});
 
 #[async_trait]
 impl StoreAdmin for PostgresStore {
     async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        sql::list(&*self.database, filter, cursor).await
+        let scan = Scan::new(filter, cursor)?;
+        let rows = within(ADMIN_TIMEOUT, self.database.scan(&scan)).await?;
+        scan.page(self, filter, rows).await
     }
 
     async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        sql::get(&*self.database, key).await
+        within(ADMIN_TIMEOUT, self.database.get(key)).await
     }
 
     async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        let database = &*self.database;
-        let sent = &AtomicBool::new(false);
-        let apply = move |slot: &mut Slot| {
-            sent.store(true, Ordering::Relaxed);
-            slot.forget(when)
-        };
-        let forget = database.connections.run(|connection, _| {
-            // Unlike the others, this operation is not safe to repeat: the key may be in use again.
-            if sent.load(Ordering::Relaxed) {
-                let unknown = "the connection broke; the key may have been forgotten";
-                return future::ok(Err(StoreError::unavailable(unknown))).boxed();
-            }
-            database.locked(connection, key, apply).boxed()
-        });
-        forget.await?
+        let forget = self.apply(Operation::Forget(*key, when));
+        Ok(within(ADMIN_TIMEOUT, forget).await?.is_applied())
     }
 }
 

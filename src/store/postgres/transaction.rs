@@ -26,7 +26,7 @@ use super::{
 };
 use crate::store::{
     Claim, Isolation, Ownership, StoreError,
-    sql::Slot,
+    machine::{Operation, Outcome},
     transaction::{Commit, Resolution, Staged, StoreTransaction, TransactionOptions},
 };
 
@@ -195,16 +195,7 @@ impl StoreTransaction for PostgresTransaction {
 
     async fn resolve(&self, claim: &Claim) -> Result<Resolution, StoreError> {
         let (database, key) = (&*self.store.database, claim.storage_key());
-        let lapsed = &claim.clone().with_lease(Duration::ZERO);
-        let apply = |slot: &mut Slot| {
-            if slot.is_completed_by(claim) {
-                return Ok(Resolution::Committed);
-            }
-            Ok(match (slot.renew(lapsed)?, slot.record()?) {
-                (Ownership::Lost, Some(record)) => Resolution::Superseded(record),
-                _ => Resolution::Failed,
-            })
-        };
+        let lapse = &Operation::Renew(claim.clone().with_lease(Duration::ZERO));
         let resolve = database.connections.run(|connection, _| {
             async move {
                 // The transaction has held this lock since it staged the response, so once the lock
@@ -213,7 +204,21 @@ impl StoreTransaction for PostgresTransaction {
                 let lock = at_key(&database.sql.lock_record, key);
                 lock.execute(&mut *waiting).await?;
                 waiting.rollback().await?;
-                database.locked(connection, key, apply).await
+                let read = at_key(&database.sql.read, key).fetch_one(&mut *connection);
+                let found = read.await?;
+                let row = crate::store::sql::columns::decode(&found, found.try_get("now")?);
+                let record = row.ok().and_then(|row| row.record);
+                if record.is_some_and(|it| it.response.is_some() && it.owner == Some(claim.owner()))
+                {
+                    return Ok(Ok(Resolution::Committed));
+                }
+                Ok(database
+                    .under_lock(connection, lapse)
+                    .await?
+                    .map(|outcome| match outcome {
+                        Outcome::Found(record) => Resolution::Superseded(record),
+                        _ => Resolution::Failed,
+                    }))
             }
             .boxed()
         });

@@ -1,27 +1,19 @@
 //! Opens connections to the primary, or to the cluster, that a URL describes.
 
-use std::time::Duration;
-
 use futures_util::future::select_ok;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, IntoConnectionInfo,
-    RedisConnectionInfo, RedisError, RedisResult, ServerErrorKind, TlsCertificates, Value,
+    Cmd, ConnectionAddr, ConnectionInfo, RedisError, RedisResult, ServerErrorKind, Value,
     aio::{ConnectionLike, MultiplexedConnection},
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
-    io::tcp::TcpSettings,
 };
 
 use super::{
-    check::{Server, unusable},
-    link::within,
+    error::{unusable, within},
+    node::{PATIENCE, Server, connect, node_info, tcp_settings},
     sentinel::Sentinels,
     url::{Deployment, RedisUrl},
 };
-
-/// How long a server may stay silent before another is looked for.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub(super) enum Session {
     Primary(MultiplexedConnection, ConnectionAddr),
@@ -118,31 +110,4 @@ impl Dialer {
         }
         builder.build()?.get_async_connection().await
     }
-}
-
-pub(super) fn node_info(
-    address: &ConnectionAddr,
-    login: &RedisConnectionInfo,
-) -> RedisResult<ConnectionInfo> {
-    let node = address.clone().into_connection_info()?;
-    Ok((node.set_redis_settings(login.clone())).set_tcp_settings(tcp_settings()))
-}
-
-pub(super) async fn connect(
-    node: ConnectionInfo,
-    tls: Option<&TlsCertificates>,
-) -> RedisResult<MultiplexedConnection> {
-    let client = match tls {
-        Some(certificates) => Client::build_with_tls(node, certificates.clone()),
-        None => Client::open(node),
-    }?;
-    let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(Some(CONNECT_TIMEOUT))
-        .set_response_timeout(None)
-        .set_pipeline_buffer_size(1024);
-    (client.get_multiplexed_async_connection_with_config(&config)).await
-}
-
-fn tcp_settings() -> TcpSettings {
-    TcpSettings::default().set_nodelay(true)
 }

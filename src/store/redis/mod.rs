@@ -1,24 +1,33 @@
 //! The store on Redis or Valkey.
 
-mod admin;
 mod check;
+mod connection;
 mod dial;
-mod layout;
-mod link;
+mod error;
+mod listing;
+mod node;
 mod operations;
-mod scan;
 mod script;
 mod sentinel;
 mod url;
 
 use std::{fmt, sync::Arc};
 
+use async_trait::async_trait;
 use redis::{RedisError, aio::ConnectionLike};
 
-use self::{link::Link, url::RedisUrl};
-use super::{ConnectError, ConnectErrorKind, StorageKey, StoreError};
-
-const DEFAULT_PREFIX: &str = "idempotency:";
+use self::{
+    connection::Connection,
+    error::connect_error,
+    operations::Records,
+    url::{DEFAULT_PREFIX, RedisUrl},
+};
+use super::{
+    ConnectError, ConnectErrorKind, Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin,
+    StoreError,
+    error::{ADMIN_TIMEOUT, within},
+    machine::{Operation, Outcome, store_by_apply},
+};
 
 /// A store on Redis 7.0 or later, or Valkey: one server, Sentinel or Cluster.
 ///
@@ -36,8 +45,7 @@ const DEFAULT_PREFIX: &str = "idempotency:";
 /// ```
 #[derive(Clone)]
 pub struct RedisStore {
-    link: Arc<Link>,
-    prefix: Arc<str>,
+    records: Records,
     is_cluster: bool,
 }
 
@@ -65,8 +73,8 @@ impl RedisStore {
         let url = RedisUrl::parse(url.as_ref())
             .map_err(|cause| ConnectError::new(ConnectErrorKind::InvalidOptions, "Redis", cause))?;
         let (target, prefix) = (url.to_string(), url.prefix.clone());
-        let connect = async { Self::on(Link::open(url).await?, &prefix).await };
-        (connect.await).map_err(|error| check::connect_error(&target, error))
+        let connect = async { Self::on(Connection::open(url).await?, &prefix).await };
+        (connect.await).map_err(|error| connect_error(&target, error))
     }
 
     /// Uses a connection that the application already has, from version 1 of the `redis` crate.
@@ -81,51 +89,57 @@ impl RedisStore {
     where
         C: ConnectionLike + Clone + Send + Sync + 'static,
     {
-        (Self::on(Link::borrow(connection), DEFAULT_PREFIX).await)
-            .map_err(|error| check::connect_error("the Redis connection", error))
+        (Self::on(Connection::borrow(connection), DEFAULT_PREFIX).await)
+            .map_err(|error| connect_error("the Redis connection", error))
     }
 
     /// Starts the name of every Redis key with `prefix`, in place of `idempotency:`.
     #[must_use]
     pub fn prefix(mut self, prefix: &str) -> Self {
-        self.prefix = prefix.into();
+        self.records.prefix = prefix.into();
         self
     }
 
-    async fn on(link: Link, prefix: &str) -> Result<Self, RedisError> {
-        let server = check::inspect_server(&link).await?;
-        Ok(Self {
-            link: Arc::new(link),
+    async fn on(connection: Connection, prefix: &str) -> Result<Self, RedisError> {
+        let is_cluster = check::inspect_server(&connection).await?.is_cluster;
+        let records = Records {
+            connection: Arc::new(connection),
             prefix: prefix.into(),
-            is_cluster: server.is_cluster,
+        };
+        Ok(Self {
+            records,
+            is_cluster,
         })
     }
 
-    /// The prefix, then the storage key in hexadecimal.
-    fn name(&self, key: &StorageKey) -> Vec<u8> {
-        let mut digits = [0; 64];
-        // It fails only for a buffer of the wrong length.
-        let _ = hex::encode_to_slice(key.as_bytes(), &mut digits);
-        [self.prefix.as_bytes(), &digits].concat()
+    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        self.records.apply(&operation).await
+    }
+}
+
+store_by_apply!(impl for RedisStore {});
+
+#[async_trait]
+impl StoreAdmin for RedisStore {
+    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
+        let page = self.records.list(filter, cursor, self.is_cluster);
+        within(ADMIN_TIMEOUT, page).await
+    }
+
+    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+        within(ADMIN_TIMEOUT, self.records.get(key)).await
+    }
+
+    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
+        let forget = self.apply(Operation::Forget(*key, when));
+        Ok(within(ADMIN_TIMEOUT, forget).await?.is_applied())
     }
 }
 
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisStore")
-            .field("prefix", &self.prefix)
+            .field("prefix", &self.records.prefix)
             .finish_non_exhaustive()
     }
-}
-
-fn store_error(error: RedisError) -> StoreError {
-    match error.code() {
-        Some("UNREADABLE" | "WRONGTYPE") => StoreError::unreadable(error),
-        _ => StoreError::unavailable(error),
-    }
-}
-
-/// The reply is left out, since it may hold a response.
-fn unexpected_reply() -> StoreError {
-    StoreError::unavailable("Redis sent a reply of an unexpected type")
 }

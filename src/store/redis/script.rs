@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use redis::{Cmd, RedisResult, ServerErrorKind, Value};
 
-use super::link::Link;
+use super::connection::Connection;
 
 pub(super) struct Script {
     source: &'static str,
@@ -21,26 +21,11 @@ macro_rules! script {
     }};
 }
 
-macro_rules! lua {
-    ($name:literal) => {
-        include_str!(concat!("lua/", $name, ".lua"))
-    };
-}
-
-pub(super) static CLAIM: Script = script!(lua!("record"), lua!("claim"));
-pub(super) static RENEW: Script = script!(lua!("record"), lua!("renew"));
-/// A full server refuses new keys, but takes the responses of handlers that have run already.
-pub(super) static COMPLETE: Script = script!(
-    "#!lua flags=allow-oom\n",
-    lua!("complete_held"),
-    lua!("record"),
-    lua!("complete")
-);
-pub(super) static RELEASE: Script = script!(lua!("record"), lua!("release"));
-pub(super) static RELEASE_WHEN_FULL: Script =
-    script!("#!lua flags=allow-oom\n", lua!("record"), lua!("release"));
-pub(super) static INSPECT: Script = script!(lua!("record"), lua!("inspect"));
-pub(super) static FORGET: Script = script!(lua!("record"), lua!("forget"));
+pub(super) static READ: Script = script!(include_str!("lua/read.lua"));
+pub(super) static SWAP: Script = script!(include_str!("lua/swap.lua"));
+pub(super) static SWAP_WHEN_FULL: Script =
+    script!("#!lua flags=allow-oom\n", include_str!("lua/swap.lua"));
+pub(super) static COMPLETE: Script = script!(include_str!("lua/complete.lua"));
 /// Unlike a bare `SCAN`, this goes to the primary that serves its key.
 pub(super) static SCAN: Script =
     script!("return redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', ARGV[3])");
@@ -48,17 +33,17 @@ pub(super) static SCAN: Script =
 impl Script {
     pub(super) async fn run(
         &self,
-        link: &Link,
+        connection: &Connection,
         key: &[u8],
         arguments: &[&[u8]],
     ) -> RedisResult<Value> {
         let invoke = |verb: &str, script: &str| {
             command(&[verb.as_bytes(), script.as_bytes(), b"1", key], arguments)
         };
-        match link.send(&invoke("EVALSHA", &self.digest)).await {
+        match connection.send(&invoke("EVALSHA", &self.digest)).await {
             // `EVAL` caches the script too, and unlike `SCRIPT LOAD` needs only this key's node.
             Err(error) if error.kind() == ServerErrorKind::NoScript.into() => {
-                Box::pin(link.send(&invoke("EVAL", self.source))).await
+                connection.send(&invoke("EVAL", self.source)).await
             }
             reply => reply,
         }

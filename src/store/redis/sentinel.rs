@@ -8,9 +8,8 @@ use parking_lot::Mutex;
 use redis::{ConnectionAddr, ErrorKind, RedisError, RedisResult, aio::MultiplexedConnection};
 
 use super::{
-    check::unusable,
-    dial::{PATIENCE, connect, node_info},
-    link::within,
+    error::{unusable, within},
+    node::{PATIENCE, connect, node_info},
     url::{RedisUrl, Service},
 };
 

@@ -9,7 +9,7 @@ use redis::{ClientTlsConfig, ConnectionAddr, RedisConnectionInfo, TlsCertificate
 use tower::BoxError;
 use url::Host;
 
-use super::DEFAULT_PREFIX;
+pub(super) const DEFAULT_PREFIX: &str = "idempotency:";
 
 const SCHEMES: &str = "the URL must start with redis://, rediss://, valkey:// or valkeys://, \
                        with +cluster, +sentinel or +unix before the colon where it applies";

@@ -5,12 +5,17 @@ use std::{
 
 use tokio::task::AbortHandle;
 
-use super::Rows;
+use crate::store::{StoreError, error::within};
 
 /// The most rows that one statement deletes from a table, so that its locks are brief.
 pub(crate) const PURGE_BATCH: i64 = 1000;
 
 pub(crate) const PURGE_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(crate) trait Purge: Send + Sync + 'static {
+    /// Deletes one batch of expired rows, and returns how many.
+    fn purge(&self) -> impl Future<Output = Result<u64, StoreError>> + Send;
+}
 
 /// Deletes expired rows in the background, from the store's first claim until it is dropped. A
 /// store that is only listed therefore writes nothing.
@@ -28,9 +33,10 @@ impl Purger {
         }
     }
 
-    pub(crate) fn start(&self, rows: &Arc<impl Rows>) {
-        self.task
-            .get_or_init(|| tokio::spawn(run(Arc::downgrade(rows), self.interval)).abort_handle());
+    pub(crate) fn start(&self, database: &Arc<impl Purge>) {
+        self.task.get_or_init(|| {
+            tokio::spawn(run(Arc::downgrade(database), self.interval)).abort_handle()
+        });
     }
 }
 
@@ -42,17 +48,16 @@ impl Drop for Purger {
     }
 }
 
-async fn run(rows: Weak<impl Rows>, interval: Duration) {
+async fn run(database: Weak<impl Purge>, interval: Duration) {
     // Nobody waits for a batch, so nothing else would notice a connection that has gone silent.
     const DEADLINE: Duration = Duration::from_secs(60);
-    while let Some(rows) = rows.upgrade() {
-        match tokio::time::timeout(DEADLINE, rows.purge()).await {
-            Ok(Ok(deleted)) if deleted >= PURGE_BATCH.unsigned_abs() => continue,
-            Ok(Ok(_)) => {}
-            Ok(Err(error)) => tracing::warn!(%error, "could not purge expired records"),
-            Err(_) => tracing::warn!("purging expired records timed out"),
+    while let Some(database) = database.upgrade() {
+        match within(DEADLINE, database.purge()).await {
+            Ok(deleted) if deleted >= PURGE_BATCH.unsigned_abs() => continue,
+            Ok(_) => {}
+            Err(error) => tracing::warn!(%error, "could not purge expired records"),
         }
-        drop(rows);
+        drop(database);
         tokio::time::sleep(interval).await;
     }
 }

@@ -1,4 +1,4 @@
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{path::Path, time::Duration};
 
 use sqlx::{
     Connection, SqliteConnection, SqlitePool,
@@ -6,10 +6,9 @@ use sqlx::{
 };
 
 use super::{
-    Database, SqliteStore, lock,
-    reader::Reader,
-    statements::{SCHEMA, Statements},
-    writer::Writer,
+    SqliteStore,
+    database::{Database, SCHEMA},
+    lock,
 };
 use crate::store::{
     ConnectError, ConnectErrorKind, StorageKey,
@@ -136,11 +135,8 @@ impl SqliteStoreBuilder {
                 other => ConnectError::new(kind, target, other),
             }
         })?;
-        Ok(SqliteStore {
-            database: Arc::new(database),
-            purger: Arc::new(Purger::new(self.purge_interval)),
-            table: self.table.into(),
-        })
+        let purger = Purger::new(self.purge_interval);
+        Ok(SqliteStore::start(database, purger, &self.table))
     }
 
     async fn connect(
@@ -185,17 +181,11 @@ impl SqliteStoreBuilder {
             }
             transaction.commit().await?;
         }
-        let sql = Statements::new(table);
+        let database = Database::new(reads, writes, table);
         // It names every column, so it fails on a table that is somebody else's.
-        sql.read(&reads, &StorageKey::from_bytes([0; 32])).await?;
+        drop(database.get(&StorageKey::from_bytes([0; 32])).await?);
         first.close().await?;
-        Ok(Database {
-            reader: Reader::start(reads.clone(), sql.clone()),
-            writer: Writer::start(writes.clone(), sql.clone()),
-            writes,
-            reads,
-            sql,
-        })
+        Ok(database)
     }
 }
 

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use sqlx::{Sqlite, SqlitePool, Transaction};
 
+use crate::store::StoreError;
+
 /// How long SQLite itself waits for the write lock. Its pauses grow to 100 ms, during which a busy
 /// neighbour takes the lock again and again, so the store keeps them short and asks anew.
 ///
@@ -16,6 +18,14 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 pub(super) fn result_code(error: &sqlx::Error) -> Option<u8> {
     let extended: u32 = error.as_database_error()?.code()?.parse().ok()?;
     Some(extended.to_le_bytes()[0])
+}
+
+pub(super) fn store_error(error: sqlx::Error) -> StoreError {
+    const FULL: u8 = 13;
+    match result_code(&error) {
+        Some(FULL) => StoreError::full(error),
+        _ => StoreError::unavailable(error),
+    }
 }
 
 /// Repeats `attempt` while somebody else holds a lock that it needs.

@@ -1,24 +1,28 @@
 //! The SQLite store.
 
 mod builder;
+mod database;
 mod lock;
-mod reader;
-mod statements;
-mod writer;
 
 use std::{fmt, path::Path, sync::Arc};
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use sqlx::SqlitePool;
 
 pub use self::builder::SqliteStoreBuilder;
-use self::{reader::Reader, statements::Statements, writer::Writer};
-use super::{
-    Claim, ClaimOutcome, ConnectError, Cursor, Entry, Filter, Forget, Ownership, Page, StorageKey,
-    Store, StoreAdmin, StoreError,
-    sql::{self, Change, Purger, Rows, Slot},
+use self::{
+    database::{Database, KEYS_PER_READ},
+    lock::store_error,
 };
+use super::{
+    ConnectError, Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin, StoreError,
+    batcher::Batcher,
+    machine::{Operation, Outcome, store_by_apply},
+    sql::{Purger, Scan},
+};
+
+/// The most writes in one transaction, which other processes have to wait out.
+const WRITES_PER_COMMIT: usize = 128;
 
 /// Keeps records in an SQLite file, which the processes of one machine can share.
 ///
@@ -34,20 +38,11 @@ use super::{
 #[derive(Clone)]
 pub struct SqliteStore {
     database: Arc<Database>,
+    /// Batched too, since reaching SQLite's thread costs far more than finding a row there.
+    reads: Arc<Batcher<Operation, Option<Outcome>>>,
+    writes: Arc<Batcher<Operation, Outcome>>,
     purger: Arc<Purger>,
     table: Arc<str>,
-}
-
-struct Database {
-    reads: SqlitePool,
-    writes: SqlitePool,
-    reader: Reader,
-    writer: Writer,
-    sql: Statements,
-}
-
-fn stopped() -> StoreError {
-    StoreError::unavailable("the runtime that opened the store has stopped")
 }
 
 impl SqliteStore {
@@ -77,79 +72,58 @@ impl SqliteStore {
         SqliteStoreBuilder::default()
     }
 
-    async fn write<T>(
-        &self,
-        claim: &Claim,
-        operation: impl Fn(&mut Slot, &Claim) -> Result<T, StoreError> + Send + Sync + 'static,
-    ) -> Result<T, StoreError> {
-        let (key, claim) = (*claim.storage_key(), claim.clone());
-        let operation = move |slot: &mut Slot| operation(slot, &claim);
-        self.database.writer.apply(key, operation).await
-    }
-}
-
-#[async_trait]
-impl Store for SqliteStore {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.purger.start(&self.database);
-        let mut slot = self.database.read(claim.storage_key()).await?;
-        let outcome = slot.claim(claim);
-        if slot.change() == Change::Nothing {
-            return outcome;
+    fn start(database: Database, purger: Purger, table: &str) -> Self {
+        let readers = database.reads.options().get_max_connections();
+        let database = Arc::new(database);
+        let (reader, writer) = (Arc::clone(&database), Arc::clone(&database));
+        let reads = Batcher::start(readers, KEYS_PER_READ, move |batch| {
+            let database = Arc::clone(&reader);
+            async move { database.apply_by_reading(&batch).await.map_err(store_error) }
+        });
+        let writes = Batcher::start(1, WRITES_PER_COMMIT, move |batch| {
+            let database = Arc::clone(&writer);
+            async move { database.apply_and_commit(&batch).await.map_err(store_error) }
+        });
+        Self {
+            database,
+            reads: Arc::new(reads),
+            writes: Arc::new(writes),
+            purger: Arc::new(purger),
+            table: table.into(),
         }
-        self.write(claim, Slot::claim).await
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.write(claim, Slot::renew).await
-    }
-
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        self.write(claim, move |slot, claim| slot.complete(claim, &response))
-            .await
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.write(claim, Slot::release).await
+    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        // A replay must not wait for the file's one write lock.
+        if let Operation::Claim(_) = operation {
+            self.purger.start(&self.database);
+            if let Some(outcome) = self.reads.submit(operation.clone()).await? {
+                return Ok(outcome);
+            }
+        }
+        self.writes.submit(operation).await
     }
 }
+
+store_by_apply!(impl for SqliteStore {});
 
 #[async_trait]
 impl StoreAdmin for SqliteStore {
     async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        sql::list(&*self.database, filter, cursor).await
+        let scan = Scan::new(filter, cursor)?;
+        let rows = self.database.scan(&scan).await.map_err(store_error)?;
+        scan.page(self, filter, rows).await
     }
 
     async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        sql::get(&*self.database, key).await
+        self.database.get(key).await.map_err(store_error)?
     }
 
     async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        let forget = move |slot: &mut Slot| slot.forget(when);
-        self.database.writer.apply(*key, forget).await
-    }
-}
-
-#[async_trait]
-impl Rows for Database {
-    async fn read(&self, key: &StorageKey) -> Result<Slot, StoreError> {
-        self.reader.read(*key).await
-    }
-
-    async fn scan(
-        &self,
-        after: &[u8],
-        with_completed: bool,
-        limit: i64,
-    ) -> Result<Vec<(StorageKey, Slot)>, StoreError> {
-        let scan = self.sql.scan(&self.reads, after, with_completed, limit);
-        let slots = scan.await.map_err(StoreError::unavailable)?;
-        slots.into_iter().map(|(key, slot)| slot.at(&key)).collect()
-    }
-
-    async fn purge(&self) -> Result<u64, StoreError> {
-        let purge = lock::patiently(|| self.sql.purge(&self.writes));
-        purge.await.map_err(StoreError::unavailable)
+        Ok(self
+            .apply(Operation::Forget(*key, when))
+            .await?
+            .is_applied())
     }
 }
 

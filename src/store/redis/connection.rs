@@ -1,7 +1,6 @@
 //! The way to the server, kept working through restarts and failovers.
 
 use std::{
-    io,
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering},
@@ -15,7 +14,9 @@ use redis::{Cmd, RedisError, RedisResult, Value, aio::ConnectionLike};
 use tokio::time::Instant;
 
 use super::{
-    dial::{Dialer, PATIENCE, Session},
+    dial::{Dialer, Session},
+    error::within,
+    node::PATIENCE,
     url::RedisUrl,
 };
 
@@ -26,12 +27,12 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 
 type SendCommand = dyn Fn(&Cmd) -> BoxFuture<'_, RedisResult<Value>> + Send + Sync;
 
-pub(super) enum Link {
+pub(super) enum Connection {
     Managed(Arc<Managed>),
     Borrowed(Box<SendCommand>),
 }
 
-impl Link {
+impl Connection {
     pub(super) async fn open(url: RedisUrl) -> RedisResult<Self> {
         let dialer = Dialer::new(url);
         let session = dialer.dial().await?;
@@ -152,12 +153,4 @@ async fn supervise(managed: Weak<Managed>) {
             tracing::debug!(%error, "cannot reconnect to Redis");
         }
     }
-}
-
-pub(super) async fn within<T>(
-    limit: Duration,
-    operation: impl Future<Output = RedisResult<T>>,
-) -> RedisResult<T> {
-    let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"));
-    (tokio::time::timeout(limit, operation).await).map_err(timed_out)?
 }

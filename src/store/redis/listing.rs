@@ -5,10 +5,21 @@ use std::{
     ops::RangeInclusive,
 };
 
-use redis::{Value, cluster_routing::Slot};
+use futures_util::future::join_all;
+use redis::{FromRedisValue, RedisResult, Value, cluster_routing::Slot};
 
-use super::{RedisStore, admin::ask, script, unexpected_reply};
-use crate::store::{Cursor, StorageKey, StoreError};
+use super::{
+    error::{store_error, unexpected_reply},
+    operations::Records,
+    script,
+};
+use crate::store::{
+    Cursor, Entry, Filter, KeyState, Page, ScopedKey, StorageKey, StoreError, machine::layout,
+    swap::CompareAndSwap,
+};
+
+/// How much of a value is read to match it against a filter. A longer key costs a whole read.
+const PREVIEW: i32 = 1024;
 
 /// More would hold up the server's other clients.
 const LARGEST_STEP: usize = 1000;
@@ -39,18 +50,58 @@ impl Position {
     }
 }
 
-impl RedisStore {
+impl Records {
+    pub(super) async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+        let (snapshot, now) = self.read(key).await?;
+        Self::decode(&snapshot)?.entry(now)
+    }
+
+    pub(super) async fn list(
+        &self,
+        filter: &Filter,
+        cursor: Option<&Cursor>,
+        is_cluster: bool,
+    ) -> Result<Page, StoreError> {
+        let (keys, next) = self.scan(cursor, filter.page_size(), is_cluster).await?;
+        let entries = join_all(keys.iter().map(|key| self.get_if_wanted(key, filter))).await;
+        let mut page = Page::new(Vec::new(), next);
+        for (key, found) in keys.into_iter().zip(entries) {
+            page.add(filter, key, found)?;
+        }
+        Ok(page)
+    }
+
+    /// Transfers no response that the filter would leave out.
+    async fn get_if_wanted(
+        &self,
+        key: &StorageKey,
+        filter: &Filter,
+    ) -> Result<Option<Entry>, StoreError> {
+        let start = self.read_to(key, PREVIEW).await?.value;
+        if let Some((record, _)) = layout::decode_head(&start)
+            && record.response.is_some()
+            && !filter.matches(
+                &ScopedKey::from_bytes(record.scoped_key)?,
+                KeyState::Completed,
+            )
+        {
+            return Ok(None);
+        }
+        self.get(key).await
+    }
+
     /// About `count` more keys, and where to go on.
-    pub(super) async fn scan(
+    async fn scan(
         &self,
         cursor: Option<&Cursor>,
         count: usize,
+        is_cluster: bool,
     ) -> Result<(Vec<StorageKey>, Option<Cursor>), StoreError> {
         let foreign = || StoreError::unavailable("the cursor is not from a Redis store");
         let position = cursor.map_or(Some(Position::default()), Position::parse);
         let mut position = position.ok_or_else(foreign)?;
 
-        let shards = self.shards().await?;
+        let shards = self.shards(is_cluster).await?;
         let topology = crc32fast::hash(format!("{shards:?}").as_bytes());
         if position.topology != topology {
             // Records may have moved to a primary that was already scanned.
@@ -66,7 +117,7 @@ impl RedisStore {
         let count = count.min(LARGEST_STEP).to_string();
         let arguments = [scan.as_bytes(), pattern.as_bytes(), count.as_bytes()];
         let (scan, names): (u64, Vec<Vec<u8>>) =
-            ask(script::SCAN.run(&self.link, route.as_bytes(), &arguments)).await?;
+            ask(script::SCAN.run(&self.connection, route.as_bytes(), &arguments)).await?;
 
         position.scan = scan;
         position.primary = position.primary.saturating_add(usize::from(scan == 0));
@@ -84,13 +135,14 @@ impl RedisStore {
     }
 
     /// Empty if one server holds every record.
-    async fn shards(&self) -> Result<Shards, StoreError> {
+    async fn shards(&self, is_cluster: bool) -> Result<Shards, StoreError> {
         let mut shards = Shards::new();
         let has_hash_tag = Slot::for_key(self.numbered(0)) == Slot::for_key(self.numbered(1));
-        if !self.is_cluster || has_hash_tag {
+        if !is_cluster || has_hash_tag {
             return Ok(shards);
         }
-        let ranges: Vec<Value> = ask(self.link.send(redis::cmd("CLUSTER").arg("SLOTS"))).await?;
+        let ranges: Vec<Value> =
+            ask(self.connection.send(redis::cmd("CLUSTER").arg("SLOTS"))).await?;
         for range in &ranges {
             let (id, slots) = parse_range(range).ok_or_else(unexpected_reply)?;
             shards.entry(id).or_default().push(slots);
@@ -112,6 +164,12 @@ impl RedisStore {
     fn numbered(&self, number: u32) -> String {
         format!("{}{number}", self.prefix)
     }
+}
+
+async fn ask<T: FromRedisValue>(
+    command: impl Future<Output = RedisResult<Value>>,
+) -> Result<T, StoreError> {
+    redis::from_redis_value(command.await.map_err(store_error)?).map_err(|_| unexpected_reply())
 }
 
 /// One item of `CLUSTER SLOTS`: first slot, last slot, then the primary's host, port and id.

@@ -1,0 +1,64 @@
+//! What Redis's errors mean to the store.
+
+use std::{io, time::Duration};
+
+use redis::{ErrorKind, RedisError, RedisResult};
+
+use crate::store::{ConnectError, ConnectErrorKind, StoreError};
+
+pub(super) fn store_error(error: RedisError) -> StoreError {
+    match error.code() {
+        Some("WRONGTYPE") => StoreError::unreadable(error),
+        _ => StoreError::unavailable(error),
+    }
+}
+
+/// The reply is left out, since it may hold a response.
+pub(super) fn unexpected_reply() -> StoreError {
+    StoreError::unavailable("Redis sent a reply of an unexpected type")
+}
+
+pub(super) async fn within<T>(
+    limit: Duration,
+    operation: impl Future<Output = RedisResult<T>>,
+) -> RedisResult<T> {
+    let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"));
+    (tokio::time::timeout(limit, operation).await).map_err(timed_out)?
+}
+
+/// An error for a server that answers but will not do.
+pub(super) fn unusable(reason: impl Into<String>) -> RedisError {
+    redis::make_extension_error("UNUSABLE".to_owned(), Some(reason.into()))
+}
+
+pub(super) fn connect_error(target: &str, error: RedisError) -> ConnectError {
+    let detail = error.detail().unwrap_or_default().to_owned();
+    let (kind, cause) = match (error.kind(), error.code()) {
+        (_, Some("UNUSABLE")) => (ConnectErrorKind::Unusable, detail),
+        (_, Some("NOAUTH")) => (
+            ConnectErrorKind::Authentication,
+            "the server needs a password, as in redis://:password@host".to_owned(),
+        ),
+        (ErrorKind::AuthenticationFailed, _) => {
+            (ConnectErrorKind::Authentication, error.to_string())
+        }
+        (ErrorKind::InvalidClientConfig, _) => {
+            (ConnectErrorKind::InvalidOptions, error.to_string())
+        }
+        (ErrorKind::Parse, _) => (
+            ConnectErrorKind::Unreachable,
+            "what answers there does not speak the Redis protocol".to_owned(),
+        ),
+        _ if error.is_connection_dropped() && !error.is_connection_refusal() => (
+            ConnectErrorKind::Unreachable,
+            format!(
+                "{error}; a server that needs TLS (rediss://) or a client certificate does this"
+            ),
+        ),
+        (ErrorKind::Io | ErrorKind::ClusterConnectionNotFound, _) => {
+            (ConnectErrorKind::Unreachable, error.to_string())
+        }
+        _ => (ConnectErrorKind::Unusable, error.to_string()),
+    };
+    ConnectError::new(kind, target, cause)
+}

@@ -1,0 +1,52 @@
+use crate::store::{Cursor, Entry, Filter, KeyState, Page, StorageKey, StoreAdmin, StoreError};
+
+/// What the query behind one page of a listing reads: rows in the order of their storage keys, with
+/// their responses left empty.
+pub(crate) struct Scan {
+    pub(crate) after: Vec<u8>,
+    pub(crate) with_completed: bool,
+    pub(crate) limit: i64,
+}
+
+/// A row's `storage_key` column and its record.
+pub(crate) type Scanned = (Vec<u8>, Result<Option<Entry>, StoreError>);
+
+impl Scan {
+    pub(crate) fn new(filter: &Filter, cursor: Option<&Cursor>) -> Result<Self, StoreError> {
+        let after = cursor.map(Cursor::to_key).transpose()?;
+        Ok(Self {
+            after: after.map_or_else(Vec::new, |key| key.as_bytes().to_vec()),
+            with_completed: filter.state().is_none_or(|it| it == KeyState::Completed),
+            limit: filter.page_size().clamp(100, 10_000) as i64,
+        })
+    }
+
+    /// Loads only the responses of the records that match.
+    pub(crate) async fn page(
+        &self,
+        store: &impl StoreAdmin,
+        filter: &Filter,
+        rows: Vec<Scanned>,
+    ) -> Result<Page, StoreError> {
+        let (mut page, mut last) = (Page::default(), None);
+        let mut has_more = rows.len() as i64 == self.limit;
+        for (key, mut found) in rows {
+            if page.entries.len() == filter.page_size() {
+                has_more = true;
+                break;
+            }
+            let damaged = |_| StoreError::unreadable("a row's storage key is damaged");
+            let key = StorageKey::from_bytes(key.try_into().map_err(damaged)?);
+            if let Ok(Some(entry)) = &found
+                && filter.accepts(entry)
+                && entry.record.response().is_some()
+            {
+                found = store.get(&key).await;
+            }
+            page.add(filter, key, found)?;
+            last = Some(key);
+        }
+        page.next = (last.filter(|_| has_more)).map(|key| Cursor::new(key.to_string()));
+        Ok(page)
+    }
+}
