@@ -17,7 +17,7 @@ use mime::Mime;
 use tokio::time::timeout;
 use tower::{BoxError, Service};
 
-use super::{ErrorKind, ResponseBody, error::Failure, layer::Options};
+use super::{ErrorKind, ResponseBody, error::Failure, options::Options};
 use crate::protocol::ErrorCode;
 
 /// A problem document is read up to this size even when responses are not buffered.

@@ -1,10 +1,9 @@
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderName, Method};
-use tower_layer::Layer;
+use tower::Layer;
 
-use super::{IdempotentRetryService, backoff::Backoff};
-use crate::protocol::{IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED};
+use super::{IdempotentRetryService, backoff::Backoff, options::Options};
 
 /// Gives an outgoing request a key, and retries it with that key until the answer is final.
 ///
@@ -20,37 +19,11 @@ pub struct IdempotentRetryLayer {
     options: Options,
 }
 
-#[derive(Clone, Debug)]
-pub(super) struct Options {
-    pub(super) header: HeaderName,
-    pub(super) replayed_header: HeaderName,
-    pub(super) methods: Vec<Method>,
-    pub(super) max_attempts: u32,
-    pub(super) attempt_timeout: Duration,
-    pub(super) total_timeout: Duration,
-    pub(super) backoff: Backoff,
-    pub(super) max_request_body: usize,
-    pub(super) max_response_body: usize,
-}
-
 impl IdempotentRetryLayer {
     /// A layer with the default options.
     pub fn new() -> Self {
         Self {
-            options: Options {
-                header: IDEMPOTENCY_KEY,
-                replayed_header: IDEMPOTENCY_REPLAYED,
-                methods: vec![Method::POST, Method::PUT, Method::PATCH],
-                max_attempts: 10,
-                attempt_timeout: Duration::from_secs(30),
-                total_timeout: Duration::from_secs(120),
-                backoff: Backoff {
-                    first: Duration::from_millis(200),
-                    max: Duration::from_secs(10),
-                },
-                max_request_body: 16 << 20,
-                max_response_body: 1 << 20,
-            },
+            options: Options::default(),
         }
     }
 

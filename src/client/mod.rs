@@ -33,6 +33,7 @@ mod delivery;
 mod error;
 mod key;
 mod layer;
+mod options;
 mod policy;
 mod service;
 

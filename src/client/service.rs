@@ -17,7 +17,7 @@ use super::{
     attempt::{Answer, Attempt, Call, within},
     body::buffer_request,
     error::Failure,
-    layer::Options,
+    options::Options,
     policy::{RetryPolicy, is_final},
 };
 

@@ -1,77 +1,153 @@
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::Instant;
+use bytes::Bytes;
+use tokio::time::{Instant, timeout_at};
 
 use super::{
-    deadline::{store_call, until},
+    claimant::Claimant,
+    envelope,
     metrics::{Gauge, Operation},
-    seal::{self, Payload, Sealed},
-    ticket::Ticket,
-    write::Write,
+    state::Engine,
+    writes::{Write, settle},
 };
-use crate::store::Claim;
+use crate::{
+    protocol::ErrorCode,
+    store::{
+        Claim,
+        transaction::{StoreTransaction, TransactionOptions},
+    },
+};
 
-/// The right to run the handler once. Its lease is renewed until it is settled or dropped;
-/// dropping it leaves the claim to be abandoned.
+/// The right to run the work once. Dropping it unsettled leaves the claim to be abandoned.
 pub(crate) struct Attempt {
-    pub(super) ticket: Ticket,
-    number: u32,
-    deadline: Instant,
-    _in_progress: Gauge,
+    /// `None` for work without a key.
+    pub(crate) claim: Option<Claim>,
+    /// From 1. It is higher after a takeover.
+    pub(crate) number: u32,
+    /// Present if the route has transactions. It begins when the work first uses it.
+    pub(crate) transaction: Option<Arc<dyn StoreTransaction>>,
+    /// `None` if the store has no claim to settle: the work has no key, or runs unprotected.
+    pub(super) claimant: Option<Claimant>,
+    deadline: Option<Instant>,
+    _in_progress: Option<Gauge>,
+}
+
+/// What [`run`](super::run) tells its caller.
+pub(crate) enum Answer {
+    /// The work ran, and its own result stands.
+    Ran(Ran),
+    /// The payload that the key's record holds.
+    Replay(Bytes),
+    Refused(ErrorCode),
+    /// The caller left before the work started.
+    Cancelled,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Ran {
+    Stored,
+    Released,
+    Unprotected,
+    WithoutKey,
 }
 
 impl Attempt {
-    pub(super) fn new(ticket: Ticket, number: u32, claimed: Instant) -> Self {
+    pub(super) fn acquired(engine: &Engine, claimant: Claimant, number: u32) -> Self {
+        let now = Instant::now();
+        claimant.hold_lease(now);
+        let mut attempt = Self::unprotected(engine, claimant.claim.clone(), now);
+        (attempt.claimant, attempt.number) = (Some(claimant), number);
+        attempt
+    }
+
+    pub(super) fn unprotected(engine: &Engine, claim: Claim, now: Instant) -> Self {
+        let mut attempt = Self::without_key(engine);
+        attempt.claim = Some(claim);
+        attempt.deadline = Some(now + engine.settings.max_run_time);
+        attempt._in_progress = Some(Gauge::raise(Gauge::CLAIMS_IN_PROGRESS));
+        attempt
+    }
+
+    pub(super) fn without_key(engine: &Engine) -> Self {
+        let settings = &engine.settings;
+        let transaction = settings.transaction.and_then(|isolation| {
+            let options = TransactionOptions {
+                isolation,
+                timeout: settings.store_timeout,
+                // A short lease should hasten takeovers, not make every hiccup lose a transaction.
+                max_silence: settings.lock_timeout.max(settings.store_timeout),
+                max_life: settings.max_run_time + settings.store_timeout,
+            };
+            Some(engine.shared.transactions.as_ref()?.prepare(options))
+        });
         Self {
-            deadline: claimed + ticket.settings().max_run_time,
-            ticket,
-            number,
-            _in_progress: Gauge::raise(Gauge::CLAIMS_IN_PROGRESS),
+            claim: None,
+            number: 1,
+            transaction,
+            claimant: None,
+            deadline: None,
+            _in_progress: None,
         }
     }
 
-    pub(crate) fn claim(&self) -> &Arc<Claim> {
-        &self.ticket.claim
+    /// Whether the way the work ends will be recorded.
+    pub(crate) fn is_recorded(&self) -> bool {
+        self.claimant.is_some()
     }
 
-    pub(crate) fn number(&self) -> u32 {
-        self.number
-    }
-
-    /// The work's output, or `None` once `max_run_time` has passed.
-    pub(crate) fn in_time<F: Future + Unpin>(
-        &self,
-        work: F,
-    ) -> impl Future<Output = Option<F::Output>> + use<F> {
-        let deadline = self.deadline;
-        until(move || deadline, work)
-    }
-
-    /// `payload` in the form that [`complete`](Self::complete) stores.
-    pub(crate) fn seal(&self, payload: &impl Payload) -> Sealed {
-        seal::seal(self.claim(), payload)
-    }
-
-    /// Stores `record` for replay.
-    pub(crate) async fn complete(mut self, record: Sealed) {
-        self.ticket.settle(Write::Complete(record.0)).await;
-    }
-
-    /// Frees the key for another run.
-    pub(crate) async fn release(mut self) {
-        self.ticket.settle(Write::Release).await;
-    }
-
-    /// Leaves the outcome unknown, and makes the lease lapse now so that retries hear of it.
-    pub(crate) async fn abandon(mut self) {
-        self.ticket.drop_lease();
-        let (shared, timeout) = (self.ticket.shared(), self.ticket.settings().store_timeout);
-        let lapsed = Claim::clone(self.claim()).with_lease(Duration::ZERO);
-        // Not retried: without renewal the lease lapses anyway.
-        let lapse = shared.store.renew(&lapsed);
-        if let Err(error) = store_call(Operation::Renew, timeout, lapse).await {
-            tracing::warn!(%error, "could not mark a claim abandoned");
+    /// The future's output, or `None` once `max_run_time` has passed.
+    pub(crate) async fn in_time<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+        match self.deadline {
+            Some(deadline) => timeout_at(deadline, future).await.ok(),
+            None => Some(future.await),
         }
-        shared.waiters.wake(lapsed.storage_key());
+    }
+
+    pub(super) async fn complete(mut self, payload: Vec<u8>) -> Answer {
+        let answer = self.ran(Ran::Stored);
+        if let Some(claimant) = self.claimant.take() {
+            let record = envelope::wrap(&claimant.claim, payload);
+            settle(claimant, Write::Complete(record)).await;
+        }
+        answer
+    }
+
+    pub(super) async fn release(mut self) -> Answer {
+        let answer = self.ran(Ran::Released);
+        if let Some(claimant) = self.claimant.take() {
+            settle(claimant, Write::Release).await;
+        }
+        answer
+    }
+
+    /// Makes the lease lapse now, so that retries hear of it.
+    pub(super) async fn abandon(mut self) -> Answer {
+        if let Some(claimant) = self.claimant.take() {
+            claimant.end_lease();
+            let lapsed = claimant.claim.clone().with_lease(Duration::ZERO);
+            let lapse = claimant.shared.store.renew(&lapsed);
+            // Not retried: without renewal the lease lapses anyway.
+            if let Err(error) = claimant.call(Operation::Renew, lapse).await {
+                tracing::warn!(%error, "could not mark a claim abandoned");
+            }
+            claimant.key.changed.notify_waiters();
+        }
+        Answer::Refused(ErrorCode::OutcomeUnknown)
+    }
+
+    pub(super) fn ran(&self, if_recorded: Ran) -> Answer {
+        Answer::Ran(match (&self.claimant, &self.claim) {
+            (Some(_), _) => if_recorded,
+            (None, Some(_)) => Ran::Unprotected,
+            (None, None) => Ran::WithoutKey,
+        })
+    }
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        if let Some(transaction) = &self.transaction {
+            transaction.close();
+        }
     }
 }

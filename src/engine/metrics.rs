@@ -1,7 +1,9 @@
 //! Every metric, in one place. Without the `metrics` feature these calls compile to nothing.
 #![cfg_attr(not(feature = "metrics"), allow(dead_code, unused_variables))]
 
-use crate::store::{StoreError, StoreErrorKind};
+use std::time::Duration;
+
+use crate::store::{StoreError, error::within};
 
 const REQUESTS: &str = "idempotency_requests_total";
 const STORE_DURATION: &str = "idempotency_store_duration_seconds";
@@ -108,36 +110,29 @@ impl Operation {
     }
 }
 
-pub(super) struct StoreTimer {
+/// Makes one store call, timed and bounded.
+pub(super) async fn store_call<T>(
     operation: Operation,
+    timeout: Duration,
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
     #[cfg(feature = "metrics")]
-    started: std::time::Instant,
-}
+    let started = std::time::Instant::now();
+    let result = within(timeout, call).await;
+    #[cfg(feature = "metrics")]
+    {
+        use crate::store::StoreErrorKind::{Full, Unavailable, Unreadable};
 
-impl StoreTimer {
-    pub(super) fn start(operation: Operation) -> Self {
-        Self {
-            operation,
-            #[cfg(feature = "metrics")]
-            started: std::time::Instant::now(),
+        let operation = operation.as_str();
+        metrics::histogram!(STORE_DURATION, "operation" => operation).record(started.elapsed());
+        if let Err(error) = &result {
+            let kind = match error.kind() {
+                Unavailable => "unavailable",
+                Full => "full",
+                Unreadable => "unreadable",
+            };
+            metrics::counter!(STORE_ERRORS, "operation" => operation, "kind" => kind).increment(1);
         }
     }
-
-    pub(super) fn stop(self, error: Option<&StoreError>) {
-        let operation = self.operation.as_str();
-        let kind = error.map(|error| match error.kind() {
-            StoreErrorKind::Unavailable => "unavailable",
-            StoreErrorKind::Full => "full",
-            StoreErrorKind::Unreadable => "unreadable",
-        });
-        #[cfg(feature = "metrics")]
-        {
-            let duration = self.started.elapsed();
-            metrics::histogram!(STORE_DURATION, "operation" => operation).record(duration);
-            if let Some(kind) = kind {
-                metrics::counter!(STORE_ERRORS, "operation" => operation, "kind" => kind)
-                    .increment(1);
-            }
-        }
-    }
+    result
 }

@@ -8,16 +8,12 @@ use std::{cmp::Ordering, ops::Range};
 
 use sha2::{Digest, Sha256};
 
-use super::pointer::PointerTree;
+use super::pointer::{PointerTree, skip_byte_order_mark};
 
 const MAX_DEPTH: usize = 128;
 
 /// A longer object is replaced by its digest, so that sorting its ancestors does not move it again.
 const MAX_INLINE_OBJECT: usize = 1024;
-
-pub(super) fn skip_byte_order_mark(body: &[u8]) -> &[u8] {
-    body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
-}
 
 /// Appends the canonical form to `out`. Gives `None`, with `out` half written, if `body` is
 /// invalid, too deep or has duplicate members.

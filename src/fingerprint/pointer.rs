@@ -5,8 +5,6 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::json;
-
 /// A pointer to something inside a document.
 #[derive(Clone, Debug)]
 pub(crate) struct Pointer(Vec<String>);
@@ -42,7 +40,7 @@ impl Pointer {
             steps: &self.0,
             found: &mut found,
         };
-        let document = json::skip_byte_order_mark(body.as_bytes());
+        let document = skip_byte_order_mark(body.as_bytes());
         let may_occur = |step: &String| step.parse::<usize>().is_ok() || body.contains(step);
         match search.deserialize(&mut serde_json::Deserializer::from_slice(document)) {
             Ok(()) => Some(found),
@@ -51,6 +49,10 @@ impl Pointer {
             Err(_) => Some(Vec::new()),
         }
     }
+}
+
+pub(super) fn skip_byte_order_mark(body: &[u8]) -> &[u8] {
+    body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
 }
 
 fn is_index(step: &[u8], index: usize) -> bool {

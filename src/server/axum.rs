@@ -12,7 +12,10 @@ use axum::{
 };
 use http::{Extensions, Uri, request};
 
-use super::{Idempotency, Rejection, ReleaseKey};
+use super::{
+    extension::{Idempotency, ReleaseKey},
+    rejection::Rejection,
+};
 use crate::protocol::ErrorCode;
 
 /// The URI before `nest` stripped its prefix.

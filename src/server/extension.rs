@@ -1,7 +1,20 @@
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-use super::options::OptionsId;
-use crate::{engine::Attempt, store::Claim};
+use crate::store::Claim;
+
+/// Tells an unchanged clone of a layer from one with other options, closures included.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct OptionsId(u64);
+
+impl OptionsId {
+    pub(super) fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
 
 /// What a handler can know about its key.
 ///
@@ -9,16 +22,16 @@ use crate::{engine::Attempt, store::Claim};
 /// extractor; take `Option<Idempotency>` on a route where the key is optional.
 #[derive(Clone)]
 pub struct Idempotency {
-    claim: Arc<Claim>,
+    claim: Claim,
     attempt: u32,
     pub(super) added_by: OptionsId,
 }
 
 impl Idempotency {
-    pub(super) fn new(attempt: &Attempt, added_by: OptionsId) -> Self {
+    pub(super) fn new(claim: Claim, attempt: u32, added_by: OptionsId) -> Self {
         Self {
-            claim: attempt.claim().clone(),
-            attempt: attempt.number(),
+            claim,
+            attempt,
             added_by,
         }
     }

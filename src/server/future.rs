@@ -9,7 +9,9 @@ use http::Response;
 use pin_project_lite::pin_project;
 use tracing::{Instrument, Span, instrument::Instrumented};
 
-use super::{ResponseBody, run::Answer};
+use super::body::ResponseBody;
+
+type Guarded<B, E> = BoxFuture<'static, Result<Response<ResponseBody<B>>, E>>;
 
 pin_project! {
     /// The response future of [`IdempotencyService`](super::IdempotencyService).
@@ -27,7 +29,7 @@ pin_project! {
     #[project = KindProjection]
     enum Kind<F, B, E> {
         PassThrough { #[pin] future: F },
-        Guarded { #[pin] future: Instrumented<BoxFuture<'static, Answer<B, E>>> },
+        Guarded { #[pin] future: Instrumented<Guarded<B, E>> },
     }
 }
 
@@ -37,7 +39,7 @@ impl<F, B, E> ResponseFuture<F, B, E> {
         Self { kind }
     }
 
-    pub(super) fn guarded(future: BoxFuture<'static, Answer<B, E>>, span: Span) -> Self {
+    pub(super) fn guarded(future: Guarded<B, E>, span: Span) -> Self {
         let future = future.instrument(span);
         let kind = Kind::Guarded { future };
         Self { kind }

@@ -4,9 +4,9 @@ use std::{net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Response, header::CONTENT_TYPE};
-use tonic::{Code, Status, server::NamedService, transport::server::TcpConnectInfo};
+use tonic::{Code, Status, transport::server::TcpConnectInfo};
 
-use super::{IdempotencyService, Rejection, body::ReadTimeouts};
+use super::{body::ReadTimeouts, rejection::Rejection};
 use crate::protocol::ErrorCode;
 
 const ERROR_CODE: HeaderName = HeaderName::from_static("idempotency-error");
@@ -17,10 +17,6 @@ pub(super) const READ_TIMEOUTS: ReadTimeouts = ReadTimeouts {
     idle: Duration::from_secs(5),
     total: Duration::from_secs(30),
 };
-
-impl<S: NamedService> NamedService for IdempotencyService<S> {
-    const NAME: &'static str = S::NAME;
-}
 
 pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
     let media_type = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);

@@ -3,11 +3,11 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{HeaderName, Method, Response, response};
 use ipnet::IpNet;
-use tower_layer::Layer;
+use tower::Layer;
 
 use super::{
-    IdempotencyService, KeySource, Rejection, Scope,
-    options::{Options, OptionsId},
+    extension::OptionsId, key_source::KeySource, options::Options, rejection::Rejection,
+    scope::Scope, service::IdempotencyService,
 };
 use crate::{
     engine::{Engine, Settings},
@@ -54,7 +54,7 @@ pub struct IdempotencyLayer {
 impl IdempotencyLayer {
     /// A layer that keeps its records in `store`, with a separate set of keys for each `scope`.
     pub fn new(store: impl Store, scope: Scope) -> Self {
-        let options = Arc::new(Options::new(Engine::new(Arc::new(store)), scope));
+        let options = Arc::new(Options::new(Engine::new(store), scope));
         Self { options }
     }
 
@@ -125,6 +125,54 @@ impl IdempotencyLayer {
         self.with_settings(|settings| settings.on_abandoned = on_abandoned)
     }
 
+    /// Gives each request a [`Transaction`](crate::Transaction), whose writes commit only together with the stored
+    /// response. With [`OnAbandoned::Rerun`](crate::OnAbandoned::Rerun) they then happen exactly
+    /// once, through any crash.
+    ///
+    /// A response below 400 is buffered, stored in the transaction, committed, and only then sent.
+    /// Anything else rolls back, unless it carries [`CommitOnError`](crate::CommitOnError). A request without a key gets
+    /// the same transaction and no record.
+    ///
+    /// ```no_run
+    /// use axum::{Router, http::StatusCode, routing::post};
+    /// use tower_idempotency::{
+    ///     IdempotencyLayer, Isolation, OnAbandoned, PostgresStore, Scope, Transaction,
+    /// };
+    ///
+    /// async fn order(mut transaction: Transaction) -> StatusCode {
+    ///     let insert = async {
+    ///         let insert = sqlx::query("INSERT INTO orders DEFAULT VALUES");
+    ///         insert.execute(&mut *transaction.connection().await?).await
+    ///     };
+    ///     insert.await.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::CREATED)
+    /// }
+    ///
+    /// fn app(store: PostgresStore, scope: Scope) -> Router {
+    ///     let exactly_once = IdempotencyLayer::new(store, scope)
+    ///         .transaction(Isolation::ReadCommitted)
+    ///         .on_abandoned(OnAbandoned::Rerun)
+    ///         // A failure has rolled back, so its retry may as well run.
+    ///         .store_if(|response| !matches!(response.status.as_u16(), 401 | 429 | 500..));
+    ///     Router::new().route("/orders", post(order).layer(exactly_once))
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If the layer's store is not a [`PostgresStore`](crate::PostgresStore), or a wrapper that
+    /// forwards [`Store::transactions`] to one.
+    #[cfg(feature = "postgres")]
+    #[track_caller]
+    pub fn transaction(self, isolation: crate::Isolation) -> Self {
+        assert!(
+            self.options.engine.has_transactions(),
+            "`IdempotencyLayer::transaction` needs a layer made with a `PostgresStore`, since the \
+             response is stored in the handler's own transaction; a wrapper around one must \
+             forward `Store::transactions`"
+        );
+        self.with_settings(|settings| settings.transaction = Some(isolation))
+    }
+
     /// Decides which responses are stored. For the others the key is released, and **a retry runs
     /// the handler again**.
     ///
@@ -163,7 +211,7 @@ impl IdempotencyLayer {
     ///
     /// Each call starts a count of its own, shared by the clones made afterwards.
     pub fn max_in_flight(self, requests: usize) -> Self {
-        self.with(|options| Arc::make_mut(&mut options.engine).limit_in_flight(requests))
+        self.with(|options| options.engine.limit_in_flight(requests))
     }
 
     /// The deadline for one store operation. The default is 5 seconds.
@@ -241,7 +289,7 @@ impl IdempotencyLayer {
         self.options.engine.drain().await;
     }
 
-    pub(super) fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+    fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
         let options = Arc::make_mut(&mut self.options);
         options.id = OptionsId::unique();
         change(options);
@@ -249,7 +297,7 @@ impl IdempotencyLayer {
     }
 
     fn with_settings(self, change: impl FnOnce(&mut Settings)) -> Self {
-        self.with(|options| change(&mut Arc::make_mut(&mut options.engine).settings))
+        self.with(|options| change(&mut options.engine.settings))
     }
 }
 

@@ -4,21 +4,24 @@ mod address;
 #[cfg(feature = "axum")]
 mod axum;
 mod body;
-mod exchange;
+mod detached;
 mod extension;
 mod future;
 #[cfg(feature = "grpc")]
 mod grpc;
+mod handler;
+mod identify;
 mod key_source;
 mod layer;
 mod options;
-mod prepare;
-mod record;
 mod rejection;
-mod run;
+mod reply;
+mod respond;
 mod scope;
+mod serve;
 mod service;
 mod stored;
+mod telemetry;
 #[cfg(feature = "postgres")]
 mod transaction;
 

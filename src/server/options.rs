@@ -1,16 +1,15 @@
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderName, Method, Response, StatusCode, response};
 
-use super::{KeySource, Rejection, ReleaseKey, Scope, address::TrustedProxies};
+use super::{
+    address::TrustedProxies,
+    extension::{OptionsId, ReleaseKey},
+    key_source::KeySource,
+    rejection::Rejection,
+    scope::Scope,
+};
 use crate::{
     engine::Engine,
     fingerprint::FingerprintRules,
@@ -21,12 +20,10 @@ type StoreIf = dyn Fn(&response::Parts) -> bool + Send + Sync;
 type OnRejection = dyn Fn(&Rejection) -> Response<Bytes> + Send + Sync;
 
 /// Everything that a layer was built with. [`IdempotencyLayer`](super::IdempotencyLayer) documents it.
-// Aligned, so that reading it does not contend with the reference count in front of it.
 #[derive(Clone)]
-#[repr(align(128))]
 pub(super) struct Options {
     pub(super) id: OptionsId,
-    pub(super) engine: Arc<Engine>,
+    pub(super) engine: Engine,
     pub(super) scope: Scope,
     pub(super) namespace: String,
     pub(super) header: HeaderName,
@@ -42,26 +39,13 @@ pub(super) struct Options {
     pub(super) replayed_header: HeaderName,
     pub(super) retry_after: Duration,
     pub(super) on_rejection: Option<Arc<OnRejection>>,
-    #[cfg(feature = "postgres")]
-    pub(super) transaction: Option<super::transaction::OptIn>,
-}
-
-/// Tells an unchanged clone of a layer from one with other options, closures included.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct OptionsId(u64);
-
-impl OptionsId {
-    pub(super) fn unique() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Relaxed))
-    }
 }
 
 impl Options {
     pub(super) fn new(engine: Engine, scope: Scope) -> Self {
         Self {
             id: OptionsId::unique(),
-            engine: Arc::new(engine),
+            engine,
             scope,
             namespace: String::new(),
             header: IDEMPOTENCY_KEY,
@@ -77,8 +61,6 @@ impl Options {
             replayed_header: IDEMPOTENCY_REPLAYED,
             retry_after: Duration::from_secs(1),
             on_rejection: None,
-            #[cfg(feature = "postgres")]
-            transaction: None,
         }
     }
 

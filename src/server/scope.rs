@@ -2,7 +2,10 @@ use std::{fmt, sync::Arc};
 
 use http::request;
 
-use super::{Rejection, address, options::Options};
+use super::{
+    address::{self, TrustedProxies},
+    rejection::Rejection,
+};
 use crate::{
     protocol::ErrorCode,
     store::{Caller, ScopedKey},
@@ -60,6 +63,34 @@ impl Scope {
     ) -> Self {
         Self(Kind::UserOrIp(Arc::new(find)))
     }
+
+    /// Places `key` in `namespace`, and in the scope of the request with this head.
+    pub(super) fn place(
+        &self,
+        key: &str,
+        namespace: &str,
+        head: &request::Parts,
+        proxies: &TrustedProxies,
+    ) -> Result<ScopedKey, Rejection> {
+        let scoped = |caller: Caller<'_>| ScopedKey::new(namespace, caller, key);
+        let by_user = |find: &FindUser| {
+            // An empty id is a lookup that failed, and would put all such callers in one scope.
+            let id = find(head).filter(|id| !id.is_empty())?;
+            Some(scoped(Caller::User(&id)))
+        };
+        let by_ip = || match address::client(head, proxies) {
+            Ok(address) => Ok(scoped(Caller::Ip(&address.to_string()))),
+            Err(cause) => Err(Rejection::misconfigured(cause)),
+        };
+        match &self.0 {
+            Kind::Global => Ok(scoped(Caller::Global)),
+            Kind::Ip => by_ip(),
+            Kind::User(find) => {
+                by_user(find).ok_or_else(|| Rejection::new(ErrorCode::CallerUnknown))
+            }
+            Kind::UserOrIp(find) => by_user(find).map_or_else(by_ip, Ok),
+        }
+    }
 }
 
 impl fmt::Debug for Scope {
@@ -70,29 +101,5 @@ impl fmt::Debug for Scope {
             Kind::User(_) => "Scope::user",
             Kind::UserOrIp(_) => "Scope::user_or_ip",
         })
-    }
-}
-
-/// Places `key` in the request's namespace and scope.
-pub(super) fn scope_key(
-    options: &Options,
-    head: &request::Parts,
-    key: &str,
-) -> Result<ScopedKey, Rejection> {
-    let scoped = |caller: Caller<'_>| ScopedKey::new(&options.namespace, caller, key);
-    let by_user = |find: &FindUser| {
-        // An empty id is a lookup that failed, and would put all such callers in one scope.
-        let id = find(head).filter(|id| !id.is_empty())?;
-        Some(scoped(Caller::User(&id)))
-    };
-    let by_ip = || match address::client(head, &options.trusted_proxies) {
-        Ok(address) => Ok(scoped(Caller::Ip(&address.to_string()))),
-        Err(cause) => Err(Rejection::misconfigured(cause)),
-    };
-    match &options.scope.0 {
-        Kind::Global => Ok(scoped(Caller::Global)),
-        Kind::Ip => by_ip(),
-        Kind::User(find) => by_user(find).ok_or_else(|| Rejection::new(ErrorCode::CallerUnknown)),
-        Kind::UserOrIp(find) => by_user(find).map_or_else(by_ip, Ok),
     }
 }

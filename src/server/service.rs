@@ -9,11 +9,13 @@ use http_body::Body;
 use tower::{BoxError, Service};
 
 use super::{
-    RequestBody, ResponseBody, ResponseFuture,
-    exchange::Exchange,
+    body::{RequestBody, ResponseBody},
+    extension::Idempotency,
+    future::ResponseFuture,
+    identify::{Route, route},
     options::Options,
-    prepare::{Triage, triage},
-    run::serve,
+    serve::serve,
+    telemetry::Report,
 };
 
 /// The service that [`IdempotencyLayer`](super::IdempotencyLayer) makes. It needs a Tokio runtime
@@ -27,15 +29,6 @@ pub struct IdempotencyService<S> {
 impl<S> IdempotencyService<S> {
     pub(super) fn new(inner: S, options: Arc<Options>) -> Self {
         Self { inner, options }
-    }
-
-    /// Readiness belongs to the service that was polled, so that one goes with the request.
-    fn take_ready(&mut self) -> S
-    where
-        S: Clone,
-    {
-        let clone = self.inner.clone();
-        mem::replace(&mut self.inner, clone)
     }
 }
 
@@ -58,25 +51,25 @@ where
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let (head, body) = request.into_parts();
-        let key = match triage(&self.options, &head) {
-            Triage::Keyed(key) => Ok(Some(key)),
-            Triage::KeyMayBeInBody => Ok(None),
-            Triage::Refused(rejection) => Err(rejection),
-            Triage::PassThrough => {
-                #[cfg(feature = "postgres")]
-                if super::transaction::is_due(&self.options, &head) {
-                    let exchange = Exchange::new(self.options.clone(), &head.headers);
-                    let request = Request::from_parts(head, RequestBody::untouched(body));
-                    let span = exchange.span.clone();
-                    let call = super::run::call_unkeyed(exchange, self.take_ready(), request);
-                    return ResponseFuture::guarded(Box::pin(call), span);
-                }
-                let request = Request::from_parts(head, RequestBody::untouched(body));
-                return ResponseFuture::pass_through(self.inner.call(request));
-            }
-        };
-        let exchange = Exchange::new(self.options.clone(), &head.headers);
-        let span = exchange.span.clone();
-        ResponseFuture::guarded(serve(exchange, self.take_ready(), head, body, key), span)
+        let route = route(&self.options, &head);
+        // Under a clone of the layer that holds its key, a request has its transaction already.
+        let needs_transaction = self.options.engine.settings.transaction.is_some()
+            && head.extensions.get::<Idempotency>().is_none();
+        if matches!(route, Route::PassThrough) && !needs_transaction {
+            let request = Request::from_parts(head, RequestBody::untouched(body));
+            return ResponseFuture::pass_through(self.inner.call(request));
+        }
+        // Readiness belongs to the service that was polled, so that one goes with the request.
+        let clone = self.inner.clone();
+        let ready = mem::replace(&mut self.inner, clone);
+        let report = Report::new();
+        let span = report.span.clone();
+        let future = serve(self.options.clone(), report, ready, (head, body), route);
+        ResponseFuture::guarded(Box::pin(future), span)
     }
+}
+
+#[cfg(feature = "grpc")]
+impl<S: tonic::server::NamedService> tonic::server::NamedService for IdempotencyService<S> {
+    const NAME: &'static str = S::NAME;
 }

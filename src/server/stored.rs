@@ -15,14 +15,13 @@ use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
 use crate::{
-    engine::seal::{self, Payload},
+    engine::envelope::{self, FAILED},
     store::{Entry, StoreError},
 };
 
 const WHOLE: u8 = 0;
 const WITH_TRAILERS: u8 = 1;
 const NOT_STORED: u8 = 2;
-const HANDLER_FAILED: u8 = 3;
 
 /// What a completed record says about its request, for operators' tools.
 #[derive(Clone)]
@@ -58,7 +57,7 @@ impl StoredResponse {
     ///
     /// If the record is damaged or from a newer version.
     pub fn from_entry(entry: &Entry) -> Result<Option<Self>, StoreError> {
-        let payload = seal::open(&entry.key.storage_key(), &entry.record)?;
+        let payload = envelope::open(&entry.key.storage_key(), &entry.record)?;
         payload.map(Self::decode).transpose()
     }
 
@@ -68,7 +67,7 @@ impl StoredResponse {
 
     fn read(mut input: Bytes) -> Option<Self> {
         let kind = input.try_get_u8().ok()?;
-        if kind == HANDLER_FAILED {
+        if kind == FAILED {
             return input.is_empty().then_some(Self::HandlerFailed);
         }
         let status = StatusCode::from_u16(input.try_get_u16().ok()?).ok()?;
@@ -110,56 +109,27 @@ impl fmt::Debug for StoredResponse {
     }
 }
 
-/// A [`StoredResponse`] on its way to the store, borrowed from the response that the client gets.
-pub(super) enum ToStore<'a> {
-    Whole {
-        status: StatusCode,
-        headers: &'a HeaderMap,
-        body: &'a [u8],
-        trailers: Option<&'a HeaderMap>,
-        keep_cookies: bool,
-    },
-    NotStored(StatusCode),
-    HandlerFailed,
+pub(super) fn encode_whole(
+    status: StatusCode,
+    headers: &HeaderMap,
+    body: &[u8],
+    trailers: Option<&HeaderMap>,
+    keep_cookies: bool,
+) -> Vec<u8> {
+    let fields = (headers.iter()).map(|(name, value)| 6 + name.as_str().len() + value.len());
+    let mut out = Vec::with_capacity(envelope::OVERHEAD + 5 + fields.sum::<usize>() + body.len());
+    out.push(trailers.map_or(WHOLE, |_| WITH_TRAILERS));
+    out.put_u16(status.as_u16());
+    write_fields(&mut out, headers, keep_cookies);
+    if let Some(trailers) = trailers {
+        write_fields(&mut out, trailers, keep_cookies);
+    }
+    out.extend_from_slice(body);
+    out
 }
 
-impl Payload for ToStore<'_> {
-    fn size_hint(&self) -> usize {
-        match self {
-            Self::Whole { headers, body, .. } => {
-                let fields = headers
-                    .iter()
-                    .map(|(name, value)| 6 + name.as_str().len() + value.len());
-                5 + fields.sum::<usize>() + body.len()
-            }
-            Self::NotStored(_) | Self::HandlerFailed => 3,
-        }
-    }
-
-    fn write(&self, out: &mut Vec<u8>) {
-        match *self {
-            Self::Whole {
-                status,
-                headers,
-                body,
-                trailers,
-                keep_cookies,
-            } => {
-                out.push(trailers.map_or(WHOLE, |_| WITH_TRAILERS));
-                out.put_u16(status.as_u16());
-                write_fields(out, headers, keep_cookies);
-                if let Some(trailers) = trailers {
-                    write_fields(out, trailers, keep_cookies);
-                }
-                out.extend_from_slice(body);
-            }
-            Self::NotStored(status) => {
-                out.push(NOT_STORED);
-                out.put_u16(status.as_u16());
-            }
-            Self::HandlerFailed => out.push(HANDLER_FAILED),
-        }
-    }
+pub(super) fn encode_not_stored(status: StatusCode) -> Vec<u8> {
+    [&[NOT_STORED], &status.as_u16().to_be_bytes()[..]].concat()
 }
 
 fn write_fields(out: &mut Vec<u8>, fields: &HeaderMap, keep_cookies: bool) {

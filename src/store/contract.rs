@@ -3,7 +3,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Claim, Record, StoreError};
+use super::{Claim, Record, StoreError, Transactions};
 
 /// How many settled owners a store must remember for each key; see [`Store`].
 pub const SETTLED_OWNERS_KEPT: usize = 32;
@@ -61,19 +61,14 @@ pub trait Store: Send + Sync + 'static {
     /// The claim may still be on its way, so the owner is settled even if the key has no record.
     async fn release(&self, claim: &Claim) -> Result<(), StoreError>;
 
-    /// Lets a layer find the store of its request transactions.
-    #[cfg(feature = "postgres")]
-    #[doc(hidden)]
-    fn as_postgres(&self, _: Private) -> Option<&super::postgres::PostgresStore> {
+    /// The store's support for the request transaction, which only `PostgresStore` has.
+    ///
+    /// A wrapper returns its inner store's. Responses that commit in a transaction then bypass the
+    /// wrapper's `complete`, so a wrapper that changes keys or bytes must not forward this.
+    fn transactions(&self) -> Option<Transactions> {
         None
     }
 }
-
-/// An argument that other crates cannot name, so they can neither call nor override its method.
-#[cfg(feature = "postgres")]
-#[derive(Debug)]
-#[allow(unreachable_pub, reason = "it appears in a public trait")]
-pub struct Private;
 
 /// The answer to [`Store::claim`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,9 +140,8 @@ macro_rules! forward_store {
                 (**self).release(claim).await
             }
 
-            #[cfg(feature = "postgres")]
-            fn as_postgres(&self, private: Private) -> Option<&super::postgres::PostgresStore> {
-                (**self).as_postgres(private)
+            fn transactions(&self) -> Option<Transactions> {
+                (**self).transactions()
             }
         }
     };

@@ -12,7 +12,7 @@ mod claim;
 #[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
 mod connect;
 mod contract;
-mod error;
+pub(crate) mod error;
 mod key;
 mod machine;
 pub(crate) mod memory;
@@ -28,22 +28,22 @@ pub(crate) mod sqlite;
 mod swap;
 #[cfg(feature = "testkit")]
 pub mod testkit;
-#[cfg(feature = "postgres")]
+#[cfg(not(feature = "testkit"))]
 pub(crate) mod transaction;
+#[cfg(feature = "testkit")]
+#[doc(hidden)]
+pub mod transaction;
 
 pub use adapter::{Adapter, VersionedBackend};
 pub use admin::{Cursor, Entry, Filter, Forget, Page, StoreAdmin};
 pub use claim::{Claim, OnAbandoned, Owner};
 #[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
 pub use connect::{ConnectError, ConnectErrorKind};
-#[cfg(feature = "postgres")]
-pub(crate) use contract::Private;
 pub use contract::{ClaimOutcome, Ownership, SETTLED_OWNERS_KEPT, Store};
 pub use error::{StoreError, StoreErrorKind};
 pub use key::{Caller, ScopedKey, StorageKey};
 pub use record::{Fingerprint, KeyState, Record};
-#[cfg(feature = "postgres")]
-pub(crate) use transaction::Isolation;
+pub use transaction::Transactions;
 
 /// The attribute that implementations of [`Store`] and [`StoreAdmin`] need.
 pub use async_trait::async_trait;

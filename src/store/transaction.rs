@@ -1,11 +1,16 @@
 //! What a store offers when a response can commit together with the handler's own writes.
+//!
+//! Only [`Transactions`] and [`Isolation`] are part of the API. The rest changes without notice: it
+//! is reachable under `testkit` only so that the repository's simulation can implement it.
+#![allow(missing_docs, missing_debug_implementations, unreachable_pub)]
+#![cfg_attr(not(feature = "postgres"), allow(dead_code))]
 
-use std::time::Duration;
+use std::{any::Any, fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Claim, Ownership, Record, StoreError};
+use super::{Claim, Record, StoreError};
 
 /// The isolation level of a [request transaction](crate::IdempotencyLayer::transaction).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,53 +25,83 @@ pub enum Isolation {
     Serializable,
 }
 
+/// A store's ability to commit a response in the handler's own transaction; see
+/// [`Store::transactions`](super::Store::transactions).
+#[derive(Clone)]
+pub struct Transactions(Arc<dyn Fn(TransactionOptions) -> Arc<dyn StoreTransaction> + Send + Sync>);
+
+impl Transactions {
+    /// A transaction that has not begun yet.
+    pub(crate) fn prepare(&self, options: TransactionOptions) -> Arc<dyn StoreTransaction> {
+        self.0(options)
+    }
+}
+
+impl fmt::Debug for Transactions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transactions").finish_non_exhaustive()
+    }
+}
+
+pub fn made_by<T: StoreTransaction>(
+    prepare: impl Fn(TransactionOptions) -> T + Send + Sync + 'static,
+) -> Transactions {
+    Transactions(Arc::new(move |options| Arc::new(prepare(options))))
+}
+
 #[derive(Clone, Copy)]
-pub(crate) struct TransactionOptions {
-    pub(crate) isolation: Isolation,
+pub struct TransactionOptions {
+    pub isolation: Isolation,
+    /// The deadline for each step of ending it.
+    pub timeout: Duration,
     /// How long the transaction outlives a process that has gone silent.
-    pub(crate) max_silence: Duration,
+    pub max_silence: Duration,
     /// How long it is kept alive for a request that nobody polls any more.
-    pub(crate) max_life: Duration,
+    pub max_life: Duration,
 }
 
 /// A handler's transaction, as the engine ends it.
 #[async_trait]
-pub(crate) trait StoreTransaction: Send + Sync {
+pub trait StoreTransaction: Any + Send + Sync {
+    fn options(&self) -> TransactionOptions;
+
+    /// Whether the handler has asked for it, even in vain.
+    fn is_used(&self) -> bool;
+
     /// Checks that the transaction can commit and, given a claim, writes its response in it.
-    async fn stage(&self, record: Option<(&Claim, &Bytes)>) -> Result<Staged, StoreError>;
+    async fn stage(&self, record: &Option<(&Claim, Bytes)>) -> Result<Staged, StoreError>;
 
     /// After an error the commit may have happened, or may yet.
     async fn commit(&self) -> Result<Commit, StoreError>;
 
-    /// The rollback goes on if this is dropped, and no commit can follow it.
-    async fn roll_back(&self);
+    /// Shuts the handler out and starts the rollback, unless the transaction has ended.
+    fn close(&self);
 
-    /// Whether `stage` or `roll_back` found that the handler had ended the transaction itself, so
-    /// that some of its writes may have committed.
-    fn was_escaped(&self) -> bool;
+    /// The same, and waits for it until the deadline. A second call gives the same answer.
+    async fn roll_back(&self) -> Rollback;
 
-    /// Waits, on another connection, for a commit that may be under way. If the claim did not
-    /// complete and still holds the key, its lease lapses.
-    async fn resolve(&self, claim: &Claim) -> Result<Resolution, StoreError>;
+    /// Waits, on another connection, for a commit that may be under way. Then makes the claim's
+    /// lease lapse if it still holds the key, and else gives the key's record.
+    async fn abandon(&self, claim: &Claim) -> Result<Option<Record>, StoreError>;
 }
 
-pub(crate) enum Staged {
-    /// The response is written unless the key is [lost](Ownership::Lost) to another attempt.
-    Ready(Ownership),
+pub enum Staged {
+    Ready,
+    /// Another attempt has the key, so the response was not written.
+    KeyLost,
     /// The handler left the transaction unable to commit its writes, for this reason.
     Spoiled(&'static str),
 }
 
-pub(crate) enum Commit {
+pub enum Commit {
     Done,
-    /// The store answered that nothing was committed.
-    Refused(StoreError),
+    /// Certainly nothing was committed.
+    Refused(Option<StoreError>),
 }
 
-pub(crate) enum Resolution {
-    Committed,
-    /// The transaction did not commit, and nobody else has the key.
-    Failed,
-    /// The key holds another attempt's record.
-    Superseded(Record),
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rollback {
+    Whole,
+    /// The handler had ended the transaction itself, so some of its writes may have committed.
+    EndedByWork,
 }

@@ -12,7 +12,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{Recorded, Tail};
+use super::recorded::{Recorded, Tail};
 
 pub(in crate::server) fn pipe<B>() -> (Writer<B>, Reader<B>) {
     let state = Arc::new(Mutex::new(State {

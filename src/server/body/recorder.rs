@@ -12,8 +12,11 @@ use http_body::Body;
 use parking_lot::Mutex;
 use tower::BoxError;
 
-use super::{Gathered, Recorded, Tail, content_length, into_bytes};
-use crate::server::stored::ToStore;
+use super::{
+    chunks::{Gathered, content_length, into_bytes},
+    recorded::{Recorded, Tail},
+};
+use crate::server::stored::{encode_not_stored, encode_whole};
 
 /// How long a body may stay open after its last declared byte, unless it has announced trailers.
 /// A server would stop reading it there, so its handler may see no reason to end it.
@@ -39,7 +42,6 @@ pub(in crate::server) enum End {
     TooLarge(Bytes),
     Failed(BoxError),
     Panicked(Box<dyn std::any::Any + Send>),
-    OutOfTime,
 }
 
 impl<B: Body<Error: Into<BoxError>>> Recorder<B> {
@@ -110,27 +112,24 @@ impl<B: Body<Error: Into<BoxError>>> Recorder<B> {
         }
     }
 
-    /// What to store for a response that ended so, unless its outcome is unknown.
-    pub(in crate::server) fn to_store<'a>(
-        &'a self,
-        end: &'a End,
+    /// What to store for a response that ended so.
+    pub(in crate::server) fn payload(
+        &self,
+        end: &End,
         status: StatusCode,
-        headers: &'a HeaderMap,
+        headers: &HeaderMap,
         keep_cookies: bool,
-    ) -> Option<ToStore<'a>> {
-        match end {
-            End::Whole(trailers) => Some(ToStore::Whole {
-                status,
-                headers,
-                body: &self.data,
-                trailers: trailers.as_deref(),
-                keep_cookies,
-            }),
-            End::TooLarge(_) | End::Failed(_) | End::Panicked(_) => {
-                Some(ToStore::NotStored(status))
-            }
-            End::OutOfTime => None,
-        }
+    ) -> Vec<u8> {
+        let End::Whole(trailers) = end else {
+            return encode_not_stored(status);
+        };
+        encode_whole(
+            status,
+            headers,
+            &self.data,
+            trailers.as_deref(),
+            keep_cookies,
+        )
     }
 
     /// What the client has yet to get, when it has had `sent` bytes.
@@ -143,7 +142,6 @@ impl<B: Body<Error: Into<BoxError>>> Recorder<B> {
             }
             End::Failed(error) => Tail::Error(error),
             End::Panicked(payload) => Tail::Panic(Box::new(Mutex::new(payload))),
-            End::OutOfTime => Tail::Error("the response took longer than `max_run_time`".into()),
         };
         let mut data = self.data.into_bytes();
         data.advance(sent);

@@ -14,8 +14,8 @@ use pin_project_lite::pin_project;
 use tokio::time::{Instant, timeout_at};
 use tower::BoxError;
 
-use super::{Gathered, into_bytes};
-use crate::{protocol::ErrorCode, server::Rejection};
+use super::chunks::{Gathered, into_bytes};
+use crate::{protocol::ErrorCode, server::rejection::Rejection};
 
 pin_project! {
     /// The request body that the inner service gets: the client's bytes and trailers, unchanged.
@@ -125,12 +125,9 @@ impl Buffered {
         loop {
             let frame = match timeouts {
                 None => body.frame().await,
-                // Boxed, so that other requests' futures carry no timer.
-                Some((idle, end)) => {
-                    Box::pin(timeout_at(end.min(Instant::now() + idle), body.frame()))
-                        .await
-                        .map_err(|_| stream_did_not_end())?
-                }
+                Some((idle, end)) => (timeout_at(end.min(Instant::now() + idle), body.frame())
+                    .await)
+                    .map_err(|_| stream_did_not_end())?,
             };
             let Some(frame) = frame else { break };
             match into_bytes(frame.map_err(|error| broke_off(&error.into()))?).into_data() {

@@ -1,20 +1,17 @@
 use std::{
-    any::Any,
-    fmt, mem, panic,
+    fmt,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
-use parking_lot::Mutex;
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
 use super::{
-    into_bytes,
     pipe::{Piece, Reader},
+    recorded::{PollFrame, Recorded, Tail, forward},
 };
 
 pin_project! {
@@ -33,23 +30,6 @@ pin_project! {
         // Another task is recording the handler's body and passes it on.
         Live { pipe: Reader<B>, remaining: Option<u64> },
     }
-}
-
-/// Data in memory, and what follows it.
-pub(in crate::server) struct Recorded<B> {
-    pub(in crate::server) data: Bytes,
-    pub(in crate::server) tail: Tail<B>,
-}
-
-pub(in crate::server) enum Tail<B> {
-    End,
-    Trailers(Box<HeaderMap>),
-    /// The part of an oversized body that was not recorded, starting with the chunk that did not fit.
-    Rest(Box<Recorded<B>>),
-    Unread(Pin<Box<B>>),
-    Error(BoxError),
-    /// The lock is there only to keep the body `Sync`.
-    Panic(Box<Mutex<Box<dyn Any + Send>>>),
 }
 
 impl<B> ResponseBody<B> {
@@ -73,8 +53,6 @@ impl<B> ResponseBody<B> {
         Self { kind }
     }
 }
-
-type PollFrame = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Data = Bytes;
@@ -111,44 +89,6 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
             Kind::Live { remaining, .. } => *remaining,
         };
         exact.map(SizeHint::with_exact).unwrap_or_default()
-    }
-}
-
-fn forward<B: Body<Error: Into<BoxError>>>(body: Pin<&mut B>, cx: &mut Context<'_>) -> PollFrame {
-    body.poll_frame(cx).map_ok(into_bytes).map_err(Into::into)
-}
-
-impl<B: Body<Error: Into<BoxError>>> Recorded<B> {
-    fn poll_frame(&mut self, cx: &mut Context<'_>) -> PollFrame {
-        if !self.data.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(mem::take(&mut self.data)))));
-        }
-        match mem::replace(&mut self.tail, Tail::End) {
-            Tail::End => Poll::Ready(None),
-            Tail::Trailers(trailers) => Poll::Ready(Some(Ok(Frame::trailers(*trailers)))),
-            Tail::Rest(rest) => {
-                *self = *rest;
-                self.poll_frame(cx)
-            }
-            Tail::Unread(mut body) => {
-                let frame = forward(body.as_mut(), cx);
-                self.tail = Tail::Unread(body);
-                frame
-            }
-            Tail::Error(error) => Poll::Ready(Some(Err(error))),
-            Tail::Panic(payload) => panic::resume_unwind(payload.into_inner()),
-        }
-    }
-
-    fn exact_size(&self) -> Option<u64> {
-        let tail = match &self.tail {
-            Tail::End => 0,
-            Tail::Rest(rest) => rest.exact_size()?,
-            Tail::Unread(body) => body.size_hint().exact()?,
-            // With an exact size, HTTP/1 would drop the trailers or pass a broken body as whole.
-            Tail::Trailers(_) | Tail::Error(_) | Tail::Panic(_) => return None,
-        };
-        tail.checked_add(self.data.len() as u64)
     }
 }
 

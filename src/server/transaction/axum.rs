@@ -7,8 +7,8 @@ use axum::{
 };
 use http::request;
 
-use super::{CommitOnError, Transaction};
-use crate::server::{Rejection, ReleaseKey};
+use super::handle::{CommitOnError, Transaction};
+use crate::server::{extension::ReleaseKey, rejection::Rejection};
 
 /// Why the [`Transaction`] extractor failed: the route did not opt in. It logs the fix, answers 500
 /// `misconfigured` and releases the key.

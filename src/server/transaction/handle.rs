@@ -1,13 +1,24 @@
 use std::{
+    any::Any,
     fmt,
     ops::{Deref, DerefMut},
     sync::Arc,
 };
 
+use http::Extensions;
 use sqlx::PgConnection;
 use tokio::sync::MappedMutexGuard;
 
-use crate::store::postgres::PostgresTransaction;
+use crate::{engine::Attempt, store::postgres::PostgresTransaction};
+
+/// Gives a request its handle, if the route has transactions.
+pub(in crate::server) fn attach(attempt: &Attempt, extensions: &mut Extensions) {
+    if let Some(transaction) = attempt.transaction.clone()
+        && let Ok(transaction) = (transaction as Arc<dyn Any + Send + Sync>).downcast()
+    {
+        extensions.insert(Transaction(transaction));
+    }
+}
 
 /// A handler's way into its request's PostgreSQL transaction, which the layer commits or rolls back.
 ///
@@ -17,7 +28,7 @@ use crate::store::postgres::PostgresTransaction;
 /// Do not keep it, or a clone, past the end of the response, as a spawned task would. The layer
 /// cannot know that such a task has finished writing, so it rolls back and answers 500.
 #[derive(Clone)]
-pub struct Transaction(pub(super) Arc<PostgresTransaction>);
+pub struct Transaction(Arc<PostgresTransaction>);
 
 impl Transaction {
     /// The connection to run queries on. The first call takes it from

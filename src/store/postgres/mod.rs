@@ -20,6 +20,7 @@ use super::{
     error::{ADMIN_TIMEOUT, within},
     machine::{Operation, Outcome, store_by_apply},
     sql::{Purger, Scan},
+    transaction::{Transactions, made_by},
 };
 
 /// Keeps records in PostgreSQL, for any number of servers to share.
@@ -86,8 +87,10 @@ impl PostgresStore {
 }
 
 store_by_apply!(impl for PostgresStore {
-    fn as_postgres(&self, _: super::Private) -> Option<&PostgresStore> {
-        Some(self)
+    fn transactions(&self) -> Option<Transactions> {
+        let database = Arc::clone(&self.database);
+        let prepare = move |options| PostgresTransaction::new(Arc::clone(&database), options);
+        Some(made_by(prepare))
     }
 });
 

@@ -16,23 +16,23 @@ use tokio::{
     runtime::Handle,
     sync::{MappedMutexGuard, Mutex, MutexGuard},
     task::{AbortHandle, JoinHandle},
+    time::timeout,
 };
 
 use super::{
-    PostgresStore,
-    database::{BEGIN, as_owner, at_key},
+    database::{BEGIN, Database, as_owner, at_key},
     error::{is_aborted, is_disconnect},
     statements::IS_OPEN,
 };
 use crate::store::{
-    Claim, Isolation, Ownership, StoreError,
+    Claim, Record, StoreError,
     machine::{Operation, Outcome},
-    transaction::{Commit, Resolution, Staged, StoreTransaction, TransactionOptions},
+    transaction::{Commit, Isolation, Rollback, Staged, StoreTransaction, TransactionOptions},
 };
 
 /// One request's transaction, which begins when the handler first asks for its connection.
 pub(crate) struct PostgresTransaction {
-    store: PostgresStore,
+    database: Arc<Database>,
     options: TransactionOptions,
     open: Arc<Mutex<Option<Open>>>,
     used: AtomicBool,
@@ -54,20 +54,15 @@ impl Drop for Heartbeat {
 }
 
 impl PostgresTransaction {
-    pub(crate) fn new(store: PostgresStore, options: TransactionOptions) -> Self {
+    pub(super) fn new(database: Arc<Database>, options: TransactionOptions) -> Self {
         Self {
-            store,
+            database,
             options,
             open: Arc::default(),
             used: AtomicBool::new(false),
             ended: AtomicBool::new(false),
             escaped: Arc::default(),
         }
-    }
-
-    /// Whether the handler has asked for the connection, even in vain.
-    pub(crate) fn is_used(&self) -> bool {
-        self.used.load(SeqCst)
     }
 
     pub(crate) async fn connection(&self) -> sqlx::Result<MappedMutexGuard<'_, PgConnection>> {
@@ -88,7 +83,7 @@ impl PostgresTransaction {
     }
 
     /// Shuts the handler out, and starts the rollback unless there is nothing left to roll back.
-    pub(crate) fn end(&self) -> Option<JoinHandle<()>> {
+    fn end(&self) -> Option<JoinHandle<()>> {
         if self.ended.swap(true, SeqCst) || !self.is_used() {
             return None;
         }
@@ -119,9 +114,14 @@ impl PostgresTransaction {
              SET LOCAL lock_timeout = {}; SET LOCAL tower_idempotency.open = on",
             2 * idle
         );
-        let transaction = self.store.pool().begin_with(AssertSqlSafe(begin)).await?;
+        let transaction = self
+            .database
+            .connections
+            .pool
+            .begin_with(AssertSqlSafe(begin))
+            .await?;
         let beating = beat(Arc::downgrade(&self.open), silence / 4);
-        let heartbeat = tokio::spawn(tokio::time::timeout(self.options.max_life, beating));
+        let heartbeat = tokio::spawn(timeout(self.options.max_life, beating));
         Ok(Open {
             transaction,
             _heartbeat: Heartbeat(heartbeat.abort_handle()),
@@ -143,14 +143,22 @@ async fn beat(open: Weak<Mutex<Option<Open>>>, interval: Duration) {
 
 #[async_trait]
 impl StoreTransaction for PostgresTransaction {
-    async fn stage(&self, record: Option<(&Claim, &Bytes)>) -> Result<Staged, StoreError> {
+    fn options(&self) -> TransactionOptions {
+        self.options
+    }
+
+    fn is_used(&self) -> bool {
+        self.used.load(SeqCst)
+    }
+
+    async fn stage(&self, record: &Option<(&Claim, Bytes)>) -> Result<Staged, StoreError> {
         let mut open = self.open.lock().await;
         let Some(Open { transaction, .. }) = &mut *open else {
             return Ok(Staged::Spoiled("it could not begin"));
         };
         let statement = match record {
             None => sqlx::query(IS_OPEN),
-            Some((claim, response)) => as_owner(&self.store.database.sql.stage, claim)
+            Some((claim, response)) => as_owner(&self.database.sql.stage, claim)
                 .bind(claim.ttl())
                 .bind(&response[..])
                 .bind(claim.fingerprint().as_bytes())
@@ -158,12 +166,9 @@ impl StoreTransaction for PostgresTransaction {
         };
         let row = statement.fetch_one(&mut **transaction).await;
         match row.and_then(|row| Ok((row.try_get("open")?, row.try_get("held")?))) {
-            Ok((true, true)) => Ok(Staged::Ready(Ownership::Held)),
-            Ok((true, false)) => Ok(Staged::Ready(Ownership::Lost)),
-            Ok((false, _)) => {
-                self.escaped.store(true, SeqCst);
-                Ok(Staged::Spoiled("the handler ended it itself"))
-            }
+            Ok((true, true)) => Ok(Staged::Ready),
+            Ok((true, false)) => Ok(Staged::KeyLost),
+            Ok((false, _)) => Ok(Staged::Spoiled("it had ended")),
             Err(error) if is_aborted(&error) => Ok(Staged::Spoiled("a statement in it failed")),
             Err(error) => Err(StoreError::unavailable(error)),
         }
@@ -172,29 +177,35 @@ impl StoreTransaction for PostgresTransaction {
     async fn commit(&self) -> Result<Commit, StoreError> {
         self.ended.store(true, SeqCst);
         let Some(open) = self.open.lock().await.take() else {
-            return Ok(Commit::Refused(StoreError::unavailable("it has ended")));
+            return Ok(Commit::Refused(None));
         };
         match open.transaction.commit().await {
             Ok(()) => Ok(Commit::Done),
             Err(error) if error.as_database_error().is_some() && !is_disconnect(&error) => {
-                Ok(Commit::Refused(StoreError::unavailable(error)))
+                Ok(Commit::Refused(Some(StoreError::unavailable(error))))
             }
             Err(error) => Err(StoreError::unavailable(error)),
         }
     }
 
-    async fn roll_back(&self) {
-        if let Some(rollback) = self.end() {
-            rollback.await.ok();
+    fn close(&self) {
+        self.end();
+    }
+
+    async fn roll_back(&self) -> Rollback {
+        if let Some(rollback) = self.end()
+            && timeout(self.options.timeout, rollback).await.is_err()
+        {
+            tracing::warn!("the request's transaction is slow to roll back");
         }
+        if self.escaped.load(SeqCst) {
+            return Rollback::EndedByWork;
+        }
+        Rollback::Whole
     }
 
-    fn was_escaped(&self) -> bool {
-        self.escaped.load(SeqCst)
-    }
-
-    async fn resolve(&self, claim: &Claim) -> Result<Resolution, StoreError> {
-        let (database, key) = (&*self.store.database, claim.storage_key());
+    async fn abandon(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
+        let (database, key) = (&*self.database, claim.storage_key());
         let lapse = &Operation::Renew(claim.clone().with_lease(Duration::ZERO));
         let resolve = database.connections.run(|connection, _| {
             async move {
@@ -204,24 +215,13 @@ impl StoreTransaction for PostgresTransaction {
                 let lock = at_key(&database.sql.lock_record, key);
                 lock.execute(&mut *waiting).await?;
                 waiting.rollback().await?;
-                let read = at_key(&database.sql.read, key).fetch_one(&mut *connection);
-                let found = read.await?;
-                let row = crate::store::sql::columns::decode(&found, found.try_get("now")?);
-                let record = row.ok().and_then(|row| row.record);
-                if record.is_some_and(|it| it.response.is_some() && it.owner == Some(claim.owner()))
-                {
-                    return Ok(Ok(Resolution::Committed));
-                }
-                Ok(database
-                    .under_lock(connection, lapse)
-                    .await?
-                    .map(|outcome| match outcome {
-                        Outcome::Found(record) => Resolution::Superseded(record),
-                        _ => Resolution::Failed,
-                    }))
+                database.under_lock(connection, lapse).await
             }
             .boxed()
         });
-        resolve.await?
+        Ok(match resolve.await?? {
+            Outcome::Found(record) => Some(record),
+            _ => None,
+        })
     }
 }

@@ -4,15 +4,14 @@ use std::borrow::Cow;
 
 use http::{HeaderValue, Uri, request};
 
-use super::{Idempotency, Rejection, exchange::Exchange, options::Options, scope::scope_key};
+use super::{extension::Idempotency, options::Options, rejection::Rejection};
 use crate::{
-    engine::Bid,
     protocol::{ErrorCode, key},
-    store::ScopedKey,
+    store::{Fingerprint, ScopedKey},
 };
 
-/// What a request's head says about it.
-pub(super) enum Triage {
+/// Where a request goes, as far as its head can tell.
+pub(super) enum Route {
     /// It goes straight to the inner service. Finding that out allocates nothing.
     PassThrough,
     Keyed(ScopedKey),
@@ -20,52 +19,49 @@ pub(super) enum Triage {
     Refused(Rejection),
 }
 
-pub(super) fn triage(options: &Options, head: &request::Parts) -> Triage {
+pub(super) fn route(options: &Options, head: &request::Parts) -> Route {
     let outer = head.extensions.get::<Idempotency>();
     if outer.is_some_and(|outer| outer.added_by != options.id) {
-        return Triage::Refused(Rejection::misconfigured(
+        return Route::Refused(Rejection::misconfigured(
             "two `IdempotencyLayer`s with different options met one request, so the inner one's \
              would be ignored: apply one layer to each route, with `route_layer` or on the method \
              router, rather than one to the router and another to the route",
         ));
     }
     if !options.methods.contains(&head.method) {
-        return Triage::PassThrough;
+        return Route::PassThrough;
     }
     let lookup = find_key(options, head, None);
     // A handler's own request, made with a copy of its extensions, may have a key of its own.
     if outer.is_some_and(|outer| !matches!(&lookup, Ok(Lookup::Found(key)) if key != outer.key())) {
-        return Triage::PassThrough;
+        return Route::PassThrough;
     }
     if matches!(lookup, Ok(Lookup::NeedsBody)) {
-        return Triage::KeyMayBeInBody;
+        return Route::KeyMayBeInBody;
     }
     match scoped_key(options, head, lookup) {
-        Ok(Some(key)) => Triage::Keyed(key),
-        Ok(None) => Triage::PassThrough,
-        Err(rejection) => Triage::Refused(rejection),
+        Ok(Some(key)) => Route::Keyed(key),
+        Ok(None) => Route::PassThrough,
+        Err(rejection) => Route::Refused(rejection),
     }
 }
 
-/// Makes the request's bid, unless it turns out to have no key. `key` is the one in its head.
-pub(super) fn bid(
-    exchange: &Exchange,
+/// The request's key and fingerprint, unless it turns out to have no key. `key` is the one in its
+/// head.
+pub(super) fn identify(
+    options: &Options,
     head: &request::Parts,
     body: &[u8],
     key: Option<ScopedKey>,
-) -> Result<Option<Bid>, Rejection> {
-    let options = &*exchange.options;
+) -> Result<Option<(ScopedKey, Fingerprint)>, Rejection> {
     let key = match key {
         None => scoped_key(options, head, find_key(options, head, Some(body)))?,
         key => key,
     };
     let Some(key) = key else { return Ok(None) };
-    exchange.trace("key", || key.key());
     let fingerprint =
         (options.fingerprint).fingerprint(&head.method, &full_uri(head), &head.headers, body);
-    Bid::new(&options.engine, key, fingerprint)
-        .map(Some)
-        .map_err(Rejection::new)
+    Ok(Some((key, fingerprint)))
 }
 
 fn scoped_key(
@@ -74,7 +70,13 @@ fn scoped_key(
     lookup: Result<Lookup<'_>, key::InvalidKey>,
 ) -> Result<Option<ScopedKey>, Rejection> {
     match lookup.map_err(Rejection::invalid_key)? {
-        Lookup::Found(key) => scope_key(options, head, &key).map(Some),
+        Lookup::Found(key) => {
+            let (namespace, proxies) = (&options.namespace, &options.trusted_proxies);
+            options
+                .scope
+                .place(&key, namespace, head, proxies)
+                .map(Some)
+        }
         _ if options.require_key => {
             let cause = format_args!(
                 "This request needs an idempotency key, such as in the `{}` header.",

@@ -9,40 +9,33 @@ use crate::store::{Claim, Fingerprint, Record, StorageKey, StoreError};
 
 const VERSION: u8 = 1;
 
-/// What an attempt completes with.
-pub(crate) trait Payload {
-    /// How many bytes `write` is likely to add. An exact guess saves an allocation.
-    fn size_hint(&self) -> usize;
+/// The whole payload of work that panicked or failed.
+pub(crate) const FAILED: u8 = 3;
 
-    fn write(&self, out: &mut Vec<u8>);
-}
+/// How much longer than its payload an envelope is.
+pub(crate) const OVERHEAD: usize = 5;
 
-/// A payload in its envelope.
-pub(crate) struct Sealed(pub(super) Bytes);
-
-pub(super) fn seal(claim: &Claim, payload: &impl Payload) -> Sealed {
-    let mut sealed = Vec::with_capacity(1 + payload.size_hint() + 4);
-    sealed.push(VERSION);
-    payload.write(&mut sealed);
-    let checksum = checksum(claim.storage_key(), claim.fingerprint(), &sealed);
-    sealed.extend_from_slice(&checksum);
-    Sealed(sealed.into())
+pub(super) fn wrap(claim: &Claim, mut payload: Vec<u8>) -> Bytes {
+    payload.insert(0, VERSION);
+    let checksum = checksum(claim.storage_key(), claim.fingerprint(), &payload);
+    payload.extend_from_slice(&checksum);
+    payload.into()
 }
 
 /// The record's payload, if it is completed.
 pub(crate) fn open(key: &StorageKey, record: &Record) -> Result<Option<Bytes>, StoreError> {
-    let Some(sealed) = record.response() else {
+    let Some(envelope) = record.response() else {
         return Ok(None);
     };
-    if let Some(version) = sealed.first().filter(|version| **version > VERSION) {
+    if let Some(version) = envelope.first().filter(|version| **version > VERSION) {
         let cause = format!("its format is {version}, and this version reads up to {VERSION}");
         return Err(StoreError::unreadable(cause));
     }
-    match sealed.split_last_chunk() {
+    match envelope.split_last_chunk() {
         Some((covered @ [VERSION, ..], stored))
             if *stored == checksum(key, record.fingerprint(), covered) =>
         {
-            Ok(Some(sealed.slice(1..covered.len())))
+            Ok(Some(envelope.slice(1..covered.len())))
         }
         _ => Err(StoreError::unreadable("its checksum does not match")),
     }

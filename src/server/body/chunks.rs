@@ -1,6 +1,7 @@
 use std::ops::Deref;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
+use http_body::Frame;
 
 /// A body's data so far. Most bodies are one chunk, which is kept without a copy.
 pub(super) enum Gathered {
@@ -39,4 +40,18 @@ impl Deref for Gathered {
             Self::Many(all) => all,
         }
     }
+}
+
+/// Free when the data is `Bytes` already.
+pub(super) fn into_bytes(frame: Frame<impl Buf>) -> Frame<Bytes> {
+    frame.map_data(|mut data| data.copy_to_bytes(data.remaining()))
+}
+
+pub(in crate::server) fn content_length(headers: &http::HeaderMap) -> Option<u64> {
+    headers
+        .get(http::header::CONTENT_LENGTH)?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()
 }

@@ -1,0 +1,91 @@
+//! Counts the work in progress, to bound it and to drain it.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use tokio::sync::Notify;
+
+/// With this many writes unfinished the store counts as down. It gets no more claims, since each
+/// could add another write.
+const MAX_PENDING_WRITES: usize = 10_000;
+
+/// What a layer and its clones have in progress.
+#[derive(Default)]
+pub(super) struct Activity {
+    /// Admitted requests and pending writes.
+    unfinished: AtomicUsize,
+    pending_writes: AtomicUsize,
+    draining: AtomicBool,
+    idle: Notify,
+}
+
+/// The requests in progress under one `max_in_flight`.
+pub(super) struct InFlight {
+    count: AtomicUsize,
+    max: usize,
+}
+
+/// Counts one request until it is dropped.
+pub(super) struct Admission<'a>(&'a Activity, &'a InFlight);
+
+impl InFlight {
+    pub(super) fn new(max: usize) -> Self {
+        let count = AtomicUsize::new(0);
+        Self { count, max }
+    }
+}
+
+impl Activity {
+    pub(super) fn admit<'a>(&'a self, in_flight: &'a InFlight) -> Option<Admission<'a>> {
+        let one_more = |count| (count < in_flight.max).then(|| count + 1);
+        in_flight
+            .count
+            .fetch_update(SeqCst, SeqCst, one_more)
+            .ok()?;
+        // Counted before the check, so that `drain` either sees this request or refuses it.
+        self.unfinished.fetch_add(1, SeqCst);
+        let admission = Admission(self, in_flight);
+        (!self.is_draining()).then_some(admission)
+    }
+
+    pub(super) fn write_began(&self) {
+        self.unfinished.fetch_add(1, SeqCst);
+        self.pending_writes.fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn write_ended(&self) {
+        self.pending_writes.fetch_sub(1, SeqCst);
+        self.finish_one();
+    }
+
+    pub(super) fn has_too_many_writes(&self) -> bool {
+        self.pending_writes.load(SeqCst) >= MAX_PENDING_WRITES
+    }
+
+    pub(super) async fn drain(&self) {
+        self.draining.store(true, SeqCst);
+        loop {
+            let idle = self.idle.notified();
+            if self.unfinished.load(SeqCst) == 0 {
+                return;
+            }
+            idle.await;
+        }
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.draining.load(SeqCst)
+    }
+
+    fn finish_one(&self) {
+        if self.unfinished.fetch_sub(1, SeqCst) == 1 && self.is_draining() {
+            self.idle.notify_waiters();
+        }
+    }
+}
+
+impl Drop for Admission<'_> {
+    fn drop(&mut self) {
+        self.1.count.fetch_sub(1, SeqCst);
+        self.0.finish_one();
+    }
+}

@@ -1,0 +1,83 @@
+//! The responses that the layer makes itself: replays and rejections.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Response, header::RETRY_AFTER};
+
+use super::{
+    body::{ResponseBody, Tail},
+    extension::ReleaseKey,
+    options::Options,
+    rejection::Rejection,
+    stored::StoredResponse,
+};
+use crate::protocol::ErrorCode;
+
+/// The form in which a request's client expects errors.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Protocol {
+    Http,
+    #[cfg(feature = "grpc")]
+    Grpc,
+}
+
+impl Protocol {
+    pub(super) fn of(_headers: &HeaderMap) -> Self {
+        #[cfg(feature = "grpc")]
+        if super::grpc::is_grpc(_headers) {
+            return Self::Grpc;
+        }
+        Self::Http
+    }
+}
+
+pub(super) fn replay<B>(
+    options: &Options,
+    payload: Bytes,
+) -> Result<Response<ResponseBody<B>>, Rejection> {
+    match StoredResponse::decode(payload) {
+        Ok(StoredResponse::Whole {
+            status,
+            mut headers,
+            body,
+            trailers,
+        }) => {
+            // This fails only if the map is full, which no record may turn into a panic.
+            let _ = headers.try_insert(&options.replayed_header, HeaderValue::from_static("true"));
+            let tail = trailers.map_or(Tail::End, |fields| Tail::Trailers(Box::new(fields)));
+            let mut response = Response::new(ResponseBody::recorded(body, tail));
+            *response.status_mut() = status;
+            *response.headers_mut() = headers;
+            Ok(response)
+        }
+        Ok(StoredResponse::NotStored { status }) => Err(Rejection::not_stored(status)),
+        Ok(StoredResponse::HandlerFailed) => Err(Rejection::new(ErrorCode::HandlerFailed)),
+        Err(error) => {
+            tracing::error!(%error, "refused a key whose record cannot be read");
+            Err(Rejection::new(ErrorCode::StoreUnavailable))
+        }
+    }
+}
+
+pub(super) fn reject<B>(
+    options: &Options,
+    protocol: Protocol,
+    rejection: &Rejection,
+) -> Response<ResponseBody<B>> {
+    let mut response = match (protocol, &options.on_rejection) {
+        #[cfg(feature = "grpc")]
+        (Protocol::Grpc, _) => super::grpc::to_status(rejection),
+        (Protocol::Http, Some(render)) => render(rejection),
+        (Protocol::Http, None) => rejection.to_problem(),
+    };
+    match rejection.code() {
+        ErrorCode::RequestInProgress | ErrorCode::StoreUnavailable | ErrorCode::Overloaded => {
+            let pause = options.retry_after;
+            let seconds = pause.as_secs() + u64::from(pause.subsec_nanos() > 0);
+            (response.headers_mut().entry(RETRY_AFTER)).or_insert(seconds.into());
+        }
+        // Another of these layers, further out, may hold the key.
+        ErrorCode::Misconfigured => drop(response.extensions_mut().insert(ReleaseKey)),
+        _ => {}
+    }
+    response.map(ResponseBody::whole)
+}

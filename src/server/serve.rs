@@ -1,0 +1,141 @@
+//! A request from its body to its response: what goes into the engine, and what its answer means.
+
+use std::sync::Arc;
+
+use http::{Request, Response, request};
+use http_body::Body;
+use tokio::sync::oneshot;
+use tower::{BoxError, Service};
+
+use super::{
+    body::{Buffered, RequestBody, ResponseBody},
+    detached::detached,
+    handler::Handler,
+    identify::{Route, identify},
+    options::Options,
+    rejection::Rejection,
+    reply::{Reply, receive},
+    respond::{Protocol, reject, replay},
+    telemetry::Report,
+};
+use crate::{
+    engine::{self, Answer, Ran},
+    protocol::ErrorCode,
+    store::{Fingerprint, ScopedKey},
+};
+
+/// Dropping the future stops a request with a key only until its claim is sent.
+pub(super) async fn serve<S, ReqBody, ResBody>(
+    options: Arc<Options>,
+    report: Report,
+    inner: S,
+    (head, body): (request::Parts, ReqBody),
+    route: Route,
+) -> Result<Response<ResponseBody<ResBody>>, S::Error>
+where
+    S: Service<Request<RequestBody<ReqBody>>, Response = Response<ResBody>> + Send + 'static,
+    S::Future: Send,
+    S::Error: Send,
+    ReqBody: Body<Error: Into<BoxError>> + Send + 'static,
+    ResBody: Body<Error: Into<BoxError>> + Send + 'static,
+{
+    let protocol = Protocol::of(&head.headers);
+    let (request, key) = match read(&options, protocol, head, body, route).await {
+        Ok(read) => read,
+        Err(rejection) => {
+            report.finish(rejection.code().as_str());
+            return Ok(reject(&options, protocol, &rejection));
+        }
+    };
+    if let Some((key, _)) = key.as_ref().filter(|_| !report.span.is_disabled()) {
+        report.span.record("key", key.key());
+    }
+
+    let has_key = key.is_some();
+    let (client, delivery) = oneshot::channel();
+    let work = async move {
+        let mut handler = Handler {
+            options: &options,
+            span: &report.span,
+            call: Some((inner, request)),
+            client: Some(client),
+            reply: None,
+        };
+        let answer = engine::run(&options.engine, key, &mut handler).await;
+        let (client, reply) = (handler.client, handler.reply);
+        let Some((reply, outcome)) = translate(&options, answer, reply) else {
+            return;
+        };
+        report.finish(outcome);
+        let delivery = match reply {
+            Reply::Stream(writer, last) => return writer.finish(last),
+            Reply::Response(response) => Ok(Ok(response)),
+            Reply::Rejection(rejection) => Ok(Ok(reject(&options, protocol, &rejection))),
+            Reply::Error(error) => Ok(Err(error)),
+            Reply::Panic(payload) => Err(payload),
+        };
+        if let Some(client) = client {
+            let _ = client.send(delivery);
+        }
+    };
+    // A request without a key has no record to protect, and ends when its client leaves.
+    receive(detached(work, delivery, has_key).await)
+}
+
+/// Buffers the body if it bears on the key or the fingerprint.
+async fn read<B: Body<Error: Into<BoxError>>>(
+    options: &Options,
+    protocol: Protocol,
+    head: request::Parts,
+    body: B,
+    route: Route,
+) -> Result<(Request<RequestBody<B>>, Option<(ScopedKey, Fingerprint)>), Rejection> {
+    let key = match route {
+        Route::Keyed(key) => Some(key),
+        Route::KeyMayBeInBody => None,
+        Route::Refused(rejection) => return Err(rejection),
+        Route::PassThrough => {
+            return Ok((
+                Request::from_parts(head, RequestBody::untouched(body)),
+                None,
+            ));
+        }
+    };
+    let timeouts = match protocol {
+        Protocol::Http => None,
+        #[cfg(feature = "grpc")]
+        Protocol::Grpc => Some(super::grpc::READ_TIMEOUTS),
+    };
+    let length = super::body::content_length(&head.headers);
+    let body = Buffered::read(body, length, options.max_request_body, timeouts).await?;
+    let key = identify(options, &head, &body.data, key)?;
+    Ok((Request::from_parts(head, RequestBody::buffered(body)), key))
+}
+
+/// What the client gets, and the outcome to report. `own` is what the handler gave, if it ran.
+fn translate<B, E>(
+    options: &Options,
+    answer: Answer,
+    own: Option<Reply<B, E>>,
+) -> Option<(Reply<B, E>, &'static str)> {
+    let rejected = |rejection: Rejection| {
+        let outcome = rejection.code().as_str();
+        (Reply::Rejection(rejection), outcome)
+    };
+    Some(match (answer, own) {
+        (Answer::Ran(_), Some(Reply::Rejection(rejection))) => rejected(rejection),
+        (Answer::Ran(Ran::Unprotected), Some(own)) => (own, "unprotected"),
+        (Answer::Ran(Ran::WithoutKey), Some(own)) => (own, "unkeyed"),
+        (_, Some(own @ (Reply::Error(_) | Reply::Panic(_)))) => {
+            (own, ErrorCode::HandlerFailed.as_str())
+        }
+        (Answer::Ran(Ran::Released), Some(own)) => (own, "released"),
+        (Answer::Ran(Ran::Stored), Some(own)) => (own, "executed"),
+        (Answer::Ran(_), None) => rejected(Rejection::new(ErrorCode::HandlerFailed)),
+        (Answer::Refused(code), Some(stream @ Reply::Stream(..))) => (stream, code.as_str()),
+        (Answer::Refused(code), _) => rejected(Rejection::new(code)),
+        (Answer::Replay(payload), _) => (replay(options, payload))
+            .map_or_else(rejected, |response| (Reply::Response(response), "replayed")),
+        (Answer::Cancelled, _) => return None,
+    })
+}
