@@ -47,9 +47,21 @@ async fn record_does_not_keep_the_connections_read_buffer_alive() {
         *response.headers_mut() = head.headers;
         Ok::<_, Infallible>(response)
     }));
-    let key = http::HeaderValue::from_maybe_shared(buffer.slice(..36)).unwrap();
-    let request = Request::post("/").header("idempotency-key", key);
-    let request = request.body(Full::new(buffer.slice(..200))).unwrap();
-    drop(service.clone().oneshot(request).await);
+    let request = |key, body| {
+        let key = http::HeaderValue::from_maybe_shared(key).unwrap();
+        let request = Request::post("/").header("idempotency-key", key);
+        request.body(Full::new(body)).unwrap()
+    };
+    let first = request(buffer.slice(..36), buffer.slice(..200));
+    let response = service.clone().oneshot(first).await.unwrap();
+    assert_eq!(response.status(), 200);
+    assert!(!buffer.is_unique(), "the response must share the buffer");
+    drop(response);
     assert!(buffer.is_unique());
+
+    // The record was alive during that check.
+    let [key, body] = [36, 200].map(|length| Bytes::copy_from_slice(&buffer[..length]));
+    let replay = service.oneshot(request(key, body.clone())).await.unwrap();
+    assert_eq!(replay.headers()["idempotency-replayed"], "true");
+    assert_eq!(replay.into_body().collect().await.unwrap().to_bytes(), body);
 }

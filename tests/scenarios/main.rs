@@ -1,4 +1,4 @@
-//! The HTTP scenarios on every store, with two application instances that share it.
+//! Each HTTP scenario on each store, with two application instances that share it.
 #![cfg(feature = "axum")]
 
 mod instances;
@@ -7,58 +7,75 @@ mod scenarios;
 #[path = "../layer/support/mod.rs"]
 mod support;
 
-use scenarios::run_all;
+/// A module with a test for each scenario. Its tests share `$server`, and each connects twice.
+macro_rules! on_store {
+    ($store:ident, $server:ident: $kind:ty = $start:expr, $connect:expr) => {
+        mod $store {
+            use std::sync::{Arc, LazyLock};
 
-#[tokio::test(flavor = "multi_thread")]
-async fn memory_store_keeps_the_promise() {
-    let store = tower_idempotency::MemoryStore::new();
-    run_all(async || store.clone()).await;
+            static $server: LazyLock<$kind> = LazyLock::new(|| $start);
+
+            on_store!(@tests $connect;
+                retry_replays_and_a_changed_body_is_refused,
+                two_users_with_one_key_run_once_each,
+                two_hundred_duplicates_start_one_handler,
+                hang_up_mid_handler_is_replayed,
+                hang_up_mid_stream_is_replayed,
+                panic_is_not_run_again,
+                decline_stays_and_throttling_releases,
+                largest_response_replays,
+                oversized_response_is_not_run_again,
+                expired_key_is_new,
+                handler_three_times_slower_than_its_lease_runs_once,
+                handler_past_max_run_time_leaves_its_outcome_unknown
+            );
+        }
+    };
+    (@tests $connect:expr; $($scenario:ident),*) => {$(
+        #[tokio::test(flavor = "multi_thread")]
+        async fn $scenario() {
+            crate::scenarios::$scenario(&[Arc::new($connect), Arc::new($connect)]).await;
+        }
+    )*};
 }
+
+on_store!(
+    memory,
+    STORE: tower_idempotency::MemoryStore = Default::default(),
+    STORE.clone()
+);
 
 #[cfg(feature = "sqlite")]
-#[tokio::test(flavor = "multi_thread")]
-async fn sqlite_keeps_the_promise() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("keys.db");
-    run_all(async || tower_idempotency::SqliteStore::open(&path).await.unwrap()).await;
-}
+on_store!(
+    sqlite,
+    FOLDER: test_servers::Folder = test_servers::Folder::create(),
+    tower_idempotency::SqliteStore::open(FOLDER.path().join("keys.db")).await.unwrap()
+);
 
 #[cfg(feature = "postgres")]
-#[tokio::test(flavor = "multi_thread")]
-async fn postgres_keeps_the_promise() {
-    let server = test_servers::Postgres::start();
-    run_all(async || {
-        tower_idempotency::PostgresStore::connect(server.url())
-            .await
-            .unwrap()
-    })
-    .await;
-}
+on_store!(
+    postgres,
+    SERVER: test_servers::Postgres = test_servers::Postgres::start_with(&["max_connections=400"]),
+    tower_idempotency::PostgresStore::connect(SERVER.url()).await.unwrap()
+);
 
 #[cfg(feature = "redis")]
-mod redis {
-    use test_servers::{Redis, RedisCluster, RedisSentinel};
-    use tower_idempotency::RedisStore;
+on_store!(
+    redis,
+    SERVER: test_servers::Redis = test_servers::Redis::start(),
+    tower_idempotency::RedisStore::connect(SERVER.url()).await.unwrap()
+);
 
-    async fn run_all(url: String) {
-        super::run_all(async || RedisStore::connect(&url).await.unwrap()).await;
-    }
+#[cfg(feature = "redis")]
+on_store!(
+    redis_cluster,
+    SERVERS: test_servers::RedisCluster = test_servers::RedisCluster::start(),
+    tower_idempotency::RedisStore::connect(SERVERS.url()).await.unwrap()
+);
 
-    #[tokio::test(flavor = "multi_thread")]
-    async fn standalone_keeps_the_promise() {
-        let server = Redis::start();
-        run_all(server.url()).await;
-    }
-
-    #[tokio::test(flavor = "multi_thread")]
-    async fn cluster_keeps_the_promise() {
-        let cluster = RedisCluster::start();
-        run_all(cluster.url()).await;
-    }
-
-    #[tokio::test(flavor = "multi_thread")]
-    async fn sentinel_keeps_the_promise() {
-        let sentinel = RedisSentinel::start();
-        run_all(sentinel.url()).await;
-    }
-}
+#[cfg(feature = "redis")]
+on_store!(
+    redis_sentinel,
+    SERVERS: test_servers::RedisSentinel = test_servers::RedisSentinel::start(),
+    tower_idempotency::RedisStore::connect(SERVERS.url()).await.unwrap()
+);

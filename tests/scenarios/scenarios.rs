@@ -13,29 +13,11 @@ use crate::{
 
 type Stores = [Arc<dyn Store>; 2];
 
-pub(crate) async fn run_all<S: Store>(connect: impl AsyncFn() -> S) {
-    let stores: &Stores = &[Arc::new(connect().await), Arc::new(connect().await)];
-    retry_replays_and_a_changed_body_is_refused(stores).await;
-    two_users_with_one_key_run_once_each(stores).await;
-    two_hundred_duplicates_start_one_handler(stores).await;
-    hang_up_mid_handler_is_replayed(stores).await;
-    hang_up_mid_stream_is_replayed(stores).await;
-    panic_is_not_run_again(stores).await;
-    decline_stays_and_throttling_releases(stores).await;
-    largest_response_replays_and_an_oversized_one_is_not_run_again(stores).await;
-    // These wait for the store's clock, so they wait together.
-    tokio::join!(
-        expired_key_is_new(stores),
-        handler_three_times_slower_than_its_lease_runs_once(stores),
-        handler_past_max_run_time_leaves_its_outcome_unknown(stores),
-    );
-}
-
 fn patient(layer: IdempotencyLayer) -> IdempotencyLayer {
     layer.wait_for(60 * SECOND)
 }
 
-async fn retry_replays_and_a_changed_body_is_refused(stores: &Stores) {
+pub(crate) async fn retry_replays_and_a_changed_body_is_refused(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
     app.send(0, "pay").await.assert_fresh("charge 1");
     for instance in 0..2 {
@@ -47,7 +29,7 @@ async fn retry_replays_and_a_changed_body_is_refused(stores: &Stores) {
     assert_eq!(app.starts(), 1);
 }
 
-async fn two_users_with_one_key_run_once_each(stores: &Stores) {
+pub(crate) async fn two_users_with_one_key_run_once_each(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
     for instance in 0..2 {
         for (user, charge) in [("a", "charge 1"), ("b'; --", "charge 2")] {
@@ -58,7 +40,7 @@ async fn two_users_with_one_key_run_once_each(stores: &Stores) {
     assert_eq!(app.starts(), 2);
 }
 
-async fn two_hundred_duplicates_start_one_handler(stores: &Stores) {
+pub(crate) async fn two_hundred_duplicates_start_one_handler(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
     let mut answers: FuturesUnordered<_> = (0..200).map(|n| app.send(n, "wait")).collect();
     for _ in 0..199 {
@@ -73,7 +55,7 @@ async fn two_hundred_duplicates_start_one_handler(stores: &Stores) {
     assert_eq!(app.starts(), 1);
 }
 
-async fn hang_up_mid_handler_is_replayed(stores: &Stores) {
+pub(crate) async fn hang_up_mid_handler_is_replayed(stores: &Stores) {
     let app = Instances::start(stores, patient).await;
     tokio::select! {
         answer = app.send(0, "wait") => panic!("answered early: {answer:?}"),
@@ -88,7 +70,7 @@ async fn hang_up_mid_handler_is_replayed(stores: &Stores) {
     assert_eq!(app.starts(), 1);
 }
 
-async fn hang_up_mid_stream_is_replayed(stores: &Stores) {
+pub(crate) async fn hang_up_mid_stream_is_replayed(stores: &Stores) {
     let app = Instances::start(stores, patient).await;
     let mut body = app
         .head(app.request(0, "a").with("stream"))
@@ -104,7 +86,7 @@ async fn hang_up_mid_stream_is_replayed(stores: &Stores) {
     assert_eq!(app.starts(), 1);
 }
 
-async fn panic_is_not_run_again(stores: &Stores) {
+pub(crate) async fn panic_is_not_run_again(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
     let client = Client::builder(TokioExecutor::new()).build_http();
     client
@@ -117,7 +99,7 @@ async fn panic_is_not_run_again(stores: &Stores) {
     assert_eq!(app.starts(), 1);
 }
 
-async fn decline_stays_and_throttling_releases(stores: &Stores) {
+pub(crate) async fn decline_stays_and_throttling_releases(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
     assert_eq!(app.send(0, "throttle").await.status, 429);
     app.send(1, "decline").await.assert_fresh("declined");
@@ -125,11 +107,13 @@ async fn decline_stays_and_throttling_releases(stores: &Stores) {
     assert_eq!(app.starts(), 2);
 }
 
-async fn largest_response_replays_and_an_oversized_one_is_not_run_again(stores: &Stores) {
+pub(crate) async fn largest_response_replays(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
     let (first, retry) = (app.send(0, "largest").await, app.send(1, "largest").await);
     assert!(first.body.len() == 1 << 20 && retry.body == first.body && retry.is_replay());
+}
 
+pub(crate) async fn oversized_response_is_not_run_again(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
     assert_eq!(app.send(0, "oversized").await.body.len(), (1 << 20) + 1);
     app.send(1, "oversized")
@@ -138,14 +122,14 @@ async fn largest_response_replays_and_an_oversized_one_is_not_run_again(stores: 
     assert_eq!(app.starts(), 1);
 }
 
-async fn expired_key_is_new(stores: &Stores) {
+pub(crate) async fn expired_key_is_new(stores: &Stores) {
     let app = Instances::start(stores, |layer| layer.ttl(SECOND / 5)).await;
     app.send(0, "pay").await.assert_fresh("charge 1");
     sleep(SECOND / 2).await;
     app.send(1, "other").await.assert_fresh("charge 2");
 }
 
-async fn handler_three_times_slower_than_its_lease_runs_once(stores: &Stores) {
+pub(crate) async fn handler_three_times_slower_than_its_lease_runs_once(stores: &Stores) {
     let app = Instances::start(stores, |layer| layer.lock_timeout(2 * SECOND)).await;
     let (first, ()) = tokio::join!(app.send(0, "wait"), async {
         app.started().await;
@@ -160,7 +144,7 @@ async fn handler_three_times_slower_than_its_lease_runs_once(stores: &Stores) {
     assert_eq!(app.starts(), 1);
 }
 
-async fn handler_past_max_run_time_leaves_its_outcome_unknown(stores: &Stores) {
+pub(crate) async fn handler_past_max_run_time_leaves_its_outcome_unknown(stores: &Stores) {
     let app = Instances::start(stores, |layer| layer.max_run_time(SECOND / 5)).await;
     for instance in 0..2 {
         app.send(instance, "wait")

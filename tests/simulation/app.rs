@@ -73,7 +73,9 @@ impl App {
         let (mut history, life) = (self.log.lock(), self.life);
         let request = history.requests.len();
         history.note(format_args!("life {life}: request {request} is {call:?}"));
+        let sent_at = history.now;
         history.requests.push(Exchange {
+            sent_at,
             call,
             life,
             is_probe,
@@ -145,7 +147,10 @@ fn start(log: &Log, request: usize, attempt: u32) {
     history.note(format_args!("request {request} STARTS attempt {attempt}"));
     let key = history.call(request).key;
     let rivals = history.holders(key).map(|run| run.request).collect();
+    let started_at = history.now;
     history.runs.push(Run {
+        started_at,
+        finished_at: None,
         request,
         attempt,
         finished: false,
@@ -156,8 +161,10 @@ fn start(log: &Log, request: usize, attempt: u32) {
 fn finish(log: &Log, request: usize) {
     let mut history = log.lock();
     history.note(format_args!("request {request} finishes"));
+    let now = history.now;
     let run = history.runs.iter_mut().find(|run| run.request == request);
-    run.unwrap().finished = true;
+    let run = run.unwrap();
+    (run.finished, run.finished_at) = (true, Some(now));
 }
 
 async fn handle(log: Log, request: usize, call: Call) -> io::Result<Response<Body>> {

@@ -18,6 +18,8 @@ pub(crate) struct History {
     pub(crate) runs: Vec<Run>,
     /// Every claim that the store answered with `Acquired`.
     pub(crate) acquisitions: Vec<Acquisition>,
+    /// The requests whose transactions committed.
+    pub(crate) commits: Vec<usize>,
     pub(crate) crashed: Vec<Life>,
     /// Lives that met a crash, a pause or a fault of the network.
     pub(crate) troubled: Vec<Life>,
@@ -29,6 +31,7 @@ pub(crate) struct History {
 pub(crate) struct Exchange {
     pub(crate) call: Call,
     pub(crate) life: Life,
+    pub(crate) sent_at: Millis,
     /// Whether it was sent after all trouble had ended and all work had drained.
     pub(crate) is_probe: bool,
     /// The request whose answer made the client send this one.
@@ -59,6 +62,8 @@ pub(crate) struct Run {
     pub(crate) attempt: u32,
     /// Whether the handler has returned, and the last of its body has been taken.
     pub(crate) finished: bool,
+    pub(crate) started_at: Millis,
+    pub(crate) finished_at: Option<Millis>,
     /// The earlier runs of its key that had not released it when this one started.
     pub(crate) rivals: Vec<usize>,
 }

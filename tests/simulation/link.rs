@@ -4,10 +4,10 @@ use std::{future::pending, sync::mpsc};
 
 use tokio::sync::oneshot;
 use tower_idempotency::store::{
-    Bytes, Claim, ClaimOutcome, Ownership, Store, StoreError, async_trait,
+    Bytes, Claim, ClaimOutcome, Ownership, Record, Store, StoreError, async_trait,
 };
 
-use crate::history::Life;
+use crate::history::{Life, Log};
 
 #[derive(Clone)]
 pub(crate) enum Operation {
@@ -15,6 +15,10 @@ pub(crate) enum Operation {
     Renew,
     Complete(Bytes),
     Release,
+    Stage(Bytes),
+    /// With the run whose writes it commits.
+    Commit(Bytes, usize),
+    Abandon,
 }
 
 #[derive(Debug)]
@@ -22,6 +26,7 @@ pub(crate) enum Outcome {
     Claimed(ClaimOutcome),
     Written(Ownership),
     Released,
+    Abandoned(Option<Record>),
     Failed,
 }
 
@@ -35,13 +40,19 @@ pub(crate) struct Message {
 pub(crate) type Caller = oneshot::Sender<Outcome>;
 
 /// What a process uses as its store.
+#[derive(Clone)]
 pub(crate) struct Link {
+    pub(crate) log: Log,
     pub(crate) life: Life,
     pub(crate) outbox: mpsc::Sender<(Message, Caller)>,
 }
 
 impl Link {
-    async fn send(&self, claim: &Claim, operation: Operation) -> Result<Outcome, StoreError> {
+    pub(crate) async fn send(
+        &self,
+        claim: &Claim,
+        operation: Operation,
+    ) -> Result<Outcome, StoreError> {
         let (caller, reply) = oneshot::channel();
         let (life, claim) = (self.life, claim.clone());
         self.outbox
@@ -61,7 +72,11 @@ impl Link {
         }
     }
 
-    async fn write(&self, claim: &Claim, operation: Operation) -> Result<Ownership, StoreError> {
+    pub(crate) async fn write(
+        &self,
+        claim: &Claim,
+        operation: Operation,
+    ) -> Result<Ownership, StoreError> {
         match self.send(claim, operation).await? {
             Outcome::Written(ownership) => Ok(ownership),
             other => unreachable!("{other:?}"),
@@ -88,5 +103,12 @@ impl Store for Link {
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         self.send(claim, Operation::Release).await.map(drop)
+    }
+
+    #[cfg(all(feature = "postgres", feature = "testkit"))]
+    fn transactions(&self) -> Option<tower_idempotency::store::Transactions> {
+        let link = self.clone();
+        let prepare = move |options| crate::transaction::Transaction::new(link.clone(), options);
+        Some(tower_idempotency::store::transaction::made_by(prepare))
     }
 }

@@ -1,4 +1,8 @@
 //! Seeded histories of several processes on one store, with the promise checked after each.
+#![cfg_attr(
+    not(all(feature = "postgres", feature = "testkit")),
+    allow(dead_code, reason = "the transaction's parts need these features")
+)]
 
 mod app;
 #[expect(dead_code, reason = "only some of the flaws are used here")]
@@ -9,6 +13,9 @@ mod invariants;
 mod link;
 mod network;
 mod plan;
+#[cfg(all(feature = "postgres", feature = "testkit"))]
+mod transaction;
+mod variants;
 mod world;
 
 use std::{collections::BTreeMap, env};

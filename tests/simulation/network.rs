@@ -9,12 +9,12 @@ use rand::{RngExt, seq::IndexedRandom};
 use tokio::{runtime::Runtime, time::advance};
 use tower_idempotency::{
     MemoryStore,
-    store::{ClaimOutcome, KeyState, Owner, Ownership, Store},
+    store::{Claim, ClaimOutcome, KeyState, Owner, Ownership, Store, StoreError},
 };
 
 use crate::{
     flawed::{Flaw, FlawedStore},
-    history::{Acquisition, History, Life},
+    history::{Acquisition, History, Life, Log},
     link::{Caller, Link, Message, Operation, Outcome},
     plan::{Fault, Millis, Plan, Rng, STORM, ms, trouble},
     world::paused_runtime,
@@ -31,6 +31,10 @@ pub(crate) enum Sabotage {
     NoRenewal,
     OneScope,
     OneFingerprint,
+    /// A transaction commits though its attempt has lost the key.
+    NoCommitFence,
+    /// The response is stored before its transaction commits.
+    StageCompletes,
 }
 
 enum Packet {
@@ -58,6 +62,8 @@ pub(crate) struct Network {
     acquirers: Vec<Owner>,
     tried_to_settle: HashSet<Owner>,
     found_running: HashSet<Owner>,
+    /// The owners whose transactions have committed, or no longer can.
+    ended_transactions: HashSet<Owner>,
 }
 
 impl Network {
@@ -82,12 +88,13 @@ impl Network {
             acquirers: Vec::new(),
             tried_to_settle: HashSet::new(),
             found_running: HashSet::new(),
+            ended_transactions: HashSet::new(),
         }
     }
 
-    pub(crate) fn link(&self, life: Life) -> Link {
+    pub(crate) fn link(&self, life: Life, log: Log) -> Link {
         let outbox = self.outbox.clone();
-        Link { life, outbox }
+        Link { life, log, outbox }
     }
 
     pub(crate) fn cut(&mut self, life: Life, until: Millis) {
@@ -218,6 +225,7 @@ impl Network {
 
     fn apply(&mut self, message: &Message, history: &mut History) -> Outcome {
         let (store, claim) = (&self.store, &message.claim);
+        let (sabotage, ended) = (self.sabotage, &mut self.ended_transactions);
         let outcome = self.runtime.block_on(async {
             if history.now > self.clock {
                 advance(ms(history.now - self.clock)).await;
@@ -229,6 +237,29 @@ impl Network {
                     store.complete(claim, bytes).await.map(Outcome::Written)
                 }
                 Operation::Release => store.release(claim).await.map(|()| Outcome::Released),
+                Operation::Stage(bytes) if sabotage == Sabotage::StageCompletes => {
+                    store.complete(claim, bytes).await.map(Outcome::Written)
+                }
+                // A copy that arrives after the transaction's end finds its connection closed.
+                Operation::Stage(_) | Operation::Commit(..) if ended.contains(&claim.owner()) => {
+                    Ok(Outcome::Failed)
+                }
+                Operation::Stage(_) if sabotage == Sabotage::NoCommitFence => {
+                    Ok(Outcome::Written(Ownership::Held))
+                }
+                Operation::Stage(_) => store.renew(claim).await.map(Outcome::Written),
+                Operation::Commit(bytes, run) => {
+                    ended.insert(claim.owner());
+                    let ownership = store.complete(claim, bytes).await?;
+                    if ownership == Ownership::Held || sabotage == Sabotage::NoCommitFence {
+                        history.commits.push(history.runs[run].request);
+                    }
+                    Ok(Outcome::Written(ownership))
+                }
+                Operation::Abandon => {
+                    ended.insert(claim.owner());
+                    abandon(&**store, claim).await
+                }
             }
         });
         self.clock = history.now;
@@ -283,6 +314,20 @@ impl Network {
             (Operation::Complete(_), Outcome::Written(Ownership::Lost)) => {
                 history.saw("completion refused")
             }
+            (Operation::Stage(_), Outcome::Written(Ownership::Lost)) => {
+                history.saw("transaction lost its key");
+            }
+            (_, Outcome::Abandoned(Some(record))) if record.response().is_some() => {
+                let is_own = |it: &(&Owner, &Acquisition)| *it.0 == owner;
+                let own = self
+                    .acquirers
+                    .iter()
+                    .zip(&history.acquisitions)
+                    .find(is_own);
+                if own.is_some_and(|(_, own)| own.attempt == record.attempt()) {
+                    history.saw("commit found after its reply was lost");
+                }
+            }
             _ => {}
         }
         if let Operation::Complete(_) | Operation::Release = message.operation {
@@ -311,8 +356,23 @@ impl Network {
             Operation::Renew => "renew",
             Operation::Complete(_) => "complete",
             Operation::Release => "release",
+            Operation::Stage(_) => "stage",
+            Operation::Commit(..) => "commit",
+            Operation::Abandon => "abandon",
         };
         let (user, key) = (claim.key().caller().value(), claim.key().key());
         format!("life {life}: {operation} of {user} {key} by owner {owner}")
     }
+}
+
+/// Makes the claim's lease lapse, or else finds the record that has replaced it.
+async fn abandon(store: &dyn Store, claim: &Claim) -> Result<Outcome, StoreError> {
+    if store.renew(&claim.clone().with_lease(ms(0))).await? == Ownership::Held {
+        return Ok(Outcome::Abandoned(None));
+    }
+    let look = Claim::new(claim.key().clone(), *claim.fingerprint(), ms(0), ms(0));
+    Ok(Outcome::Abandoned(match store.claim(&look).await? {
+        ClaimOutcome::Held(record) => Some(record),
+        _ => None,
+    }))
 }

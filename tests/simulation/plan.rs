@@ -13,6 +13,8 @@ pub(crate) type Millis = u64;
 pub(crate) const LOCK_TIMEOUT: Millis = 2_000;
 pub(crate) const STORE_TIMEOUT: Millis = 500;
 pub(crate) const MAX_RUN_TIME: Millis = 8_000;
+/// The TTL under [`Variant::Expiry`].
+pub(crate) const SHORT_TTL: Millis = 1_500;
 /// How many parts a streamed body has.
 pub(crate) const CHUNKS: usize = 3;
 /// Requests and faults all start before this time.
@@ -20,6 +22,16 @@ pub(crate) const STORM: Millis = 7_000;
 
 pub(crate) fn ms(millis: Millis) -> Duration {
     Duration::from_millis(millis)
+}
+
+/// Which part of the promise a history is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Variant {
+    /// Records outlive the history.
+    Plain,
+    Expiry,
+    /// Each handler writes in a request transaction.
+    Transactions,
 }
 
 #[derive(Debug)]

@@ -19,7 +19,8 @@ use crate::{
     invariants::{self, Broken},
     network::{Network, Sabotage},
     plan::{
-        Action, Call, Key, LOCK_TIMEOUT, MAX_RUN_TIME, Millis, Plan, Rng, STORE_TIMEOUT, STORM, ms,
+        Action, Call, Key, LOCK_TIMEOUT, MAX_RUN_TIME, Millis, Plan, Rng, SHORT_TTL, STORE_TIMEOUT,
+        STORM, Variant, ms,
     },
 };
 
@@ -45,6 +46,7 @@ struct Process {
 }
 
 struct World {
+    variant: Variant,
     plan: Plan,
     sabotage: Sabotage,
     rng: Rng,
@@ -57,8 +59,18 @@ struct World {
 
 /// Plays the history of `seed`, and returns it with the invariants that it breaks.
 pub(crate) fn play(seed: u64, sabotage: Sabotage, traced: bool) -> (History, Vec<Broken>) {
+    play_variant(Variant::Plain, seed, sabotage, traced)
+}
+
+pub(crate) fn play_variant(
+    variant: Variant,
+    seed: u64,
+    sabotage: Sabotage,
+    traced: bool,
+) -> (History, Vec<Broken>) {
     let mut rng = Rng::seed_from_u64(seed);
     let mut world = World {
+        variant,
         plan: Plan::new(&mut rng),
         sabotage,
         rng,
@@ -72,7 +84,7 @@ pub(crate) fn play(seed: u64, sabotage: Sabotage, traced: bool) -> (History, Vec
     let ended = world.storm().and_then(|()| world.probe());
     let mut history = std::mem::take(&mut *world.log.lock());
     let broken = match ended {
-        Ok(()) => invariants::check(&mut history, world.plan.policy),
+        Ok(()) => invariants::check(&mut history, world.plan.policy, variant),
         Err(hang) => vec![hang],
     };
     // Before the network, which their destructors may still write to.
@@ -106,6 +118,9 @@ impl World {
     fn probe(&mut self) -> Result<(), Broken> {
         self.processes.clear();
         self.step_until(self.now + LOCK_TIMEOUT);
+        if self.variant == Variant::Expiry {
+            self.step_until(self.now + SHORT_TTL);
+        }
         let process = self.boot(0);
         self.processes.push(process);
         let name = |call: &Call| (call.key, call.body);
@@ -130,13 +145,19 @@ impl World {
         let runtime = paused_runtime();
         let _context = runtime.enter();
         let user = Scope::user(|parts| Some(parts.extensions.get::<Key>()?.user.into()));
-        let layer = IdempotencyLayer::new(self.network.link(life), user)
+        let layer = IdempotencyLayer::new(self.network.link(life, self.log.clone()), user)
             .lock_timeout(ms(LOCK_TIMEOUT))
             .store_timeout(ms(STORE_TIMEOUT))
             .max_run_time(ms(MAX_RUN_TIME))
             .max_response_body(MAX_RESPONSE_BODY)
             .wait_for(ms(wait_for))
             .on_abandoned(policy);
+        let layer = match self.variant {
+            Variant::Expiry => layer.ttl(ms(SHORT_TTL)),
+            #[cfg(feature = "postgres")]
+            Variant::Transactions => layer.transaction(Default::default()),
+            _ => layer,
+        };
         let layer = match self.sabotage {
             Sabotage::OneScope => layer.scope(Scope::global()),
             Sabotage::OneFingerprint => layer.fingerprint(FingerprintRules::new().ignore_body()),

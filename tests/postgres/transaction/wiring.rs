@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use axum::http::{Method, StatusCode};
 use tower_idempotency::{
-    IdempotencyLayer, Isolation, KeySource, MemoryStore, Scope, Store, Transaction,
+    IdempotencyLayer, Isolation, KeySource, MemoryStore, PostgresStore, Scope, Store, Transaction,
+    store::{Bytes, Claim, ClaimOutcome, Ownership, StoreError, Transactions, async_trait},
 };
 
 use super::{Books, answer, create, insert, request, send};
@@ -111,6 +112,43 @@ async fn a_store_behind_a_pointer_has_transactions() {
     let store: Arc<dyn Store> = Arc::new(books.store.clone());
     let layer = IdempotencyLayer::new(store, Scope::global()).transaction(Isolation::default());
     assert_eq!(send(&books.app(layer, create), "key").await, "201 1");
+}
+
+/// Stands for an application's own wrapper, such as one that logs.
+struct Wrapper(PostgresStore);
+
+#[async_trait]
+impl Store for Wrapper {
+    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        self.0.claim(claim).await
+    }
+
+    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
+        self.0.renew(claim).await
+    }
+
+    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
+        self.0.complete(claim, response).await
+    }
+
+    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.0.release(claim).await
+    }
+
+    fn transactions(&self) -> Option<Transactions> {
+        self.0.transactions()
+    }
+}
+
+#[tokio::test]
+async fn a_wrapper_can_forward_its_stores_transactions() {
+    let books = Books::new().await;
+    let layer = IdempotencyLayer::new(Wrapper(books.store.clone()), Scope::global());
+    let app = books.app(layer.transaction(Isolation::default()), create);
+    assert_eq!(send(&app, "key").await, "201 1");
+    let writers = "SELECT r.xmin = e.xmin FROM idempotency_records r, entries e";
+    assert_eq!(select(&books.pool, writers).await, "true");
+    assert_eq!(send(&app, "key").await, "201 1 replayed");
 }
 
 #[test]

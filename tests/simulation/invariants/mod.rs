@@ -5,7 +5,7 @@ use tower_idempotency::OnAbandoned;
 use crate::{
     app::reply,
     history::{Answer, History, Run},
-    plan::{Ending, Key},
+    plan::{Ending, Key, Variant},
 };
 
 #[derive(Debug)]
@@ -31,7 +31,10 @@ macro_rules! ensure {
     };
 }
 
-pub(crate) fn check(history: &mut History, policy: OnAbandoned) -> Vec<Broken> {
+mod expiry;
+mod transactions;
+
+pub(crate) fn check(history: &mut History, policy: OnAbandoned, variant: Variant) -> Vec<Broken> {
     let mut checker = Checker {
         history,
         policy,
@@ -39,20 +42,38 @@ pub(crate) fn check(history: &mut History, policy: OnAbandoned) -> Vec<Broken> {
     };
     macro_rules! check_each {
         ($($invariant:ident),+ $(,)?) => {
-            [$(checker.$invariant().map_err(|detail| Broken::new(stringify!($invariant), detail))),+]
+            vec![$(checker.$invariant().map_err(|detail| Broken::new(stringify!($invariant), detail))),+]
         };
     }
-    let verdicts = check_each!(
-        no_second_start_under_refuse,
-        a_rerun_needs_trouble_and_the_same_request,
-        no_replay_crosses_a_scope_or_a_fingerprint,
-        all_replays_of_a_key_are_identical,
-        the_first_caller_gets_its_own_response,
-        each_refusal_has_its_cause,
-        a_retry_right_after_a_response_is_not_in_progress,
-        a_request_that_never_ran_is_not_refused,
-        a_response_whose_process_lived_is_replayed,
-    );
+    let verdicts = match variant {
+        Variant::Plain => check_each!(
+            no_second_start_under_refuse,
+            a_rerun_needs_trouble_and_the_same_request,
+            no_replay_crosses_a_scope_or_a_fingerprint,
+            all_replays_of_a_key_are_identical,
+            the_first_caller_gets_its_own_response,
+            each_refusal_has_its_cause,
+            a_retry_right_after_a_response_is_not_in_progress,
+            a_request_that_never_ran_is_not_refused,
+            a_response_whose_process_lived_is_replayed,
+        ),
+        Variant::Expiry => check_each!(
+            no_second_start_while_the_record_lives,
+            no_replay_outlives_its_ttl,
+            an_expired_key_is_new,
+            no_replay_crosses_a_scope_or_a_fingerprint,
+            the_first_caller_gets_its_own_response,
+        ),
+        Variant::Transactions => check_each!(
+            a_keys_writes_commit_at_most_once,
+            a_success_means_that_its_writes_committed,
+            committed_writes_are_replayed,
+            no_second_start_under_refuse,
+            a_rerun_needs_trouble_and_the_same_request,
+            no_replay_crosses_a_scope_or_a_fingerprint,
+            all_replays_of_a_key_are_identical,
+        ),
+    };
     for situation in checker.seen {
         history.saw(situation);
     }
