@@ -53,6 +53,7 @@
 
 #[cfg(feature = "client")]
 pub mod client;
+mod deadline;
 mod engine;
 mod fingerprint;
 #[cfg(doctest)]

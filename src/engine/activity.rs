@@ -21,7 +21,7 @@ pub(super) struct Activity {
 /// The requests in progress under one `max_in_flight`.
 pub(super) struct InFlight {
     count: AtomicUsize,
-    max: usize,
+    pub(super) max: usize,
 }
 
 /// Counts one request until it is dropped.

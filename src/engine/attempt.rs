@@ -1,16 +1,17 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::{
     claimant::Claimant,
     envelope,
-    metrics::{Gauge, Operation},
+    metrics::{self, Gauge},
     state::Engine,
     writes::{Write, settle},
 };
 use crate::{
+    deadline::until,
     protocol::ErrorCode,
     store::{
         Claim,
@@ -52,9 +53,11 @@ pub(crate) enum Ran {
 }
 
 impl Attempt {
-    pub(super) fn acquired(engine: &Engine, claimant: Claimant, number: u32) -> Self {
-        let now = Instant::now();
-        claimant.hold_lease(now);
+    pub(super) fn acquired(engine: &Engine, claimant: Claimant, number: u32, now: Instant) -> Self {
+        if number > 1 {
+            metrics::abandoned_claim_seen();
+            tracing::warn!(attempt = number, "took over an abandoned claim");
+        }
         let mut attempt = Self::unprotected(engine, claimant.claim.clone(), now);
         (attempt.claimant, attempt.number) = (Some(claimant), number);
         attempt
@@ -96,9 +99,9 @@ impl Attempt {
     }
 
     /// The future's output, or `None` once `max_run_time` has passed.
-    pub(crate) async fn in_time<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+    pub(crate) async fn in_time<T>(&self, future: impl Future<Output = T> + Unpin) -> Option<T> {
         match self.deadline {
-            Some(deadline) => timeout_at(deadline, future).await.ok(),
+            Some(deadline) => until(|| deadline, future).await,
             None => Some(future.await),
         }
     }
@@ -123,14 +126,12 @@ impl Attempt {
     /// Makes the lease lapse now, so that retries hear of it.
     pub(super) async fn abandon(mut self) -> Answer {
         if let Some(claimant) = self.claimant.take() {
-            claimant.end_lease();
             let lapsed = claimant.claim.clone().with_lease(Duration::ZERO);
             let lapse = claimant.shared.store.renew(&lapsed);
             // Not retried: without renewal the lease lapses anyway.
-            if let Err(error) = claimant.call(Operation::Renew, lapse).await {
+            if let Err(error) = claimant.end_lease_by(lapse).await {
                 tracing::warn!(%error, "could not mark a claim abandoned");
             }
-            claimant.key.changed.notify_waiters();
         }
         Answer::Refused(ErrorCode::OutcomeUnknown)
     }

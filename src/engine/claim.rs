@@ -1,28 +1,27 @@
 //! Claims a key, waiting while it is busy, and decides what a record means for a request.
 
-use std::{pin::pin, time::Duration};
+use std::time::Duration;
 
-use futures_util::future::{Either, select};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
+    ask::{Asked, Debt, ask, unreadable},
     attempt::{Answer, Attempt},
     claimant::Claimant,
-    envelope,
-    metrics::{self, Operation},
+    envelope, metrics, question,
     state::Engine,
-    work::Work,
-    writes::release_in_background,
+    work::{Work, unless_cancelled},
+    writes::{release_if_idle, release_in_background},
 };
 use crate::{
     protocol::ErrorCode,
-    store::{
-        Claim, ClaimOutcome, Fingerprint, KeyState, Record, ScopedKey, StoreError, StoreErrorKind,
-    },
+    store::{Claim, Fingerprint, KeyState, Record, ScopedKey, StoreError},
 };
 
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
+/// The longest that a waiter goes without asking.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+const IN_PROGRESS: Answer = Answer::Refused(ErrorCode::RequestInProgress);
 
 pub(super) enum Claimed {
     Run(Attempt),
@@ -42,105 +41,102 @@ pub(super) async fn claim(
         return Claimed::Answer(Answer::Refused(ErrorCode::StoreUnavailable));
     }
     let claimant = Claimant::new(engine, key, fingerprint);
-    let (mut give_up, mut pause) = (None, FIRST_PAUSE);
+    // However many duplicates come, they leave half of `max_in_flight` to other keys.
+    if claimant.key.requests() > engine.in_flight.max / 2 + 2 {
+        return Claimed::Answer(Answer::Refused(ErrorCode::Overloaded));
+    }
+    let mut seen = claimant.key.state.lock().questions;
+    let (mut debt, mut give_up, mut pause) = (Debt::None, None, question::GAP);
     let answer = loop {
-        let key = claimant.key.clone();
-        let changed = key.changed.notified();
-        let sent = claimant.shared.store.claim(&claimant.claim);
-        let record = match claimant.call(Operation::Claim, sent).await {
-            Ok(ClaimOutcome::Acquired { attempt }) => {
-                if attempt > 1 {
-                    metrics::abandoned_claim_seen();
-                    tracing::warn!(attempt, "took over an abandoned claim");
+        let answer = match ask(&claimant, &mut seen, &mut debt, work).await {
+            Asked::Acquired { attempt, sent } => {
+                return Claimed::Run(Attempt::acquired(engine, claimant, attempt, sent));
+            }
+            // A request that has waited knows that it is a duplicate, and never runs unprotected.
+            Asked::NoStore if settings.run_unprotected && give_up.is_none() => {
+                let attempt = Attempt::unprotected(engine, claimant.claim.clone(), Instant::now());
+                // With the work running anyway, a claim left abandoned would tell the truth.
+                if debt == Debt::MayHaveLanded && !activity.has_too_many_writes() {
+                    release_in_background(claimant);
                 }
-                return Claimed::Run(Attempt::acquired(engine, claimant, attempt));
+                return Claimed::Run(attempt);
             }
-            Ok(ClaimOutcome::Held(record)) => record,
-            Ok(ClaimOutcome::Settled) => {
-                let cause = "the store says that an owner settled before it claimed";
-                return Claimed::Answer(unreadable(&StoreError::unreadable(cause)));
+            Asked::NoStore => break Answer::Refused(ErrorCode::StoreUnavailable),
+            Asked::Cancelled => break Answer::Cancelled,
+            Asked::Found(Err(ErrorCode::Overloaded)) if give_up.is_some() => IN_PROGRESS,
+            Asked::Found(Err(code)) => break Answer::Refused(code),
+            // Nothing changes a completed record, so no copy of a claim can do harm.
+            Asked::Found(Ok(record)) if record.response().is_some() => {
+                return Claimed::Answer(answer_from(&record, &claimant.claim));
             }
-            Err(error) => return without_store(engine, claimant, &error, give_up.is_some()),
+            Asked::Found(Ok(record)) => answer_from_open(&record, &claimant),
         };
-        let answer = match answer_from(&record, &claimant.claim) {
-            // Nothing changes a completed record, so a late copy of the claim can do no harm.
-            answer if record.state() == KeyState::Completed => return Claimed::Answer(answer),
-            // After an outage a lease can have lapsed while its owner, here, is about to settle.
-            Answer::Refused(ErrorCode::OutcomeUnknown) if !key.is_unsettled() => {
-                metrics::abandoned_claim_seen();
-                tracing::warn!("the key's claim is abandoned; an operator must check its outcome");
-                break Answer::Refused(ErrorCode::OutcomeUnknown);
-            }
-            Answer::Refused(ErrorCode::OutcomeUnknown | ErrorCode::RequestInProgress) => {
-                Answer::Refused(ErrorCode::RequestInProgress)
-            }
-            answer => break answer,
-        };
-
-        let now = Instant::now();
-        let give_up = *give_up.get_or_insert(now + settings.wait_for);
-        if now >= give_up {
+        if !matches!(answer, Answer::Refused(ErrorCode::RequestInProgress)) {
             break answer;
         }
-        let waited = pin!(timeout_at(give_up.min(now + pause), changed));
-        if let Either::Left(_) = select(pin!(work.cancelled()), waited).await {
-            break Answer::Cancelled;
-        }
-        if activity.is_draining() {
-            break Answer::Refused(ErrorCode::Overloaded);
+        let give_up = *give_up.get_or_insert_with(|| Instant::now() + settings.wait_for);
+        if let Some(answer) = Box::pin(wait(&claimant, seen, pause, give_up, work)).await {
+            break answer;
         }
         pause = LONGEST_PAUSE.min(pause * 2);
     };
-    release_in_background(claimant);
+    match debt {
+        Debt::None => {}
+        Debt::LateCopy => release_if_idle(&claimant),
+        Debt::MayHaveLanded => release_in_background(claimant),
+    }
     Claimed::Answer(answer)
+}
+
+/// Returns when it is worth asking again, or with the answer if the wait is over.
+async fn wait(
+    claimant: &Claimant,
+    seen: u64,
+    pause: Duration,
+    give_up: Instant,
+    work: &mut impl Work,
+) -> Option<Answer> {
+    let now = Instant::now();
+    if now >= give_up {
+        return Some(IN_PROGRESS);
+    }
+    let changed = claimant.key.changed.notified();
+    if !claimant.key.state.lock().has_news(seen) {
+        let changed = timeout_at(give_up.min(now + pause), changed);
+        if unless_cancelled(changed, work).await.is_none() {
+            return Some(Answer::Cancelled);
+        }
+    }
+    (claimant.shared.activity.is_draining()).then_some(Answer::Refused(ErrorCode::Overloaded))
+}
+
+fn answer_from_open(record: &Record, claimant: &Claimant) -> Answer {
+    match answer_from(record, &claimant.claim) {
+        Answer::Refused(ErrorCode::OutcomeUnknown) => {
+            // Its owner is here and about to settle, or was when a takeover was not asked for.
+            if claimant.claim.takes_over() || claimant.key.state.lock().is_unsettled() {
+                return IN_PROGRESS;
+            }
+            metrics::abandoned_claim_seen();
+            tracing::warn!("the key's claim is abandoned; an operator must check its outcome");
+            Answer::Refused(ErrorCode::OutcomeUnknown)
+        }
+        answer => answer,
+    }
 }
 
 /// What a request gets when its key holds `record`.
 pub(super) fn answer_from(record: &Record, claim: &Claim) -> Answer {
     if record.fingerprint().version() != claim.fingerprint().version() {
         let cause = "its fingerprint is from another version";
-        return unreadable(&StoreError::unreadable(cause));
+        return Answer::Refused(unreadable(&StoreError::unreadable(cause)));
     }
     // Opened first: a damaged record must not be reported as the client's mistake.
-    match envelope::open(claim.storage_key(), record) {
+    Answer::Refused(match envelope::open(claim.storage_key(), record) {
         Err(error) => unreadable(&error),
-        Ok(_) if record.fingerprint() != claim.fingerprint() => {
-            Answer::Refused(ErrorCode::KeyReused)
-        }
-        Ok(Some(payload)) => Answer::Replay(payload),
-        Ok(None) if record.state() == KeyState::Abandoned => {
-            Answer::Refused(ErrorCode::OutcomeUnknown)
-        }
-        Ok(None) => Answer::Refused(ErrorCode::RequestInProgress),
-    }
-}
-
-/// A request that has waited knows that it is a duplicate, and so never runs unprotected.
-fn without_store(
-    engine: &Engine,
-    claimant: Claimant,
-    error: &StoreError,
-    has_waited: bool,
-) -> Claimed {
-    if error.kind() == StoreErrorKind::Unreadable {
-        return Claimed::Answer(unreadable(error));
-    }
-    tracing::warn!(%error, "could not claim the key");
-    let (claim, now) = (claimant.claim.clone(), Instant::now());
-    let runs = engine.settings.run_unprotected && !has_waited;
-    let may_have_landed = error.kind() == StoreErrorKind::Unavailable || has_waited;
-    // When the work runs anyway, a claim left abandoned tells the truth, so its release can be spared.
-    if may_have_landed && !(runs && engine.shared.activity.has_too_many_writes()) {
-        claimant.list_lease(None, now);
-        release_in_background(claimant);
-    }
-    if runs {
-        return Claimed::Run(Attempt::unprotected(engine, claim, now));
-    }
-    Claimed::Answer(Answer::Refused(ErrorCode::StoreUnavailable))
-}
-
-fn unreadable(error: &StoreError) -> Answer {
-    tracing::error!(%error, "refused a key whose record cannot be read");
-    Answer::Refused(ErrorCode::StoreUnavailable)
+        Ok(_) if record.fingerprint() != claim.fingerprint() => ErrorCode::KeyReused,
+        Ok(Some(payload)) => return Answer::Replay(payload),
+        Ok(None) if record.state() == KeyState::Abandoned => ErrorCode::OutcomeUnknown,
+        Ok(None) => ErrorCode::RequestInProgress,
+    })
 }

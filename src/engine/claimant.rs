@@ -4,11 +4,12 @@ use tokio::{runtime::Handle, time::Instant};
 
 use super::{
     keys::{Key, Lease, Schedule},
-    metrics::{Operation, store_call},
+    metrics::Call,
+    queue::Turn,
     renewal::ensure_renewer,
     state::{Engine, Settings, Shared},
 };
-use crate::store::{Claim, Fingerprint, ScopedKey, StoreError};
+use crate::store::{Claim, Fingerprint, ScopedKey, StoreError, error::within};
 
 /// One request's dealings with the store, from before its claim until its last write has landed. It
 /// keeps one owner token however often it asks.
@@ -32,47 +33,72 @@ impl Claimant {
         }
     }
 
-    pub(super) async fn call<T>(
+    pub(super) fn send<T>(
         &self,
-        operation: Operation,
-        call: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
-        store_call(operation, self.settings.store_timeout, call).await
+        turn: Turn<'_>,
+        call: impl Future<Output = Result<T, StoreError>> + Unpin,
+    ) -> impl Future<Output = Result<T, StoreError>> {
+        turn.send(
+            self.settings.store_timeout,
+            self.settings.lock_timeout,
+            call,
+        )
     }
 
-    /// Has the lease renewed until it is ended, but not long past `max_run_time`.
-    pub(super) fn hold_lease(&self, now: Instant) {
+    /// Stops renewing the lease, and sends `lapse`, a call that makes it lapse now.
+    pub(super) async fn end_lease_by<T>(
+        &self,
+        lapse: impl Future<Output = Result<T, StoreError>> + Unpin,
+    ) -> Result<T, StoreError> {
+        if let Some(lease) = self.key.state.lock().lease(self.claim.owner()) {
+            (lease.renewal, lease.is_running) = (None, false);
+        }
+        let turn = async { Ok(self.shared.queue.turn(Call::Renew).await) };
+        let turn = within(self.settings.store_timeout, turn).await?;
+        self.send(turn, lapse).await
+    }
+
+    /// Has the lease renewed until this is dropped, but not long past `max_run_time`.
+    pub(super) fn hold_lease(&self, claim_sent: Instant) {
         let schedule = Schedule {
             runtime: Handle::current().id(),
             lease: self.claim.lease(),
             store_timeout: self.settings.store_timeout,
         };
-        self.list_lease(Some(schedule), now);
+        self.list_lease(Some(schedule), claim_sent);
         ensure_renewer(&self.shared, schedule);
     }
 
     /// While a claim is listed, this process does not take it for a run that died.
-    pub(super) fn list_lease(&self, renewal: Option<Schedule>, now: Instant) {
-        self.key.leases.lock().push(Lease {
+    pub(super) fn list_lease(&self, renewal: Option<Schedule>, claim_sent: Instant) {
+        self.key.state.lock().leases.push(Lease {
             claim: self.claim.clone(),
             renewal,
-            until: now + self.settings.max_run_time + self.settings.store_timeout,
+            is_renewal_queued: false,
+            confirmed: claim_sent,
+            is_running: renewal.is_some(),
+            until: claim_sent + self.settings.max_run_time + self.settings.store_timeout,
         });
     }
 
-    /// Returns whether there was one.
-    pub(super) fn end_lease(&self) -> bool {
-        let mut leases = self.key.leases.lock();
-        let own = leases
-            .iter()
-            .position(|it| it.claim.owner() == self.claim.owner());
-        own.map(|index| leases.remove(index)).is_some()
+    /// From now on duplicates ask the store, where a write may have landed unseen.
+    pub(super) fn stop_running(&self) {
+        if let Some(lease) = self.key.state.lock().lease(self.claim.owner()) {
+            lease.is_running = false;
+        }
+        self.key.changed.notify_waiters();
     }
 }
 
 impl Drop for Claimant {
     fn drop(&mut self) {
-        if self.end_lease() {
+        let mut state = self.key.state.lock();
+        let is_own = |lease: &mut Lease| lease.claim.owner() == self.claim.owner();
+        let had_lease = state.leases.extract_if(.., is_own).count() > 0;
+        // The key has changed, so its waiters may ask at once. After a failed claim they may not.
+        state.last.take_if(|last| had_lease && last.found.is_ok());
+        drop(state);
+        if had_lease {
             self.key.changed.notify_waiters();
         }
         self.shared.keys.leave(*self.claim.storage_key());

@@ -9,7 +9,13 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{runtime, sync::Notify, time::Instant};
 
-use crate::store::{Claim, StorageKey};
+use crate::{
+    protocol::ErrorCode,
+    store::{Claim, Owner, Record, StorageKey},
+};
+
+/// What a key holds, or why the store did not say.
+pub(super) type Found = Result<Record, ErrorCode>;
 
 /// Each key with its count of users.
 #[derive(Default)]
@@ -17,9 +23,26 @@ pub(super) struct Keys(Mutex<BTreeMap<StorageKey, (usize, Arc<Key>)>>);
 
 #[derive(Default)]
 pub(super) struct Key {
-    pub(super) leases: Mutex<Vec<Lease>>,
-    /// Wakes the key's waiters when one of its leases ends.
+    pub(super) state: Mutex<KeyActivity>,
+    /// Wakes the key's other requests when a claim is answered or a lease ends.
     pub(super) changed: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct KeyActivity {
+    pub(super) leases: Vec<Lease>,
+    /// Whether a claim is queued or with the store.
+    pub(super) is_asking: bool,
+    /// How many claims have been sent, or refused unsent.
+    pub(super) questions: u64,
+    pub(super) last: Option<LastAnswer>,
+}
+
+pub(super) struct LastAnswer {
+    /// The claim's place among the key's `questions`.
+    pub(super) number: u64,
+    pub(super) found: Found,
+    pub(super) next_question: Option<Instant>,
 }
 
 /// A claim of this process's that has yet to be settled.
@@ -27,12 +50,17 @@ pub(super) struct Lease {
     pub(super) claim: Claim,
     /// `None` for a claim that may have landed unseen, and is being released.
     pub(super) renewal: Option<Schedule>,
+    pub(super) is_renewal_queued: bool,
+    /// When the latest claim or renewal that the store confirmed was sent.
+    pub(super) confirmed: Instant,
+    /// False once the store may know better: the key was lost, or a write may have landed.
+    pub(super) is_running: bool,
     /// A request that nobody polls, or a write that never lands, must not hold its key for ever.
     pub(super) until: Instant,
 }
 
 /// Leases with the same schedule are renewed by one task.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Schedule {
     /// A lease must not depend on another runtime, which could stop first.
     pub(super) runtime: runtime::Id,
@@ -65,9 +93,32 @@ impl Keys {
 }
 
 impl Key {
+    /// About how many requests and writes are working on the key. The table holds it too.
+    pub(super) fn requests(self: &Arc<Self>) -> usize {
+        Arc::strong_count(self) - 1
+    }
+}
+
+impl KeyActivity {
+    pub(super) fn lease(&mut self, owner: Owner) -> Option<&mut Lease> {
+        (self.leases.iter_mut()).find(|lease| lease.claim.owner() == owner)
+    }
+
     /// Whether this process has yet to settle a claim on the key.
     pub(super) fn is_unsettled(&self) -> bool {
-        let now = Instant::now();
-        self.leases.lock().iter().any(|lease| now < lease.until)
+        self.leases.iter().any(|lease| Instant::now() < lease.until)
+    }
+
+    /// The key's record, if its owner runs here under a lease that cannot have lapsed.
+    pub(super) fn running_here(&self) -> Option<Record> {
+        let ends = |lease: &Lease| lease.until.min(lease.confirmed + lease.claim.lease());
+        let is_certain = |lease: &&Lease| lease.is_running && Instant::now() < ends(lease);
+        let lease = self.leases.iter().find(is_certain)?;
+        Some(Record::running(*lease.claim.fingerprint(), 1))
+    }
+
+    /// Whether anything has happened to the key since a request saw the answer numbered `seen`.
+    pub(super) fn has_news(&self, seen: u64) -> bool {
+        self.running_here().is_none() && self.last.as_ref().is_none_or(|last| last.number > seen)
     }
 }

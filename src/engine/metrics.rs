@@ -1,13 +1,15 @@
 //! Every metric, in one place. Without the `metrics` feature these calls compile to nothing.
 #![cfg_attr(not(feature = "metrics"), allow(dead_code, unused_variables))]
 
-use std::time::Duration;
+use tokio::time::Instant;
 
-use crate::store::{StoreError, error::within};
+use crate::{deadline::until, store::StoreError};
 
 const REQUESTS: &str = "idempotency_requests_total";
 const STORE_DURATION: &str = "idempotency_store_duration_seconds";
 const STORE_ERRORS: &str = "idempotency_store_errors_total";
+const QUEUED_CALLS: &str = "idempotency_queued_store_calls";
+const BUFFERED_BYTES: &str = "idempotency_buffered_request_bytes";
 const ABANDONED_CLAIMS: &str = "idempotency_abandoned_claims_total";
 const LEASES_LOST: &str = "idempotency_leases_lost_total";
 
@@ -19,6 +21,13 @@ pub(super) fn describe() {
 
         describe_counter!(REQUESTS, "Keyed requests, by outcome.");
         describe_counter!(STORE_ERRORS, "Failed store calls, by operation and kind.");
+        describe_gauge!(
+            QUEUED_CALLS,
+            "Store calls that wait for their turn, by operation."
+        );
+        for call in Call::ALL {
+            gauge!(QUEUED_CALLS, "operation" => call.as_str()).increment(0);
+        }
         describe_histogram!(STORE_DURATION, Unit::Seconds, "Store calls, by operation.");
         for (name, description) in [
             (ABANDONED_CLAIMS, "Requests that met an abandoned claim."),
@@ -37,9 +46,13 @@ pub(super) fn describe() {
             ),
             (
                 Gauge::PENDING_COMPLETIONS,
-                "Completions waiting for a retry.",
+                "Completions that are queued or being retried.",
             ),
-            (Gauge::PENDING_RELEASES, "Releases waiting for a retry."),
+            (
+                Gauge::PENDING_RELEASES,
+                "Releases that are queued or being retried.",
+            ),
+            (BUFFERED_BYTES, "Request bodies in memory."),
         ] {
             describe_gauge!(name, description);
             gauge!(name).increment(0);
@@ -62,11 +75,13 @@ pub(super) fn lease_lost() {
     metrics::counter!(LEASES_LOST).increment(1);
 }
 
-/// Keeps a gauge one higher for as long as it lives.
-pub(super) struct Gauge {
+pub(crate) fn buffered_bytes_changed(by: f64) {
     #[cfg(feature = "metrics")]
-    handle: metrics::Gauge,
+    metrics::gauge!(BUFFERED_BYTES).increment(by);
 }
+
+/// Keeps a gauge one higher for as long as it lives.
+pub(super) struct Gauge(#[cfg(feature = "metrics")] metrics::Gauge);
 
 impl Gauge {
     pub(super) const CLAIMS_IN_PROGRESS: &str = "idempotency_claims_in_progress";
@@ -74,56 +89,79 @@ impl Gauge {
     pub(super) const PENDING_RELEASES: &str = "idempotency_pending_releases";
 
     pub(super) fn raise(name: &'static str) -> Self {
-        let gauge = Self {
+        Self(
             #[cfg(feature = "metrics")]
-            handle: metrics::gauge!(name),
-        };
-        #[cfg(feature = "metrics")]
-        gauge.handle.increment(1);
-        gauge
+            raised(metrics::gauge!(name)),
+        )
     }
+
+    pub(super) fn queued(call: Call) -> Self {
+        Self(
+            #[cfg(feature = "metrics")]
+            raised(metrics::gauge!(QUEUED_CALLS, "operation" => call.as_str())),
+        )
+    }
+}
+
+#[cfg(feature = "metrics")]
+fn raised(gauge: metrics::Gauge) -> metrics::Gauge {
+    gauge.increment(1);
+    gauge
 }
 
 #[cfg(feature = "metrics")]
 impl Drop for Gauge {
     fn drop(&mut self) {
-        self.handle.decrement(1);
+        self.0.decrement(1);
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Operation {
-    Claim,
+/// The kinds of store call, in order of rank: finishing outranks starting.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Call {
     Renew,
     Complete,
     Release,
+    Claim,
+    /// The release of a claim that was refused, which is sent only to a store that has room.
+    SpareRelease,
 }
 
-impl Operation {
+impl Call {
+    pub(super) const ALL: [Self; 5] = [
+        Self::Renew,
+        Self::Complete,
+        Self::Release,
+        Self::Claim,
+        Self::SpareRelease,
+    ];
+
     pub(super) fn as_str(self) -> &'static str {
         match self {
-            Self::Claim => "claim",
             Self::Renew => "renew",
             Self::Complete => "complete",
-            Self::Release => "release",
+            Self::Release | Self::SpareRelease => "release",
+            Self::Claim => "claim",
         }
     }
 }
 
 /// Makes one store call, timed and bounded.
 pub(super) async fn store_call<T>(
-    operation: Operation,
-    timeout: Duration,
-    call: impl Future<Output = Result<T, StoreError>>,
+    kind: Call,
+    deadline: impl FnMut() -> Instant,
+    call: impl Future<Output = Result<T, StoreError>> + Unpin,
 ) -> Result<T, StoreError> {
     #[cfg(feature = "metrics")]
     let started = std::time::Instant::now();
-    let result = within(timeout, call).await;
+    let result = until(deadline, call).await;
+    let result =
+        result.unwrap_or_else(|| Err(StoreError::unavailable("no answer in `store_timeout`")));
     #[cfg(feature = "metrics")]
     {
         use crate::store::StoreErrorKind::{Full, Unavailable, Unreadable};
 
-        let operation = operation.as_str();
+        let operation = kind.as_str();
         metrics::histogram!(STORE_DURATION, "operation" => operation).record(started.elapsed());
         if let Err(error) = &result {
             let kind = match error.kind() {

@@ -3,12 +3,16 @@
 //! Start at [`run`]. Each file imports only those listed before it in `docs/architecture.md`.
 
 mod activity;
+mod ask;
 mod attempt;
 mod claim;
 mod claimant;
 pub(crate) mod envelope;
 mod keys;
+mod limit;
 pub(crate) mod metrics;
+mod question;
+mod queue;
 mod renewal;
 mod run;
 mod state;

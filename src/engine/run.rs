@@ -1,4 +1,4 @@
-use std::panic::AssertUnwindSafe;
+use std::{panic::AssertUnwindSafe, pin::pin};
 
 use futures_util::FutureExt;
 
@@ -7,7 +7,7 @@ use super::{
     claim::{Claimed, claim},
     envelope::FAILED,
     state::Engine,
-    transaction::{commit, roll_back},
+    transaction::{commit, give_up, roll_back, unless_stuck},
     work::{Ending, Failure, Work},
 };
 use crate::{
@@ -39,10 +39,14 @@ pub(crate) async fn run(
     };
 
     // Run. The attempt's lease is renewed from here until it is settled.
-    let running = AssertUnwindSafe(work.run(&attempt)).catch_unwind();
-    let mut ending = match attempt.in_time(running).await {
-        Some(Ok(ending)) => ending,
-        Some(Err(panic)) => work.failed(Failure::Panic(panic)),
+    let ended = {
+        let running = pin!(AssertUnwindSafe(work.run(&attempt)).catch_unwind());
+        attempt.in_time(pin!(unless_stuck(&attempt, running))).await
+    };
+    let mut ending = match ended {
+        Some(Some(Ok(ending))) => ending,
+        Some(Some(Err(panic))) => work.failed(Failure::Panic(panic)),
+        Some(None) => return give_up(attempt).await,
         None => {
             tracing::error!("dropped a handler that ran past `max_run_time`");
             Ending::Unknown

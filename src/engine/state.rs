@@ -1,12 +1,12 @@
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 use super::{
     activity::{Activity, Admission, InFlight},
     keys::{Keys, Schedule},
     metrics,
+    queue::Queue,
 };
 use crate::store::{OnAbandoned, Store, Transactions, transaction::Isolation};
 
@@ -14,7 +14,7 @@ use crate::store::{OnAbandoned, Store, Transactions, transaction::Isolation};
 #[derive(Clone)]
 pub(crate) struct Engine {
     pub(crate) settings: Settings,
-    in_flight: Arc<InFlight>,
+    pub(super) in_flight: Arc<InFlight>,
     pub(super) shared: Arc<Shared>,
 }
 
@@ -37,9 +37,8 @@ pub(super) struct Shared {
     pub(super) activity: Activity,
     pub(super) keys: Keys,
     /// The schedules that a task is renewing leases on.
-    pub(super) renewers: Mutex<HashSet<Schedule>>,
-    /// If every retry queued inside the store, each would get its turn just as it timed out.
-    pub(super) retries: Semaphore,
+    pub(super) renewers: Mutex<Vec<Schedule>>,
+    pub(super) queue: Queue,
 }
 
 impl Engine {
@@ -63,7 +62,7 @@ impl Engine {
                 activity: Activity::default(),
                 keys: Keys::default(),
                 renewers: Mutex::default(),
-                retries: Semaphore::new(16),
+                queue: Queue::new(),
             }),
         }
     }

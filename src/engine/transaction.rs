@@ -4,18 +4,43 @@
 //! a success replay although its writes were rolled back.
 
 use bytes::Bytes;
+use futures_util::future::{Either, select};
+use tokio::time::Instant;
 
 use super::{
     attempt::{Answer, Attempt, Ran},
     claim::answer_from,
     claimant::Claimant,
     envelope,
-    metrics::{self, Operation, store_call},
+    metrics::{self, Call, store_call},
 };
 use crate::{
     protocol::ErrorCode,
     store::transaction::{Commit, Rollback, Staged, StoreTransaction},
 };
+
+/// The work's output, or `None` if it is stuck on a transaction that the store has ended.
+pub(super) async fn unless_stuck<T>(
+    attempt: &Attempt,
+    work: impl Future<Output = T> + Unpin,
+) -> Option<T> {
+    let Some(transaction) = &attempt.transaction else {
+        return Some(work.await);
+    };
+    match select(work, transaction.until_stuck()).await {
+        Either::Left((output, _)) => Some(output),
+        Either::Right(_) => None,
+    }
+}
+
+/// Ends an attempt whose work was dropped because it was stuck. Its writes have rolled back.
+pub(super) async fn give_up(attempt: Attempt) -> Answer {
+    tracing::error!("dropped a handler that held the connection of a transaction that had ended");
+    let answer = (attempt.claimant.as_ref())
+        .map_or(Answer::Refused(ErrorCode::StoreUnavailable), after_rollback);
+    attempt.abandon().await;
+    answer
+}
 
 pub(super) async fn roll_back(attempt: &Attempt) -> Rollback {
     match &attempt.transaction {
@@ -30,10 +55,10 @@ pub(super) async fn commit(attempt: &Attempt, payload: Vec<u8>) -> Result<Answer
     let transaction = (attempt.transaction.as_deref()).ok_or("the route has no transactions")?;
     let claimant = attempt.claimant.as_ref();
     let record = claimant.map(|it| (&it.claim, envelope::wrap(&it.claim, payload)));
-    let timeout = transaction.options().timeout;
+    let deadline = || Instant::now() + transaction.options().timeout;
 
-    let commit = match store_call(Operation::Complete, timeout, transaction.stage(&record)).await {
-        Ok(Staged::Ready) => store_call(Operation::Complete, timeout, transaction.commit()).await,
+    let commit = match store_call(Call::Complete, deadline, transaction.stage(&record)).await {
+        Ok(Staged::Ready) => store_call(Call::Complete, deadline, transaction.commit()).await,
         Ok(Staged::Spoiled(cause)) => return Err(cause),
         _ if transaction.roll_back().await == Rollback::EndedByWork => return Err("it had ended"),
         Ok(Staged::KeyLost) => Ok(Commit::Refused(None)),
@@ -50,7 +75,6 @@ pub(super) async fn commit(attempt: &Attempt, payload: Vec<u8>) -> Result<Answer
     Ok(match (claimant, record) {
         (Some(claimant), Some((_, record))) => {
             let answer = find_out(transaction, claimant, attempt.number, &record).await;
-            claimant.key.changed.notify_waiters();
             answer.unwrap_or_else(|| match commit {
                 Ok(_) => after_rollback(claimant),
                 Err(_) => Answer::Refused(ErrorCode::StoreUnavailable),
@@ -69,8 +93,7 @@ async fn find_out(
     attempt: u32,
     staged: &Bytes,
 ) -> Option<Answer> {
-    claimant.end_lease();
-    let found = claimant.call(Operation::Renew, transaction.abandon(&claimant.claim));
+    let found = claimant.end_lease_by(transaction.abandon(&claimant.claim));
     let failed = |error: &_| tracing::warn!(%error, "could not learn what the key holds");
     let Some(record) = found.await.inspect_err(failed).ok()? else {
         return Some(after_rollback(claimant));

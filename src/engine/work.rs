@@ -1,4 +1,6 @@
-use std::any::Any;
+use std::{any::Any, pin::pin};
+
+use futures_util::future::{Either, select};
 
 use super::attempt::Attempt;
 
@@ -30,4 +32,14 @@ pub(crate) enum Failure {
     Panic(Box<dyn Any + Send>),
     /// The work's transaction did not commit through the work's own fault, which this names.
     CannotCommit(&'static str),
+}
+
+pub(super) async fn unless_cancelled<T>(
+    wait: impl Future<Output = T>,
+    work: &mut impl Work,
+) -> Option<T> {
+    match select(pin!(wait), pin!(work.cancelled())).await {
+        Either::Left((output, _)) => Some(output),
+        Either::Right(_) => None,
+    }
 }

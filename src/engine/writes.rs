@@ -1,19 +1,24 @@
 //! The writes that settle an owner, and their retries.
 
 use std::{
+    sync::Arc,
     task::{Context, Waker},
     time::Duration,
 };
 
 use bytes::Bytes;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::{
     claimant::Claimant,
-    metrics::{self, Gauge, Operation},
+    metrics::{self, Call, Gauge},
+    queue::Turn,
 };
-use crate::store::{Ownership, StoreError, StoreErrorKind};
+use crate::{
+    deadline::until,
+    store::{Ownership, StoreError, StoreErrorKind},
+};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -26,48 +31,87 @@ pub(super) enum Write {
     Release,
 }
 
+impl Write {
+    fn call(&self) -> Call {
+        match self {
+            Self::Complete(_) => Call::Complete,
+            Self::Release => Call::Release,
+        }
+    }
+}
+
 /// Returns when the write has landed or `store_timeout` has passed. Retries go on after that.
 pub(super) async fn settle(claimant: Claimant, write: Write) {
-    let deadline = Instant::now() + claimant.settings.store_timeout;
-    if let Err(error) = send(&claimant, &write).await {
-        let retries = PendingWrite::new(claimant, write).retry(error);
-        let _ = timeout_at(deadline, tokio::spawn(retries.in_current_span())).await;
+    let started = Instant::now();
+    let mut failure = None;
+    if let Some(turn) = claimant.shared.queue.try_turn(write.call()) {
+        match send(&claimant, turn, &write).await {
+            Ok(()) => return,
+            Err(error) => failure = Some(error),
+        }
     }
+    let deadline = started + claimant.settings.store_timeout;
+    let rest = PendingWrite::new(claimant, write).finish(failure);
+    let rest = tokio::spawn(rest.in_current_span());
+    let _ = until(|| deadline, rest).await;
 }
 
-/// Releases a claim that did not lead to a run. It may have landed unseen, or a copy that a driver
-/// resent may land yet, and either would block the key.
+/// Releases a claim that went unanswered. If it landed, or lands yet, it would block the key.
 pub(super) fn release_in_background(claimant: Claimant) {
-    let pending = PendingWrite::new(claimant, Write::Release);
-    let mut release = Box::pin(async {
-        if let Err(error) = pending.send_in_turn().await {
-            pending.retry(error).await;
+    claimant.list_lease(None, Instant::now());
+    start(PendingWrite::new(claimant, Write::Release).finish(None));
+}
+
+/// Releases a claim that was refused, in case a copy of it is still on its way. That is so rare that
+/// the release is tried once, and only if the store has room to spare.
+pub(super) fn release_if_idle(claimant: &Claimant) {
+    let (shared, claim) = (Arc::clone(&claimant.shared), claimant.claim.clone());
+    let timeout = claimant.settings.store_timeout;
+    start(async move {
+        if let Some(turn) = shared.queue.try_turn(Call::SpareRelease) {
+            let _ = (turn.send(timeout, claim.lease(), shared.store.release(&claim))).await;
         }
     });
-    // A store that answers at once needs no task, and has the key free for an immediate retry.
-    let mut cx = Context::from_waker(Waker::noop());
-    if release.as_mut().poll(&mut cx).is_pending() {
-        tokio::spawn(release.in_current_span());
+}
+
+/// A store that answers at once needs no task, and has the key free for an immediate retry.
+fn start(write: impl Future<Output = ()> + Send + 'static) {
+    let mut write = Box::pin(write);
+    if (write.as_mut().poll(&mut Context::from_waker(Waker::noop()))).is_pending() {
+        tokio::spawn(write.in_current_span());
     }
 }
 
-/// A write that outlives its request. `drain` waits for it.
+/// A write that is queued or has failed. It can outlive its request, and `drain` waits for it.
 struct PendingWrite {
     claimant: Claimant,
     write: Write,
+    _gauge: Gauge,
 }
 
 impl PendingWrite {
     fn new(claimant: Claimant, write: Write) -> Self {
         claimant.shared.activity.write_began();
-        Self { claimant, write }
+        claimant.stop_running();
+        let gauge = match write {
+            Write::Complete(_) => Gauge::PENDING_COMPLETIONS,
+            Write::Release => Gauge::PENDING_RELEASES,
+        };
+        Self {
+            claimant,
+            write,
+            _gauge: Gauge::raise(gauge),
+        }
     }
 
-    async fn retry(self, mut error: StoreError) {
-        let (operation, _waiting) = match self.write {
-            Write::Complete(_) => ("complete", Gauge::raise(Gauge::PENDING_COMPLETIONS)),
-            Write::Release => ("release", Gauge::raise(Gauge::PENDING_RELEASES)),
+    async fn finish(self, first_failure: Option<StoreError>) {
+        let Some(mut error) = (match first_failure {
+            None => self.send_in_turn().await.err(),
+            failure => failure,
+        }) else {
+            return;
         };
+        let operation = self.write.call().as_str();
         tracing::warn!(operation, %error, "could not settle a claim");
         let give_up = Instant::now() + self.claimant.claim.ttl().max(LEAST_RETRY_TIME);
         let mut pause = FIRST_PAUSE;
@@ -83,9 +127,8 @@ impl PendingWrite {
     }
 
     async fn send_in_turn(&self) -> Result<(), StoreError> {
-        // Unconstrained, so that a free turn is taken at once however busy the calling task is.
-        let _turn = tokio::task::unconstrained(self.claimant.shared.retries.acquire()).await;
-        send(&self.claimant, &self.write).await
+        let turn = self.claimant.shared.queue.turn(self.write.call()).await;
+        send(&self.claimant, turn, &self.write).await
     }
 }
 
@@ -95,13 +138,13 @@ impl Drop for PendingWrite {
     }
 }
 
-async fn send(claimant: &Claimant, write: &Write) -> Result<(), StoreError> {
+async fn send(claimant: &Claimant, turn: Turn<'_>, write: &Write) -> Result<(), StoreError> {
     let (store, claim) = (&claimant.shared.store, &claimant.claim);
     let Write::Complete(record) = write else {
-        return (claimant.call(Operation::Release, store.release(claim))).await;
+        return (claimant.send(turn, store.release(claim))).await;
     };
     let complete = store.complete(claim, record.clone());
-    if claimant.call(Operation::Complete, complete).await? == Ownership::Lost {
+    if claimant.send(turn, complete).await? == Ownership::Lost {
         metrics::lease_lost();
         tracing::warn!("another attempt took the key; this response is not stored");
     }

@@ -16,3 +16,4 @@ mod tests;
 pub(crate) use media_type::{Format, is_compressed};
 pub(crate) use pointer::Pointer;
 pub use rules::FingerprintRules;
+pub(crate) use rules::is_quick_to_parse;

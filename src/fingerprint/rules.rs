@@ -14,6 +14,19 @@ use crate::store::Fingerprint;
 
 const VERSION: u8 = 1;
 
+/// Whether the request takes a few milliseconds at most to fingerprint, or to search for a key,
+/// however it is written.
+pub(crate) fn is_quick_to_parse(uri: &Uri, headers: &HeaderMap, body: &[u8]) -> bool {
+    const QUICK_FORM: usize = 16 << 10;
+    let quick_body = || match Format::of(headers) {
+        Some(Format::Form) => QUICK_FORM,
+        Some(Format::Json | Format::Multipart) => 64 << 10,
+        None => 1 << 20,
+    };
+    uri.query().map_or(0, str::len) <= QUICK_FORM
+        && (body.len() <= QUICK_FORM || body.len() <= quick_body())
+}
+
 /// What counts when a retry is compared with the first request.
 ///
 /// By default that is the method, path, query, media type and body, but not how they are spelled:

@@ -14,8 +14,10 @@ const ERROR_CODE: HeaderName = HeaderName::from_static("idempotency-error");
 /// A two-way stream waits for the handler while the layer waits for the stream's end, and nothing
 /// in a call's head tells it from a unary one.
 pub(super) const READ_TIMEOUTS: ReadTimeouts = ReadTimeouts {
-    idle: Duration::from_secs(5),
+    stall: Duration::from_secs(5),
     total: Duration::from_secs(30),
+    cause: "The request stream did not end in time; a call that keeps it open cannot carry an \
+            idempotency key.",
 };
 
 pub(super) fn is_grpc(headers: &HeaderMap) -> bool {

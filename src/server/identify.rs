@@ -1,11 +1,18 @@
 //! Everything before the claim: the key, the scope and the fingerprint.
 
-use std::borrow::Cow;
+use std::{
+    borrow::Cow,
+    sync::{Arc, LazyLock},
+    thread::available_parallelism,
+};
 
+use bytes::Bytes;
 use http::{HeaderValue, Uri, request};
+use tokio::sync::Semaphore;
 
 use super::{extension::Idempotency, options::Options, rejection::Rejection};
 use crate::{
+    fingerprint::is_quick_to_parse,
     protocol::{ErrorCode, key},
     store::{Fingerprint, ScopedKey},
 };
@@ -48,20 +55,47 @@ pub(super) fn route(options: &Options, head: &request::Parts) -> Route {
 
 /// The request's key and fingerprint, unless it turns out to have no key. `key` is the one in its
 /// head.
-pub(super) fn identify(
-    options: &Options,
+pub(super) async fn identify(
+    options: &Arc<Options>,
     head: &request::Parts,
-    body: &[u8],
-    key: Option<ScopedKey>,
+    body: &Bytes,
+    mut key: Option<ScopedKey>,
 ) -> Result<Option<(ScopedKey, Fingerprint)>, Rejection> {
-    let key = match key {
-        None => scoped_key(options, head, find_key(options, head, Some(body)))?,
-        key => key,
-    };
+    if key.is_none() {
+        let lookup = parse(options, head, body, |options, head, body| {
+            find_key(options, head, Some(body)).map(Lookup::into_owned)
+        });
+        key = scoped_key(options, head, lookup.await?)?;
+    }
     let Some(key) = key else { return Ok(None) };
-    let fingerprint =
-        (options.fingerprint).fingerprint(&head.method, &full_uri(head), &head.headers, body);
-    Ok(Some((key, fingerprint)))
+    let fingerprint = parse(options, head, body, |options, head, body| {
+        (options.fingerprint).fingerprint(&head.method, &full_uri(head), &head.headers, body)
+    });
+    Ok(Some((key, fingerprint.await?)))
+}
+
+/// Runs `parser` here if that is quick, and else on a thread that serves no other requests.
+async fn parse<T: Send + 'static>(
+    options: &Arc<Options>,
+    head: &request::Parts,
+    body: &Bytes,
+    parser: fn(&Options, &request::Parts, &[u8]) -> T,
+) -> Result<T, Rejection> {
+    /// More threads would finish no sooner, and each needs memory for its parse.
+    static THREADS: LazyLock<Semaphore> =
+        LazyLock::new(|| Semaphore::new(available_parallelism().map_or(1, usize::from)));
+
+    if is_quick_to_parse(&head.uri, &head.headers, body) {
+        return Ok(parser(options, head, body));
+    }
+    let permit = THREADS.acquire().await;
+    let (options, head, body) = (Arc::clone(options), head.clone(), body.clone());
+    let parsed = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        parser(&options, &head, &body)
+    });
+    // It fails only while the runtime shuts down.
+    (parsed.await).map_err(|_| Rejection::new(ErrorCode::Overloaded))
 }
 
 fn scoped_key(
@@ -92,6 +126,16 @@ enum Lookup<'a> {
     Found(Cow<'a, str>),
     NeedsBody,
     Absent,
+}
+
+impl Lookup<'_> {
+    fn into_owned(self) -> Lookup<'static> {
+        match self {
+            Self::Found(key) => Lookup::Found(key.into_owned().into()),
+            Self::NeedsBody => Lookup::NeedsBody,
+            Self::Absent => Lookup::Absent,
+        }
+    }
 }
 
 fn find_key<'a>(

@@ -188,6 +188,29 @@ impl IdempotencyLayer {
         self.with(|options| options.max_request_body = bytes)
     }
 
+    /// How much memory the buffered request bodies of the layer and its clones may take together. The
+    /// default is 512 MiB, and it is never less than twice `max_request_body`.
+    ///
+    /// A body that does not fit gets 503 `overloaded`. Those over 64 KiB may fill only three
+    /// quarters of it, so small requests still get through.
+    pub fn max_buffered_bytes(self, bytes: usize) -> Self {
+        self.with(|options| options.max_buffered_bytes = bytes)
+    }
+
+    /// How long a body that is being buffered may send nothing. The default is 30 seconds, and the
+    /// whole body may take 20 times as long. Then it gets 400 `request_unreadable`.
+    ///
+    /// With the `grpc` feature, a gRPC call has 5 seconds and 30 in all, whatever this says.
+    ///
+    /// # Panics
+    ///
+    /// If `timeout` is zero.
+    #[track_caller]
+    pub fn body_stall_timeout(self, timeout: Duration) -> Self {
+        let timeout = positive("body_stall_timeout", timeout);
+        self.with(|options| options.body_stall_timeout = timeout)
+    }
+
     /// The largest response body to store. The default is 1 MiB. A larger one is delivered whole,
     /// and its retries get `response_not_stored`.
     pub fn max_response_body(self, bytes: usize) -> Self {
@@ -214,7 +237,9 @@ impl IdempotencyLayer {
         self.with(|options| options.engine.limit_in_flight(requests))
     }
 
-    /// The deadline for one store operation. The default is 5 seconds.
+    /// The deadline for one store operation, from when it is sent. The default is 5 seconds.
+    ///
+    /// When the store is busy, a claim waits up to an eighth of this to be sent, and then gets 503.
     ///
     /// # Panics
     ///

@@ -5,6 +5,7 @@ use http::{HeaderName, Method, Response, StatusCode, response};
 
 use super::{
     address::TrustedProxies,
+    body::{Budget, ReadLimits, ReadTimeouts},
     extension::{OptionsId, ReleaseKey},
     key_source::KeySource,
     rejection::Rejection,
@@ -33,6 +34,9 @@ pub(super) struct Options {
     pub(super) trusted_proxies: TrustedProxies,
     pub(super) fingerprint: FingerprintRules,
     pub(super) max_request_body: usize,
+    pub(super) buffered: Budget,
+    pub(super) max_buffered_bytes: usize,
+    pub(super) body_stall_timeout: Duration,
     pub(super) max_response_body: usize,
     pub(super) store_if: Option<Arc<StoreIf>>,
     pub(super) replay_cookies: bool,
@@ -55,12 +59,29 @@ impl Options {
             trusted_proxies: TrustedProxies::default(),
             fingerprint: FingerprintRules::new(),
             max_request_body: 2 << 20,
+            buffered: Budget::default(),
+            max_buffered_bytes: 512 << 20,
+            body_stall_timeout: Duration::from_secs(30),
             max_response_body: 1 << 20,
             store_if: None,
             replay_cookies: false,
             replayed_header: IDEMPOTENCY_REPLAYED,
             retry_after: Duration::from_secs(1),
             on_rejection: None,
+        }
+    }
+
+    pub(super) fn read_limits(&self) -> ReadLimits<'_> {
+        ReadLimits {
+            bytes: self.max_request_body,
+            budget: &self.buffered,
+            // An idle server must have room for any body that the route allows.
+            budget_bytes: (self.max_buffered_bytes).max(self.max_request_body.saturating_mul(2)),
+            timeouts: ReadTimeouts {
+                stall: self.body_stall_timeout,
+                total: self.body_stall_timeout * 20,
+                cause: "The request body stalled, or was too slow.",
+            },
         }
     }
 

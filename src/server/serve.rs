@@ -84,7 +84,7 @@ where
 
 /// Buffers the body if it bears on the key or the fingerprint.
 async fn read<B: Body<Error: Into<BoxError>>>(
-    options: &Options,
+    options: &Arc<Options>,
     protocol: Protocol,
     head: request::Parts,
     body: B,
@@ -101,14 +101,17 @@ async fn read<B: Body<Error: Into<BoxError>>>(
             ));
         }
     };
-    let timeouts = match protocol {
-        Protocol::Http => None,
+    let limits = match protocol {
+        Protocol::Http => options.read_limits(),
         #[cfg(feature = "grpc")]
-        Protocol::Grpc => Some(super::grpc::READ_TIMEOUTS),
+        Protocol::Grpc => super::body::ReadLimits {
+            timeouts: super::grpc::READ_TIMEOUTS,
+            ..options.read_limits()
+        },
     };
     let length = super::body::content_length(&head.headers);
-    let body = Buffered::read(body, length, options.max_request_body, timeouts).await?;
-    let key = identify(options, &head, &body.data, key)?;
+    let body = Buffered::read(body, length, &limits).await?;
+    let key = identify(options, &head, &body.data, key).await?;
     Ok((Request::from_parts(head, RequestBody::buffered(body)), key))
 }
 

@@ -68,6 +68,12 @@ pub trait StoreTransaction: Any + Send + Sync {
     /// Whether the handler has asked for it, even in vain.
     fn is_used(&self) -> bool;
 
+    /// Resolves if the store has ended the transaction while the handler still waits on it, as
+    /// when its connection has gone silent.
+    async fn until_stuck(&self) {
+        std::future::pending().await
+    }
+
     /// Checks that the transaction can commit and, given a claim, writes its response in it.
     async fn stage(&self, record: &Option<(&Claim, Bytes)>) -> Result<Staged, StoreError>;
 

@@ -14,12 +14,26 @@ impl Gathered {
         Self::One(Bytes::new())
     }
 
-    pub(super) fn push(&mut self, chunk: Bytes) {
+    /// Makes room for later chunks too, but never for more than `limit` bytes.
+    pub(super) fn push(&mut self, chunk: Bytes, limit: usize) {
         match self {
             Self::One(first) if first.is_empty() => *first = chunk,
             Self::One(_) if chunk.is_empty() => {}
             Self::One(first) => *self = Self::Many([&first[..], &chunk[..]].concat()),
-            Self::Many(all) => all.extend_from_slice(&chunk),
+            Self::Many(all) => {
+                if chunk.len() > all.capacity() - all.len() {
+                    let room = all.len().min(limit.saturating_sub(all.len()));
+                    all.reserve_exact(room.max(chunk.len()));
+                }
+                all.extend_from_slice(&chunk);
+            }
+        }
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        match self {
+            Self::One(bytes) => bytes.len(),
+            Self::Many(all) => all.capacity(),
         }
     }
 

@@ -1,5 +1,7 @@
 //! The bodies that go in and out of the layer, and reading them.
 
+mod budget;
+mod buffered;
 mod chunks;
 mod pipe;
 mod recorded;
@@ -7,6 +9,8 @@ mod recorder;
 mod request;
 mod response;
 
+pub(super) use budget::Budget;
+pub(super) use buffered::{Buffered, ReadLimits, ReadTimeouts};
 pub(super) use chunks::content_length;
 pub(super) use pipe::{Writer, pipe};
 pub(super) use recorded::{Recorded, Tail};
@@ -14,5 +18,4 @@ pub(super) use recorded::{Recorded, Tail};
 pub(super) use recorder::End;
 pub(super) use recorder::Recorder;
 pub use request::RequestBody;
-pub(super) use request::{Buffered, ReadTimeouts};
 pub use response::ResponseBody;

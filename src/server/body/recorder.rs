@@ -163,7 +163,7 @@ impl<B: Body<Error: Into<BoxError>>> Recorder<B> {
             Some(Ok(frame)) => match frame.into_data() {
                 Ok(chunk) if chunk.len() > self.limit - self.data.len() => End::TooLarge(chunk),
                 Ok(chunk) => {
-                    self.data.push(chunk);
+                    self.data.push(chunk, self.limit);
                     return Poll::Ready(None);
                 }
                 Err(frame) => self.ended(frame.into_trailers().ok()),

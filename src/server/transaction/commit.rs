@@ -46,7 +46,7 @@ pub(in crate::server) async fn buffer<B: Body<Error: Into<BoxError>>, E>(
         return Ok((Reply::Rejection(rejection), Ending::Release));
     }
     let mut recorder = Recorder::new(method, &head, body, options.max_response_body);
-    let end = attempt.in_time(recorder.read_all(|_| ())).await;
+    let end = attempt.in_time(Box::pin(recorder.read_all(|_| ()))).await;
     let end = end.ok_or("the response's body took longer than `max_run_time`")?;
     let failed_late = match &end {
         End::Whole(trailers) => trailers.as_deref().is_some_and(is_grpc_error),

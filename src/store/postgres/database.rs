@@ -233,6 +233,12 @@ impl Database {
             .map_err(StoreError::unavailable)
     }
 
+    /// Whether the server still has the process with this id.
+    pub(super) async fn has_backend(&self, id: i32) -> Result<bool, StoreError> {
+        let find = || sqlx::query("SELECT FROM pg_stat_activity WHERE pid = $1").bind(id);
+        Ok(!self.fetch(find).await?.is_empty())
+    }
+
     /// Runs one statement and, if it loses a race, again at READ COMMITTED, where it cannot.
     async fn fetch(
         &self,

@@ -1,8 +1,12 @@
 //! The request transaction, on a connection of the application's pool.
+//!
+//! Every wait on that connection has a deadline, after which it is closed and so rolls back. That
+//! is why this holds the pool's connection itself: sqlx's `Transaction` would hand it back with a
+//! ping that waits for ever.
 
 use std::{
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Duration,
@@ -11,12 +15,16 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
-use sqlx::{AssertSqlSafe, Connection, PgConnection, Postgres, Row};
+use sqlx::{
+    AssertSqlSafe, Connection, PgConnection, Postgres, Row, pool::PoolConnection,
+    postgres::PgTransactionManager,
+};
+use sqlx_core::transaction::TransactionManager;
 use tokio::{
     runtime::Handle,
     sync::{MappedMutexGuard, Mutex, MutexGuard},
     task::{AbortHandle, JoinHandle},
-    time::timeout,
+    time::{sleep, timeout},
 };
 
 use super::{
@@ -26,30 +34,42 @@ use super::{
 };
 use crate::store::{
     Claim, Record, StoreError,
+    error::within,
     machine::{Operation, Outcome},
     transaction::{Commit, Isolation, Rollback, Staged, StoreTransaction, TransactionOptions},
 };
+
+/// How often the transaction is pinged within its `max_silence`.
+const PINGS_PER_SILENCE: u32 = 4;
 
 /// One request's transaction, which begins when the handler first asks for its connection.
 pub(crate) struct PostgresTransaction {
     database: Arc<Database>,
     options: TransactionOptions,
     open: Arc<Mutex<Option<Open>>>,
+    /// The server process of a transaction that has begun.
+    backend: OnceLock<i32>,
     used: AtomicBool,
-    ended: AtomicBool,
-    escaped: Arc<AtomicBool>,
+    closed: AtomicBool,
+    ended_by_handler: Arc<AtomicBool>,
 }
 
 struct Open {
-    transaction: sqlx::Transaction<'static, Postgres>,
-    _heartbeat: Heartbeat,
+    /// It closes when it is dropped.
+    connection: PoolConnection<Postgres>,
+    pinger: AbortHandle,
 }
 
-struct Heartbeat(AbortHandle);
+impl Open {
+    /// Gives a connection whose transaction has ended back to the pool.
+    fn give_back(mut self, deadline: Duration) {
+        tokio::spawn(timeout(deadline, self.connection.return_to_pool()));
+    }
+}
 
-impl Drop for Heartbeat {
+impl Drop for Open {
     fn drop(&mut self) {
-        self.0.abort();
+        self.pinger.abort();
     }
 }
 
@@ -59,9 +79,10 @@ impl PostgresTransaction {
             database,
             options,
             open: Arc::default(),
+            backend: OnceLock::new(),
             used: AtomicBool::new(false),
-            ended: AtomicBool::new(false),
-            escaped: Arc::default(),
+            closed: AtomicBool::new(false),
+            ended_by_handler: Arc::default(),
         }
     }
 
@@ -69,35 +90,17 @@ impl PostgresTransaction {
         let ended = || sqlx::Error::InvalidArgument("the request's transaction has ended".into());
         self.used.store(true, SeqCst);
         let mut open = self.open.lock().await;
-        if self.ended.load(SeqCst) {
+        if self.closed.load(SeqCst) {
             return Err(ended());
         }
-        if open.is_none() {
+        if self.backend.get().is_none() {
             *open = Some(self.begin().await?);
         }
         // When a savepoint fails or is dropped half made, sqlx rolls the whole transaction back.
         MutexGuard::try_map(open, |open| {
-            Some(&mut *open.as_mut()?.transaction).filter(|it| it.is_in_transaction())
+            Some(&mut *open.as_mut()?.connection).filter(|it| it.is_in_transaction())
         })
         .map_err(|_| ended())
-    }
-
-    /// Shuts the handler out, and starts the rollback unless there is nothing left to roll back.
-    fn end(&self) -> Option<JoinHandle<()>> {
-        if self.ended.swap(true, SeqCst) || !self.is_used() {
-            return None;
-        }
-        let (open, escaped) = (Arc::clone(&self.open), Arc::clone(&self.escaped));
-        Some(Handle::try_current().ok()?.spawn(async move {
-            let open = open.lock().await.take();
-            if let Some(mut open) = open {
-                escaped.fetch_or(!open.transaction.is_in_transaction(), SeqCst);
-                let is_open = sqlx::query_scalar(IS_OPEN).fetch_one(&mut *open.transaction);
-                escaped.fetch_or(matches!(is_open.await, Ok(false)), SeqCst);
-                // If this fails the connection is broken, which rolls back too.
-                open.transaction.rollback().await.ok();
-            }
-        }))
     }
 
     async fn begin(&self) -> sqlx::Result<Open> {
@@ -107,36 +110,88 @@ impl PostgresTransaction {
             Isolation::Serializable => "SERIALIZABLE",
         };
         // Both settings are 32-bit milliseconds. A successor must outwait a frozen predecessor.
-        let silence = (self.options.max_silence).min(Duration::from_hours(24));
-        let idle = silence.as_millis().max(1);
+        let idle = self.silence().as_millis().max(1);
+        // The process id is read in a transaction of its own, since a `SELECT` fixes the snapshot.
         let begin = format!(
-            "BEGIN ISOLATION LEVEL {level}; SET LOCAL idle_in_transaction_session_timeout = {idle}; \
+            "SELECT pg_backend_pid(); COMMIT; BEGIN ISOLATION LEVEL {level}; \
+             SET LOCAL idle_in_transaction_session_timeout = {idle}; \
              SET LOCAL lock_timeout = {}; SET LOCAL tower_idempotency.open = on",
             2 * idle
         );
-        let transaction = self
-            .database
-            .connections
-            .pool
-            .begin_with(AssertSqlSafe(begin))
-            .await?;
-        let beating = beat(Arc::downgrade(&self.open), silence / 4);
-        let heartbeat = tokio::spawn(timeout(self.options.max_life, beating));
-        Ok(Open {
-            transaction,
-            _heartbeat: Heartbeat(heartbeat.abort_handle()),
-        })
+        let mut connection = self.database.connections.pool.acquire().await?;
+        connection.close_on_drop();
+        let begun = timeout(self.options.timeout, async {
+            // sqlx must know of the transaction, to make savepoints of the handler's own.
+            PgTransactionManager::begin(&mut connection, None).await?;
+            let rows = sqlx::raw_sql(AssertSqlSafe(begin)).fetch_all(&mut *connection);
+            rows.await?
+                .first()
+                .ok_or(sqlx::Error::RowNotFound)?
+                .try_get(0)
+        });
+        let backend = begun.await.map_err(std::io::Error::from)??;
+        self.backend.get_or_init(|| backend);
+        let pinging = keep_alive(Arc::downgrade(&self.open), self.silence());
+        let pinger = tokio::spawn(timeout(self.options.max_life, pinging)).abort_handle();
+        Ok(Open { connection, pinger })
+    }
+
+    fn silence(&self) -> Duration {
+        self.options.max_silence.min(Duration::from_hours(24))
+    }
+
+    /// Shuts the handler out, and starts the rollback unless there is nothing left to roll back.
+    fn start_rollback(&self) -> Option<JoinHandle<()>> {
+        if self.closed.swap(true, SeqCst) || !self.is_used() {
+            return None;
+        }
+        let (open, ended) = (Arc::clone(&self.open), Arc::clone(&self.ended_by_handler));
+        let deadline = self.options.timeout;
+        Some(Handle::try_current().ok()?.spawn(async move {
+            let Some(mut open) = open.lock().await.take() else {
+                return;
+            };
+            let rollback = timeout(deadline, roll_back(&mut open.connection, &ended));
+            if let Ok(Ok(())) = rollback.await {
+                open.give_back(deadline);
+            }
+        }))
     }
 }
 
+async fn roll_back(connection: &mut PgConnection, ended: &AtomicBool) -> sqlx::Result<()> {
+    ended.fetch_or(!connection.is_in_transaction(), SeqCst);
+    let is_open = sqlx::query_scalar(IS_OPEN).fetch_one(&mut *connection);
+    ended.fetch_or(matches!(is_open.await, Ok(false)), SeqCst);
+    roll_back_all(connection).await
+}
+
+/// Also ends any savepoints that the handler leaked, which alone would end otherwise.
+async fn roll_back_all(connection: &mut PgConnection) -> sqlx::Result<()> {
+    while connection.is_in_transaction() {
+        PgTransactionManager::rollback(connection).await?;
+    }
+    Ok(())
+}
+
+async fn commit_all(connection: &mut PgConnection) -> sqlx::Result<()> {
+    while connection.is_in_transaction() {
+        PgTransactionManager::commit(connection).await?;
+    }
+    Ok(())
+}
+
 /// Shows the server that the process lives while its handler is busy with something else.
-async fn beat(open: Weak<Mutex<Option<Open>>>, interval: Duration) {
+async fn keep_alive(open: Weak<Mutex<Option<Open>>>, silence: Duration) {
     loop {
-        tokio::time::sleep(interval).await;
+        sleep(silence / PINGS_PER_SILENCE).await;
         let Some(open) = open.upgrade() else { return };
-        if let Some(open) = &mut *open.lock().await {
-            // A broken connection fails the handler's next statement too.
-            open.transaction.ping().await.ok();
+        let mut open = open.lock().await;
+        // By this deadline the server has ended the transaction.
+        if let Some(Open { connection, .. }) = &mut *open
+            && timeout(silence, connection.ping()).await.is_err()
+        {
+            *open = None;
         }
     }
 }
@@ -151,10 +206,29 @@ impl StoreTransaction for PostgresTransaction {
         self.used.load(SeqCst)
     }
 
+    /// From here a slow statement looks like one that was cut off, so the server is asked.
+    async fn until_stuck(&self) {
+        let mut times_held = 0;
+        loop {
+            sleep(self.silence() / PINGS_PER_SILENCE).await;
+            times_held = self.open.try_lock().map_or(times_held + 1, |_| 0);
+            if times_held > PINGS_PER_SILENCE
+                && let Some(&backend) = self.backend.get()
+                && let Ok(false) =
+                    within(self.options.timeout, self.database.has_backend(backend)).await
+            {
+                return;
+            }
+        }
+    }
+
     async fn stage(&self, record: &Option<(&Claim, Bytes)>) -> Result<Staged, StoreError> {
         let mut open = self.open.lock().await;
-        let Some(Open { transaction, .. }) = &mut *open else {
-            return Ok(Staged::Spoiled("it could not begin"));
+        let Some(Open { connection, .. }) = &mut *open else {
+            return match self.backend.get() {
+                Some(_) => Err(StoreError::unavailable("its connection went silent")),
+                None => Ok(Staged::Spoiled("it could not begin")),
+            };
         };
         let statement = match record {
             None => sqlx::query(IS_OPEN),
@@ -164,24 +238,34 @@ impl StoreTransaction for PostgresTransaction {
                 .bind(claim.fingerprint().as_bytes())
                 .bind(claim.key().as_bytes()),
         };
-        let row = statement.fetch_one(&mut **transaction).await;
+        let row = statement.fetch_one(&mut **connection).await;
         match row.and_then(|row| Ok((row.try_get("open")?, row.try_get("held")?))) {
             Ok((true, true)) => Ok(Staged::Ready),
             Ok((true, false)) => Ok(Staged::KeyLost),
-            Ok((false, _)) => Ok(Staged::Spoiled("it had ended")),
+            Ok((false, _)) => {
+                self.ended_by_handler.store(true, SeqCst);
+                Ok(Staged::Spoiled("it had ended"))
+            }
             Err(error) if is_aborted(&error) => Ok(Staged::Spoiled("a statement in it failed")),
             Err(error) => Err(StoreError::unavailable(error)),
         }
     }
 
     async fn commit(&self) -> Result<Commit, StoreError> {
-        self.ended.store(true, SeqCst);
-        let Some(open) = self.open.lock().await.take() else {
+        self.closed.store(true, SeqCst);
+        let Some(mut open) = self.open.lock().await.take() else {
             return Ok(Commit::Refused(None));
         };
-        match open.transaction.commit().await {
-            Ok(()) => Ok(Commit::Done),
+        match commit_all(&mut open.connection).await {
+            Ok(()) => {
+                open.give_back(self.options.timeout);
+                Ok(Commit::Done)
+            }
             Err(error) if error.as_database_error().is_some() && !is_disconnect(&error) => {
+                // Serialization failures can be frequent, and must not each cost a connection.
+                if roll_back_all(&mut open.connection).await.is_ok() {
+                    open.give_back(self.options.timeout);
+                }
                 Ok(Commit::Refused(Some(StoreError::unavailable(error))))
             }
             Err(error) => Err(StoreError::unavailable(error)),
@@ -189,16 +273,16 @@ impl StoreTransaction for PostgresTransaction {
     }
 
     fn close(&self) {
-        self.end();
+        self.start_rollback();
     }
 
     async fn roll_back(&self) -> Rollback {
-        if let Some(rollback) = self.end()
+        if let Some(rollback) = self.start_rollback()
             && timeout(self.options.timeout, rollback).await.is_err()
         {
             tracing::warn!("the request's transaction is slow to roll back");
         }
-        if self.escaped.load(SeqCst) {
+        if self.ended_by_handler.load(SeqCst) {
             return Rollback::EndedByWork;
         }
         Rollback::Whole
@@ -207,7 +291,7 @@ impl StoreTransaction for PostgresTransaction {
     async fn abandon(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
         let (database, key) = (&*self.database, claim.storage_key());
         let lapse = &Operation::Renew(claim.clone().with_lease(Duration::ZERO));
-        let resolve = database.connections.run(|connection, _| {
+        let abandon = database.connections.run(|connection, _| {
             async move {
                 // The transaction has held this lock since it staged the response, so once the lock
                 // is free it has committed or never will.
@@ -219,7 +303,7 @@ impl StoreTransaction for PostgresTransaction {
             }
             .boxed()
         });
-        Ok(match resolve.await?? {
+        Ok(match abandon.await?? {
             Outcome::Found(record) => Some(record),
             _ => None,
         })

@@ -3,12 +3,15 @@ use std::{
     time::Duration,
 };
 
-use tokio::task::AbortHandle;
+use tokio::{task::AbortHandle, time::Instant};
 
 use crate::store::{StoreError, error::within};
 
 /// The most rows that one statement deletes from a table, so that its locks are brief.
 pub(crate) const PURGE_BATCH: i64 = 1000;
+
+/// After a full batch the purge rests for this many times as long as the batch took.
+const REST: u32 = 2;
 
 pub(crate) const PURGE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -52,12 +55,17 @@ async fn run(database: Weak<impl Purge>, interval: Duration) {
     // Nobody waits for a batch, so nothing else would notice a connection that has gone silent.
     const DEADLINE: Duration = Duration::from_secs(60);
     while let Some(database) = database.upgrade() {
-        match within(DEADLINE, database.purge()).await {
-            Ok(deleted) if deleted >= PURGE_BATCH.unsigned_abs() => continue,
-            Ok(_) => {}
-            Err(error) => tracing::warn!(%error, "could not purge expired records"),
-        }
+        let started = Instant::now();
+        let pause = match within(DEADLINE, database.purge()).await {
+            // Requests get most of the time, and the busier the store the longer a batch takes.
+            Ok(deleted) if deleted >= PURGE_BATCH.unsigned_abs() => started.elapsed() * REST,
+            Ok(_) => interval,
+            Err(error) => {
+                tracing::warn!(%error, "could not purge expired records");
+                interval
+            }
+        };
         drop(database);
-        tokio::time::sleep(interval).await;
+        tokio::time::sleep(pause.min(interval)).await;
     }
 }

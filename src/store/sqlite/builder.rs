@@ -150,6 +150,8 @@ impl SqliteStoreBuilder {
             .synchronous(SqliteSynchronous::Extra)
             .pragma("fullfsync", "ON")
             .busy_timeout(lock::PATIENCE);
+        // A log that has grown shrinks to this when it starts again.
+        let options = options.pragma("journal_size_limit", (64 << 20).to_string());
         // Switching to WAL takes a lock that the busy timeout does not wait for.
         let mut first = lock::patiently(|| SqliteConnection::connect_with(&options)).await?;
         let journal = sqlx::query_scalar::<_, String>("PRAGMA journal_mode");

@@ -175,6 +175,13 @@ impl Purge for Database {
             let purge = sqlx::query(self.purge.clone()).bind(now());
             purge.bind(PURGE_BATCH).execute(&self.writes)
         });
-        Ok(delete.await.map_err(lock::store_error)?.rows_affected())
+        let deleted = delete.await.map_err(lock::store_error)?.rows_affected();
+        // While a reader keeps the log from starting again, more batches would only lengthen it.
+        let is_reset = lock::reset_log(&self.writes).await;
+        Ok(if is_reset.map_err(lock::store_error)? {
+            deleted
+        } else {
+            0
+        })
     }
 }

@@ -51,3 +51,19 @@ where
 pub(super) async fn begin(pool: &SqlitePool) -> sqlx::Result<Transaction<'static, Sqlite>> {
     patiently(|| pool.begin_with("BEGIN IMMEDIATE")).await
 }
+
+/// Lets the write-ahead log start again from its beginning, and returns whether it could.
+///
+/// SQLite's own checkpoints do not stop other writers, so under steady writes from two processes
+/// they never catch up, and the log grows without end.
+pub(super) async fn reset_log(pool: &SqlitePool) -> sqlx::Result<bool> {
+    const TRIES: u32 = 50;
+    for _ in 0..TRIES {
+        let is_busy = sqlx::query_scalar::<_, bool>("PRAGMA wal_checkpoint(RESTART)");
+        if !is_busy.fetch_one(pool).await? {
+            return Ok(true);
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    Ok(false)
+}
