@@ -8,7 +8,7 @@ use super::{
     claimant::Claimant,
     keys::Found,
     metrics::Call,
-    question::{self, Next},
+    question::{self, Next, Question},
     queue::Turn,
     work::{Work, unless_cancelled},
 };
@@ -43,25 +43,32 @@ pub(super) enum Debt {
 }
 
 /// Finds out what the key holds: from another request here if it can, and else by a claim.
+///
+/// `seen` is zero for a key's first request, whose question is its own and numbered 1 already.
 pub(super) async fn ask(
     claimant: &Claimant,
     seen: &mut u64,
     debt: &mut Debt,
     work: &mut impl Work,
 ) -> Asked {
-    let question = match unless_cancelled(question::next(claimant, seen), work).await {
-        Some(Next::Ask(question)) => question,
-        Some(Next::Known(found)) => return Asked::Found(found),
-        None => return Asked::Cancelled,
+    let question = if *seen == 0 {
+        Question::new(claimant)
+    } else {
+        match Box::pin(unless_cancelled(question::next(claimant, seen), work)).await {
+            Some(Next::Ask(question)) => question,
+            Some(Next::Known(found)) => return Asked::Found(found),
+            None => return Asked::Cancelled,
+        }
     };
-    let turn = match claimant.shared.queue.try_turn(Call::Claim) {
-        Some(turn) => Ok(turn),
+    let (turn, number) = match claimant.engine.shared.queue.try_turn(Call::Claim) {
+        Some(turn) if *seen == 0 => (Ok(turn), 1),
+        Some(turn) => (Ok(turn), question.number()),
         None => match Box::pin(unless_cancelled(queue_up(claimant), work)).await {
-            Some(turn) => turn,
+            Some(turn) => (turn, question.number()),
             None => return Asked::Cancelled,
         },
     };
-    *seen = question.number();
+    *seen = number;
     let asked = match turn {
         Ok(turn) => send(claimant, turn, debt).await,
         Err(ErrorCode::StoreUnavailable) => Asked::NoStore,
@@ -78,7 +85,7 @@ pub(super) async fn ask(
 
 /// A claim whose turn does not come is refused unsent, with nothing to undo.
 async fn queue_up(claimant: &Claimant) -> Result<Turn<'_>, ErrorCode> {
-    let (queue, settings) = (&claimant.shared.queue, &claimant.settings);
+    let (queue, settings) = (&claimant.engine.shared.queue, &claimant.engine.settings);
     let (answers, mut turn) = (queue.answers(), pin!(queue.turn(Call::Claim)));
     // Before a route runs unprotected, the store must have been silent for a whole timeout.
     let shares = if settings.run_unprotected {
@@ -108,7 +115,7 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, debt: &mut Debt) -> Asked {
         });
     let (claim, sent) = (cautious.as_ref().unwrap_or(&claimant.claim), Instant::now());
     let error = match claimant
-        .send(turn, claimant.shared.store.claim(claim))
+        .send(turn, claimant.engine.shared.store.claim(claim))
         .await
     {
         Ok(ClaimOutcome::Acquired { attempt }) => return Asked::Acquired { attempt, sent },

@@ -106,7 +106,7 @@ impl Attempt {
         }
     }
 
-    pub(super) async fn complete(mut self, payload: Vec<u8>) -> Answer {
+    pub(super) async fn complete(&mut self, payload: Vec<u8>) -> Answer {
         let answer = self.ran(Ran::Stored);
         if let Some(claimant) = self.claimant.take() {
             let record = envelope::wrap(&claimant.claim, payload);
@@ -115,7 +115,7 @@ impl Attempt {
         answer
     }
 
-    pub(super) async fn release(mut self) -> Answer {
+    pub(super) async fn release(&mut self) -> Answer {
         let answer = self.ran(Ran::Released);
         if let Some(claimant) = self.claimant.take() {
             settle(claimant, Write::Release).await;
@@ -124,10 +124,10 @@ impl Attempt {
     }
 
     /// Makes the lease lapse now, so that retries hear of it.
-    pub(super) async fn abandon(mut self) -> Answer {
+    pub(super) async fn abandon(&mut self) -> Answer {
         if let Some(claimant) = self.claimant.take() {
             let lapsed = claimant.claim.clone().with_lease(Duration::ZERO);
-            let lapse = claimant.shared.store.renew(&lapsed);
+            let lapse = claimant.engine.shared.store.renew(&lapsed);
             // Not retried: without renewal the lease lapses anyway.
             if let Err(error) = claimant.end_lease_by(lapse).await {
                 tracing::warn!(%error, "could not mark a claim abandoned");

@@ -1,6 +1,6 @@
 //! Claims a key, waiting while it is busy, and decides what a record means for a request.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, timeout_at};
 
@@ -29,7 +29,7 @@ pub(super) enum Claimed {
 }
 
 pub(super) async fn claim(
-    engine: &Engine,
+    engine: &Arc<Engine>,
     key: ScopedKey,
     fingerprint: Fingerprint,
     work: &mut impl Work,
@@ -42,10 +42,14 @@ pub(super) async fn claim(
     }
     let claimant = Claimant::new(engine, key, fingerprint);
     // However many duplicates come, they leave half of `max_in_flight` to other keys.
-    if claimant.key.requests() > engine.in_flight.max / 2 + 2 {
+    if !claimant.is_first && claimant.key.requests() > engine.in_flight.max / 2 + 2 {
         return Claimed::Answer(Answer::Refused(ErrorCode::Overloaded));
     }
-    let mut seen = claimant.key.state.lock().questions;
+    let mut seen = if claimant.is_first {
+        0
+    } else {
+        claimant.key.state.lock().questions
+    };
     let (mut debt, mut give_up, mut pause) = (Debt::None, None, question::GAP);
     let answer = loop {
         let answer = match ask(&claimant, &mut seen, &mut debt, work).await {
@@ -107,7 +111,8 @@ async fn wait(
             return Some(Answer::Cancelled);
         }
     }
-    (claimant.shared.activity.is_draining()).then_some(Answer::Refused(ErrorCode::Overloaded))
+    (claimant.engine.shared.activity.is_draining())
+        .then_some(Answer::Refused(ErrorCode::Overloaded))
 }
 
 fn answer_from_open(record: &Record, claimant: &Claimant) -> Answer {

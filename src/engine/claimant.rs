@@ -7,7 +7,7 @@ use super::{
     metrics::Call,
     queue::Turn,
     renewal::ensure_renewer,
-    state::{Engine, Settings, Shared},
+    state::Engine,
 };
 use crate::store::{Claim, Fingerprint, ScopedKey, StoreError, error::within};
 
@@ -16,20 +16,22 @@ use crate::store::{Claim, Fingerprint, ScopedKey, StoreError, error::within};
 pub(super) struct Claimant {
     pub(super) claim: Claim,
     pub(super) key: Arc<Key>,
-    pub(super) settings: Settings,
-    pub(super) shared: Arc<Shared>,
+    pub(super) engine: Arc<Engine>,
+    /// Whether no other request in this process was working on the key when this one came.
+    pub(super) is_first: bool,
 }
 
 impl Claimant {
-    pub(super) fn new(engine: &Engine, key: ScopedKey, fingerprint: Fingerprint) -> Self {
-        let settings = engine.settings;
+    pub(super) fn new(engine: &Arc<Engine>, key: ScopedKey, fingerprint: Fingerprint) -> Self {
+        let settings = &engine.settings;
         let claim = Claim::new(key, fingerprint, settings.lock_timeout, settings.ttl)
             .with_on_abandoned(settings.on_abandoned);
+        let (key, is_first) = engine.shared.keys.enter(*claim.storage_key());
         Self {
-            key: engine.shared.keys.enter(*claim.storage_key()),
+            key,
+            is_first,
             claim,
-            settings,
-            shared: Arc::clone(&engine.shared),
+            engine: Arc::clone(engine),
         }
     }
 
@@ -39,8 +41,8 @@ impl Claimant {
         call: impl Future<Output = Result<T, StoreError>> + Unpin,
     ) -> impl Future<Output = Result<T, StoreError>> {
         turn.send(
-            self.settings.store_timeout,
-            self.settings.lock_timeout,
+            self.engine.settings.store_timeout,
+            self.engine.settings.lock_timeout,
             call,
         )
     }
@@ -53,8 +55,8 @@ impl Claimant {
         if let Some(lease) = self.key.state.lock().lease(self.claim.owner()) {
             (lease.renewal, lease.is_running) = (None, false);
         }
-        let turn = async { Ok(self.shared.queue.turn(Call::Renew).await) };
-        let turn = within(self.settings.store_timeout, turn).await?;
+        let turn = async { Ok(self.engine.shared.queue.turn(Call::Renew).await) };
+        let turn = within(self.engine.settings.store_timeout, turn).await?;
         self.send(turn, lapse).await
     }
 
@@ -63,10 +65,10 @@ impl Claimant {
         let schedule = Schedule {
             runtime: Handle::current().id(),
             lease: self.claim.lease(),
-            store_timeout: self.settings.store_timeout,
+            store_timeout: self.engine.settings.store_timeout,
         };
         self.list_lease(Some(schedule), claim_sent);
-        ensure_renewer(&self.shared, schedule);
+        ensure_renewer(&self.engine.shared, schedule);
     }
 
     /// While a claim is listed, this process does not take it for a run that died.
@@ -77,7 +79,9 @@ impl Claimant {
             is_renewal_queued: false,
             confirmed: claim_sent,
             is_running: renewal.is_some(),
-            until: claim_sent + self.settings.max_run_time + self.settings.store_timeout,
+            until: claim_sent
+                + self.engine.settings.max_run_time
+                + self.engine.settings.store_timeout,
         });
     }
 
@@ -86,7 +90,7 @@ impl Claimant {
         if let Some(lease) = self.key.state.lock().lease(self.claim.owner()) {
             lease.is_running = false;
         }
-        self.key.changed.notify_waiters();
+        self.key.wake_others();
     }
 }
 
@@ -99,8 +103,8 @@ impl Drop for Claimant {
         state.last.take_if(|last| had_lease && last.found.is_ok());
         drop(state);
         if had_lease {
-            self.key.changed.notify_waiters();
+            self.key.wake_others();
         }
-        self.shared.keys.leave(*self.claim.storage_key());
+        self.engine.shared.keys.leave(*self.claim.storage_key());
     }
 }

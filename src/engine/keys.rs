@@ -1,11 +1,8 @@
 //! What this process knows about the keys that its requests are working on.
 
-use std::{
-    collections::{BTreeMap, btree_map::Entry},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
+use hashbrown::{HashMap, hash_map::Entry};
 use parking_lot::Mutex;
 use tokio::{runtime, sync::Notify, time::Instant};
 
@@ -19,16 +16,14 @@ pub(super) type Found = Result<Record, ErrorCode>;
 
 /// Each key with its count of users.
 #[derive(Default)]
-pub(super) struct Keys(Mutex<BTreeMap<StorageKey, (usize, Arc<Key>)>>);
+pub(super) struct Keys(Mutex<HashMap<StorageKey, (usize, Arc<Key>)>>);
 
-#[derive(Default)]
 pub(super) struct Key {
     pub(super) state: Mutex<KeyActivity>,
     /// Wakes the key's other requests when a claim is answered or a lease ends.
     pub(super) changed: Notify,
 }
 
-#[derive(Default)]
 pub(super) struct KeyActivity {
     pub(super) leases: Vec<Lease>,
     /// Whether a claim is queued or with the store.
@@ -69,12 +64,22 @@ pub(super) struct Schedule {
 }
 
 impl Keys {
-    /// Each call must be followed by one of [`leave`](Self::leave).
-    pub(super) fn enter(&self, key: StorageKey) -> Arc<Key> {
+    /// The key, and whether it had no users. If so the caller is asking its first question. Each
+    /// call must be followed by one of [`leave`](Self::leave).
+    pub(super) fn enter(&self, key: StorageKey) -> (Arc<Key>, bool) {
         let mut keys = self.0.lock();
-        let (users, key) = keys.entry(key).or_default();
+        let (users, key) = keys.entry(key).or_insert_with(|| {
+            let state = Mutex::new(KeyActivity {
+                leases: Vec::new(),
+                is_asking: true,
+                questions: 1,
+                last: None,
+            });
+            let changed = Notify::new();
+            (0, Arc::new(Key { state, changed }))
+        });
         *users += 1;
-        Arc::clone(key)
+        (Arc::clone(key), *users == 1)
     }
 
     pub(super) fn leave(&self, key: StorageKey) {
@@ -86,9 +91,12 @@ impl Keys {
         }
     }
 
+    /// In a fixed order, so that a simulated history can be repeated.
     pub(super) fn all(&self) -> Vec<Arc<Key>> {
-        let keys = self.0.lock();
-        keys.values().map(|(_, key)| Arc::clone(key)).collect()
+        let copy = |(name, (_, key)): (&StorageKey, &(usize, Arc<Key>))| (*name, Arc::clone(key));
+        let mut all: Vec<_> = self.0.lock().iter().map(copy).collect();
+        all.sort_unstable_by_key(|(name, _)| *name);
+        all.into_iter().map(|(_, key)| key).collect()
     }
 }
 
@@ -96,6 +104,13 @@ impl Key {
     /// About how many requests and writes are working on the key. The table holds it too.
     pub(super) fn requests(self: &Arc<Self>) -> usize {
         Arc::strong_count(self) - 1
+    }
+
+    /// Call it after changing the state: a request that comes later sees the change for itself.
+    pub(super) fn wake_others(self: &Arc<Self>) {
+        if self.requests() > 1 {
+            self.changed.notify_waiters();
+        }
     }
 }
 

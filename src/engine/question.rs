@@ -21,7 +21,10 @@ pub(super) enum Next<'a> {
 }
 
 /// The right to send the key's next claim. The other requests for the key wait until it is dropped.
-pub(super) struct Question<'a>(&'a Claimant);
+pub(super) struct Question<'a> {
+    claimant: &'a Claimant,
+    answer: Option<LastAnswer>,
+}
 
 /// Only a claim numbered above `seen` may answer: an earlier one could have been sent before this
 /// request arrived, and have found running what has since completed. `seen` moves on with each answer.
@@ -51,40 +54,46 @@ pub(super) async fn next<'a>(claimant: &'a Claimant, seen: &mut u64) -> Next<'a>
             let not_before = not_before.filter(|time| *time > Instant::now());
             if !state.is_asking && not_before.is_none() {
                 state.is_asking = true;
-                return Next::Ask(Question(claimant));
+                return Next::Ask(Question::new(claimant));
             }
             (key.changed.notified(), not_before)
         };
-        let wait = async {
-            match not_before {
-                Some(time) => drop(timeout_at(time, changed).await),
-                None => changed.await,
-            }
-        };
-        Box::pin(wait).await;
+        match not_before {
+            Some(time) => drop(timeout_at(time, changed).await),
+            None => changed.await,
+        }
     }
 }
 
-impl Question<'_> {
+impl<'a> Question<'a> {
+    /// For the request that has marked the key as being asked about.
+    pub(super) fn new(claimant: &'a Claimant) -> Self {
+        let answer = None;
+        Self { claimant, answer }
+    }
+
     /// Numbers the claim just before it is sent, so that it answers all who came while it queued.
     pub(super) fn number(&self) -> u64 {
-        let mut state = self.0.key.state.lock();
+        let mut state = self.claimant.key.state.lock();
         state.questions += 1;
         state.questions
     }
 
     /// Shares what the claim found.
-    pub(super) fn answer(self, number: u64, found: &Found) {
-        let Claimant { key, shared, .. } = self.0;
+    pub(super) fn answer(mut self, number: u64, found: &Found) {
+        let Claimant { key, engine, .. } = self.claimant;
         let is_final = (found.as_ref()).is_ok_and(|record| record.response().is_some());
-        key.state.lock().last = (!is_final || key.requests() > 1).then(|| LastAnswer {
+        self.answer = (!is_final || key.requests() > 1).then(|| LastAnswer {
             number,
             found: found.clone(),
             next_question: (!is_final).then(|| Instant::now() + GAP),
         });
         if !is_final {
             // The gap must hold for clients that each leave before the next one comes.
-            let (shared, key) = (Arc::clone(shared), *self.0.claim.storage_key());
+            let (shared, key) = (
+                Arc::clone(&engine.shared),
+                *self.claimant.claim.storage_key(),
+            );
             shared.keys.enter(key);
             tokio::spawn(async move {
                 sleep(GAP).await;
@@ -96,7 +105,9 @@ impl Question<'_> {
 
 impl Drop for Question<'_> {
     fn drop(&mut self) {
-        self.0.key.state.lock().is_asking = false;
-        self.0.key.changed.notify_waiters();
+        let mut state = self.claimant.key.state.lock();
+        (state.is_asking, state.last) = (false, self.answer.take());
+        drop(state);
+        self.claimant.key.wake_others();
     }
 }

@@ -1,4 +1,4 @@
-use std::{panic::AssertUnwindSafe, pin::pin};
+use std::{panic::AssertUnwindSafe, pin::pin, sync::Arc};
 
 use futures_util::FutureExt;
 
@@ -19,13 +19,13 @@ use crate::{
 ///
 /// Dropping this future after the claim was sent leaves the claim abandoned.
 pub(crate) async fn run(
-    engine: &Engine,
+    engine: &Arc<Engine>,
     key: Option<(ScopedKey, Fingerprint)>,
     work: &mut impl Work,
 ) -> Answer {
     // Admit, and claim. With a key, the work starts only if the store gave it to this request, or
     // is down on a route that then runs unprotected.
-    let (_admission, attempt) = match key {
+    let (_admission, mut attempt) = match key {
         None => (None, Attempt::without_key(engine)),
         Some((key, fingerprint)) => {
             let Some(admission) = engine.admit() else {
@@ -46,7 +46,7 @@ pub(crate) async fn run(
     let mut ending = match ended {
         Some(Some(Ok(ending))) => ending,
         Some(Some(Err(panic))) => work.failed(Failure::Panic(panic)),
-        Some(None) => return give_up(attempt).await,
+        Some(None) => return give_up(&mut attempt).await,
         None => {
             tracing::error!("dropped a handler that ran past `max_run_time`");
             Ending::Unknown

@@ -34,7 +34,7 @@ pub(super) async fn unless_stuck<T>(
 }
 
 /// Ends an attempt whose work was dropped because it was stuck. Its writes have rolled back.
-pub(super) async fn give_up(attempt: Attempt) -> Answer {
+pub(super) async fn give_up(attempt: &mut Attempt) -> Answer {
     tracing::error!("dropped a handler that held the connection of a transaction that had ended");
     let answer = (attempt.claimant.as_ref())
         .map_or(Answer::Refused(ErrorCode::StoreUnavailable), after_rollback);

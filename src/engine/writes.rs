@@ -44,13 +44,13 @@ impl Write {
 pub(super) async fn settle(claimant: Claimant, write: Write) {
     let started = Instant::now();
     let mut failure = None;
-    if let Some(turn) = claimant.shared.queue.try_turn(write.call()) {
+    if let Some(turn) = claimant.engine.shared.queue.try_turn(write.call()) {
         match send(&claimant, turn, &write).await {
             Ok(()) => return,
             Err(error) => failure = Some(error),
         }
     }
-    let deadline = started + claimant.settings.store_timeout;
+    let deadline = started + claimant.engine.settings.store_timeout;
     let rest = PendingWrite::new(claimant, write).finish(failure);
     let rest = tokio::spawn(rest.in_current_span());
     let _ = until(|| deadline, rest).await;
@@ -65,8 +65,8 @@ pub(super) fn release_in_background(claimant: Claimant) {
 /// Releases a claim that was refused, in case a copy of it is still on its way. That is so rare that
 /// the release is tried once, and only if the store has room to spare.
 pub(super) fn release_if_idle(claimant: &Claimant) {
-    let (shared, claim) = (Arc::clone(&claimant.shared), claimant.claim.clone());
-    let timeout = claimant.settings.store_timeout;
+    let (shared, claim) = (Arc::clone(&claimant.engine.shared), claimant.claim.clone());
+    let timeout = claimant.engine.settings.store_timeout;
     start(async move {
         if let Some(turn) = shared.queue.try_turn(Call::SpareRelease) {
             let _ = (turn.send(timeout, claim.lease(), shared.store.release(&claim))).await;
@@ -91,7 +91,7 @@ struct PendingWrite {
 
 impl PendingWrite {
     fn new(claimant: Claimant, write: Write) -> Self {
-        claimant.shared.activity.write_began();
+        claimant.engine.shared.activity.write_began();
         claimant.stop_running();
         let gauge = match write {
             Write::Complete(_) => Gauge::PENDING_COMPLETIONS,
@@ -127,19 +127,25 @@ impl PendingWrite {
     }
 
     async fn send_in_turn(&self) -> Result<(), StoreError> {
-        let turn = self.claimant.shared.queue.turn(self.write.call()).await;
+        let turn = self
+            .claimant
+            .engine
+            .shared
+            .queue
+            .turn(self.write.call())
+            .await;
         send(&self.claimant, turn, &self.write).await
     }
 }
 
 impl Drop for PendingWrite {
     fn drop(&mut self) {
-        self.claimant.shared.activity.write_ended();
+        self.claimant.engine.shared.activity.write_ended();
     }
 }
 
 async fn send(claimant: &Claimant, turn: Turn<'_>, write: &Write) -> Result<(), StoreError> {
-    let (store, claim) = (&claimant.shared.store, &claimant.claim);
+    let (store, claim) = (&claimant.engine.shared.store, &claimant.claim);
     let Write::Complete(record) = write else {
         return (claimant.send(turn, store.release(claim))).await;
     };

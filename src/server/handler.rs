@@ -3,7 +3,7 @@
 use std::{future::poll_fn, task::Poll};
 
 use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode, response};
+use http::{Method, Request, Response, StatusCode, request, response};
 use http_body::Body;
 use tokio::sync::oneshot;
 use tower::{BoxError, Service};
@@ -25,7 +25,7 @@ pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {
     pub(super) options: &'a Options,
     pub(super) span: &'a Span,
     /// The ready service and its request, until it is called.
-    pub(super) call: Option<(S, Request<RequestBody<ReqBody>>)>,
+    pub(super) call: Option<(S, Box<request::Parts>, RequestBody<ReqBody>)>,
     /// Taken early by a response that streams.
     pub(super) client: Option<oneshot::Sender<Delivery<ResBody, E>>>,
     pub(super) reply: Option<Reply<ResBody, E>>,
@@ -46,19 +46,19 @@ where
     }
 
     async fn run(&mut self, attempt: &Attempt) -> Ending {
-        let Some((mut inner, mut request)) = self.call.take() else {
+        let Some((mut inner, mut head, body)) = self.call.take() else {
             return Ending::Unknown;
         };
         if let Some(claim) = &attempt.claim {
             self.span.record("attempt", attempt.number);
             let idempotency = Idempotency::new(claim.clone(), attempt.number, self.options.id);
-            request.extensions_mut().insert(idempotency);
+            head.extensions.insert(idempotency);
         }
         #[cfg(feature = "postgres")]
-        super::transaction::attach(attempt, request.extensions_mut());
-        let method = request.method().clone();
+        super::transaction::attach(attempt, &mut head.extensions);
+        let method = head.method.clone();
 
-        let response = inner.call(request);
+        let response = inner.call(Request::from_parts(*head, body));
         drop(inner);
         let (head, body) = match response.await {
             Ok(response) => response.into_parts(),
@@ -120,8 +120,8 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         let end = match poll_fn(|cx| Poll::Ready(recorder.read_ready(cx))).await {
             Some(end) => end,
             // The head is all that the client will get, so the head has to wait.
-            None if recorder.length() == Some(0) => recorder.read_all(|_| ()).await,
-            None => return self.stream(head, recorder).await,
+            None if recorder.length() == Some(0) => Box::pin(recorder.read_all(|_| ())).await,
+            None => return Box::pin(self.stream(head, recorder)).await,
         };
         let payload = recorder.payload(&end, head.status, &head.headers, options.replay_cookies);
         let Recorded { data, tail } = recorder.finish(end, 0);

@@ -192,7 +192,7 @@ impl IdempotencyLayer {
     /// default is 512 MiB, and it is never less than twice `max_request_body`.
     ///
     /// A body that does not fit gets 503 `overloaded`. Those over 64 KiB may fill only three
-    /// quarters of it, so small requests still get through.
+    /// quarters of it, and those up to 4 KiB are not counted, so small requests still get through.
     pub fn max_buffered_bytes(self, bytes: usize) -> Self {
         self.with(|options| options.max_buffered_bytes = bytes)
     }
@@ -234,7 +234,7 @@ impl IdempotencyLayer {
     ///
     /// Each call starts a count of its own, shared by the clones made afterwards.
     pub fn max_in_flight(self, requests: usize) -> Self {
-        self.with(|options| options.engine.limit_in_flight(requests))
+        self.with(|options| Arc::make_mut(&mut options.engine).limit_in_flight(requests))
     }
 
     /// The deadline for one store operation, from when it is sent. The default is 5 seconds.
@@ -322,7 +322,7 @@ impl IdempotencyLayer {
     }
 
     fn with_settings(self, change: impl FnOnce(&mut Settings)) -> Self {
-        self.with(|options| change(&mut options.engine.settings))
+        self.with(|options| change(&mut Arc::make_mut(&mut options.engine).settings))
     }
 }
 

@@ -24,7 +24,7 @@ type OnRejection = dyn Fn(&Rejection) -> Response<Bytes> + Send + Sync;
 #[derive(Clone)]
 pub(super) struct Options {
     pub(super) id: OptionsId,
-    pub(super) engine: Engine,
+    pub(super) engine: Arc<Engine>,
     pub(super) scope: Scope,
     pub(super) namespace: String,
     pub(super) header: HeaderName,
@@ -49,7 +49,7 @@ impl Options {
     pub(super) fn new(engine: Engine, scope: Scope) -> Self {
         Self {
             id: OptionsId::unique(),
-            engine,
+            engine: Arc::new(engine),
             scope,
             namespace: String::new(),
             header: IDEMPOTENCY_KEY,

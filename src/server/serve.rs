@@ -29,7 +29,8 @@ pub(super) async fn serve<S, ReqBody, ResBody>(
     options: Arc<Options>,
     report: Report,
     inner: S,
-    (head, body): (request::Parts, ReqBody),
+    head: Box<request::Parts>,
+    body: ReqBody,
     route: Route,
 ) -> Result<Response<ResponseBody<ResBody>>, S::Error>
 where
@@ -40,7 +41,7 @@ where
     ResBody: Body<Error: Into<BoxError>> + Send + 'static,
 {
     let protocol = Protocol::of(&head.headers);
-    let (request, key) = match read(&options, protocol, head, body, route).await {
+    let (body, key) = match read(&options, protocol, &head, body, route).await {
         Ok(read) => read,
         Err(rejection) => {
             report.finish(rejection.code().as_str());
@@ -52,53 +53,47 @@ where
     }
 
     let has_key = key.is_some();
-    let (client, delivery) = oneshot::channel();
+    let (client, early) = oneshot::channel();
     let work = async move {
         let mut handler = Handler {
             options: &options,
             span: &report.span,
-            call: Some((inner, request)),
+            call: Some((inner, head, body)),
             client: Some(client),
             reply: None,
         };
         let answer = engine::run(&options.engine, key, &mut handler).await;
-        let (client, reply) = (handler.client, handler.reply);
-        let Some((reply, outcome)) = translate(&options, answer, reply) else {
-            return;
-        };
+        let (reply, outcome) = translate(&options, answer, handler.reply)?;
         report.finish(outcome);
-        let delivery = match reply {
-            Reply::Stream(writer, last) => return writer.finish(last),
+        Some(match reply {
             Reply::Response(response) => Ok(Ok(response)),
             Reply::Rejection(rejection) => Ok(Ok(reject(&options, protocol, &rejection))),
             Reply::Error(error) => Ok(Err(error)),
             Reply::Panic(payload) => Err(payload),
-        };
-        if let Some(client) = client {
-            let _ = client.send(delivery);
-        }
+            Reply::Stream(writer, last) => {
+                writer.finish(last);
+                return None;
+            }
+        })
     };
     // A request without a key has no record to protect, and ends when its client leaves.
-    receive(detached(work, delivery, has_key).await)
+    receive(detached(work, early, has_key).await)
 }
 
 /// Buffers the body if it bears on the key or the fingerprint.
 async fn read<B: Body<Error: Into<BoxError>>>(
     options: &Arc<Options>,
     protocol: Protocol,
-    head: request::Parts,
+    head: &request::Parts,
     body: B,
     route: Route,
-) -> Result<(Request<RequestBody<B>>, Option<(ScopedKey, Fingerprint)>), Rejection> {
+) -> Result<(RequestBody<B>, Option<(ScopedKey, Fingerprint)>), Rejection> {
     let key = match route {
         Route::Keyed(key) => Some(key),
         Route::KeyMayBeInBody => None,
         Route::Refused(rejection) => return Err(rejection),
         Route::PassThrough => {
-            return Ok((
-                Request::from_parts(head, RequestBody::untouched(body)),
-                None,
-            ));
+            return Ok((RequestBody::untouched(body), None));
         }
     };
     let limits = match protocol {
@@ -111,8 +106,8 @@ async fn read<B: Body<Error: Into<BoxError>>>(
     };
     let length = super::body::content_length(&head.headers);
     let body = Buffered::read(body, length, &limits).await?;
-    let key = identify(options, &head, &body.data, key).await?;
-    Ok((Request::from_parts(head, RequestBody::buffered(body)), key))
+    let key = identify(options, head, &body.data, key).await?;
+    Ok((RequestBody::buffered(body), key))
 }
 
 /// What the client gets, and the outcome to report. `own` is what the handler gave, if it ran.

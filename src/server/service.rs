@@ -64,7 +64,14 @@ where
         let ready = mem::replace(&mut self.inner, clone);
         let report = Report::new();
         let span = report.span.clone();
-        let future = serve(self.options.clone(), report, ready, (head, body), route);
+        let future = serve(
+            self.options.clone(),
+            report,
+            ready,
+            Box::new(head),
+            body,
+            route,
+        );
         ResponseFuture::guarded(Box::pin(future), span)
     }
 }

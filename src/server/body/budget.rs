@@ -11,32 +11,39 @@ use crate::engine::metrics;
 #[derive(Clone, Default)]
 pub(in crate::server) struct Budget(Arc<AtomicUsize>);
 
+/// A body up to this size is not counted, and so never refused. Its connection's buffers are larger.
+const FREE: usize = 4 << 10;
+
+/// A body over this size may fill only three quarters of the budget.
+const LARGE: usize = 64 << 10;
+
 /// One body's part of the budget, which it gives back when it is dropped.
 pub(super) struct Charge {
     budget: Budget,
     bytes: usize,
 }
 
-impl Charge {
-    pub(super) fn new(budget: &Budget) -> Self {
-        let budget = budget.clone();
-        Self { budget, bytes: 0 }
-    }
-
-    /// Raises the charge to `bytes` if there is room under `limit`. Larger bodies are refused
-    /// sooner, so that they cannot crowd out small ones.
-    pub(super) fn raise_to(&mut self, bytes: usize, limit: usize) -> bool {
-        let limit = match bytes {
-            ..=4096 => limit,
-            4097..=65_536 => limit - limit / 8,
-            _ => limit - limit / 4,
+impl Budget {
+    /// Raises a body's charge to `bytes`, and returns whether there was room under `limit`.
+    pub(super) fn charge(&self, charge: &mut Option<Charge>, bytes: usize, limit: usize) -> bool {
+        if bytes <= FREE {
+            return true;
+        }
+        let charge = charge.get_or_insert_with(|| Charge {
+            budget: self.clone(),
+            bytes: 0,
+        });
+        let limit = if bytes > LARGE {
+            limit - limit / 4
+        } else {
+            limit
         };
-        let more = bytes.saturating_sub(self.bytes);
+        let more = bytes.saturating_sub(charge.bytes);
         let add = |used: usize| used.checked_add(more).filter(|used| *used <= limit);
-        if more > 0 && self.budget.0.fetch_update(Relaxed, Relaxed, add).is_err() {
+        if more > 0 && self.0.fetch_update(Relaxed, Relaxed, add).is_err() {
             return false;
         }
-        self.bytes += more;
+        charge.bytes += more;
         metrics::buffered_bytes_changed(more as f64);
         true
     }

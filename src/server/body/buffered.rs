@@ -57,7 +57,7 @@ impl Buffered {
         }
         let (mut body, mut data) = (pin!(body), Gathered::new());
         let (mut trailers, mut end) = (None::<Box<HeaderMap>>, None);
-        let mut charge = Charge::new(limits.budget);
+        let mut charge = None;
         loop {
             // A body of many chunks that are all ready must not keep the thread.
             if let Gathered::Many(_) = data {
@@ -78,7 +78,10 @@ impl Buffered {
                 Err(frame) => (trailers.get_or_insert_default())
                     .extend(frame.into_trailers().unwrap_or_default()),
             }
-            if !charge.raise_to(data.capacity(), limits.budget_bytes) {
+            if !limits
+                .budget
+                .charge(&mut charge, data.capacity(), limits.budget_bytes)
+            {
                 let cause = format_args!("The server has no room for this request's body.");
                 return Err(Rejection::because(ErrorCode::Overloaded, cause));
             }
@@ -90,7 +93,7 @@ impl Buffered {
         Ok(Self {
             data: data.into_bytes(),
             trailers,
-            _charge: Some(charge),
+            _charge: charge,
         })
     }
 

@@ -32,6 +32,34 @@ const FINGERPRINT_OFFSET: usize = 34;
 pub(crate) const HEAD_LENGTH: usize = 79;
 
 pub(crate) fn encode(row: &Row<'_>) -> Vec<u8> {
+    let mut value = encode_unchecked(row);
+    if let Some(record) = &row.record {
+        let checksum = checksum(&value, record);
+        value[CHECKSUM_OFFSET..FINGERPRINT_OFFSET].copy_from_slice(&checksum);
+    }
+    value
+}
+
+pub(crate) fn decode(value: &[u8], expires_at: Micros) -> Result<Row<'_>, Unreadable> {
+    if value.first() > Some(&VERSION) {
+        return Err(Unreadable::Newer);
+    }
+    let row = decode_unchecked(value, expires_at).ok_or(Unreadable::Damaged)?;
+    match &row.record {
+        Some(record) if !is_intact(value, record) => Err(Unreadable::Damaged),
+        _ => Ok(row),
+    }
+}
+
+/// The record at the start of a value, which may be cut off after the scoped key.
+#[cfg(feature = "redis")]
+pub(crate) fn decode_start(value: &[u8]) -> Option<StoredRecord<'_>> {
+    let (record, _) = decode_head(value)?;
+    is_intact(value, &record).then_some(record)
+}
+
+/// Leaves the checksum zero, for bytes that never leave the process.
+pub(crate) fn encode_unchecked(row: &Row<'_>) -> Vec<u8> {
     let settled = row.settled.iter().flat_map(Owner::as_bytes);
     let Some(record) = row.record else {
         return RELEASED.iter().chain(settled).copied().collect();
@@ -51,8 +79,6 @@ pub(crate) fn encode(row: &Row<'_>) -> Vec<u8> {
     value.put_u64(measure);
     value.put_u32(record.scoped_key.len() as u32);
     value.put_slice(record.scoped_key);
-    let checksum = checksum(kind, &value[FINGERPRINT_OFFSET..]);
-    value[CHECKSUM_OFFSET..FINGERPRINT_OFFSET].copy_from_slice(&checksum.to_be_bytes());
     if let Some(response) = record.response {
         value.put_slice(response);
     } else {
@@ -64,14 +90,7 @@ pub(crate) fn encode(row: &Row<'_>) -> Vec<u8> {
     value
 }
 
-pub(crate) fn decode(value: &[u8], expires_at: Micros) -> Result<Row<'_>, Unreadable> {
-    if value.first() > Some(&VERSION) {
-        return Err(Unreadable::Newer);
-    }
-    decode_intact(value, expires_at).ok_or(Unreadable::Damaged)
-}
-
-fn decode_intact(value: &[u8], expires_at: Micros) -> Option<Row<'_>> {
+pub(crate) fn decode_unchecked(value: &[u8], expires_at: Micros) -> Option<Row<'_>> {
     let mut row = Row {
         expires_at,
         ..Row::default()
@@ -94,20 +113,18 @@ fn decode_intact(value: &[u8], expires_at: Micros) -> Option<Row<'_>> {
         .then_some(row)
 }
 
-/// The record at the start of a value, which may be cut off after the scoped key, and the number
-/// at offset 67.
-pub(crate) fn decode_head(value: &[u8]) -> Option<(StoredRecord<'_>, i64)> {
+/// The record, and the number at offset 67.
+fn decode_head(value: &[u8]) -> Option<(StoredRecord<'_>, i64)> {
     let ([VERSION, kind @ (OPEN | COMPLETED), head @ ..], rest) =
         value.split_at_checked(HEAD_LENGTH)?
     else {
         return None;
     };
     let (owner, mut head) = head.split_first_chunk()?;
-    let (attempt, claimed_at, expected) = (head.get_u32(), head.get_i64(), head.get_u32());
+    let (attempt, claimed_at, _checksum) = (head.get_u32(), head.get_i64(), head.get_u32());
     let (fingerprint, mut head) = head.split_at(33);
     let measure = head.get_i64();
     let (scoped_key, tail) = rest.split_at_checked(head.get_u32() as usize)?;
-    let covered = &value[FINGERPRINT_OFFSET..HEAD_LENGTH + scoped_key.len()];
     let record = StoredRecord {
         scoped_key,
         fingerprint: Fingerprint::from_bytes(fingerprint).ok()?,
@@ -117,16 +134,21 @@ pub(crate) fn decode_head(value: &[u8]) -> Option<(StoredRecord<'_>, i64)> {
         previous_owner: None,
         response: (*kind == COMPLETED).then_some(tail),
     };
-    (attempt > 0 && checksum(*kind, covered) == expected).then_some((record, measure))
+    (attempt > 0).then_some((record, measure))
 }
 
 fn somebody(bytes: [u8; 16]) -> Option<Owner> {
     Some(Owner::from_bytes(bytes)).filter(|owner| *owner != NOBODY)
 }
 
-fn checksum(kind: u8, fields: &[u8]) -> u32 {
+fn is_intact(value: &[u8], record: &StoredRecord<'_>) -> bool {
+    value[CHECKSUM_OFFSET..FINGERPRINT_OFFSET] == checksum(value, record)
+}
+
+/// `record` is the one in `value`.
+fn checksum(value: &[u8], record: &StoredRecord<'_>) -> [u8; 4] {
     let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&[kind]);
-    hasher.update(fields);
-    hasher.finalize()
+    hasher.update(&value[1..2]);
+    hasher.update(&value[FINGERPRINT_OFFSET..HEAD_LENGTH + record.scoped_key.len()]);
+    hasher.finalize().to_be_bytes()
 }

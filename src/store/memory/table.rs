@@ -2,11 +2,11 @@
 
 use std::{
     array,
-    collections::HashMap,
     sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
     time::SystemTime,
 };
 
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -38,7 +38,7 @@ pub(super) struct EncodedRow {
 
 impl EncodedRow {
     pub(super) fn decode(&self) -> Result<Row<'_>, Unreadable> {
-        layout::decode(&self.bytes, self.expires_at)
+        layout::decode_unchecked(&self.bytes, self.expires_at).ok_or(Unreadable::Damaged)
     }
 
     /// With its share of the table, which is half empty on average.
@@ -80,28 +80,30 @@ impl Table {
         let key = operation.key();
         let mut shard = self.shard(key).lock();
         let now = self.now();
-        let found = shard
-            .get(key)
-            .map_or(Ok(Row::default()), EncodedRow::decode);
+        let stored = shard.get_mut(key);
+        let found = (stored.as_deref()).map_or(Ok(Row::default()), EncodedRow::decode);
         let is_new = found.as_ref().is_ok_and(|row| row.state(now).is_none());
         if is_new && matches!(operation, Operation::Claim(_)) && self.used_bytes() >= max_bytes {
             let cure = "raise `MemoryStore::max_bytes` or shorten the TTL";
             return Err(StoreError::full(cure));
         }
         let (write, outcome) = machine::apply(found, operation, now)?;
-        let replaced = match write {
-            None => None,
-            Some(row) if row.is_empty() => shard.remove(key),
-            Some(row) => {
-                let (expires_at, bytes) = (row.expires_at, layout::encode(&row).into());
-                let encoded = EncodedRow { expires_at, bytes };
-                self.used_bytes.fetch_add(encoded.size(), Relaxed);
-                self.next_sweep.fetch_min(expires_at, Relaxed);
-                shard.insert(*key, encoded)
-            }
-        };
-        if let Some(replaced) = replaced {
-            self.used_bytes.fetch_sub(replaced.size(), Relaxed);
+        let Some(row) = write else { return Ok(outcome) };
+        let new = (!row.is_empty()).then(|| EncodedRow {
+            expires_at: row.expires_at,
+            bytes: layout::encode_unchecked(&row).into(),
+        });
+        if row.expires_at < self.next_sweep.load(Relaxed) {
+            self.next_sweep.fetch_min(row.expires_at, Relaxed);
+        }
+        let [before, after] =
+            [stored.as_deref(), new.as_ref()].map(|it| it.map_or(0, EncodedRow::size));
+        self.used_bytes
+            .fetch_add(after.wrapping_sub(before), Relaxed);
+        match (stored, new) {
+            (Some(stored), Some(new)) => *stored = new,
+            (None, Some(new)) => drop(shard.insert(*key, new)),
+            (_, None) => drop(shard.remove(key)),
         }
         Ok(outcome)
     }

@@ -78,7 +78,7 @@ impl Records {
         filter: &Filter,
     ) -> Result<Option<Entry>, StoreError> {
         let start = self.read_to(key, PREVIEW).await?.value;
-        if let Some((record, _)) = layout::decode_head(&start)
+        if let Some(record) = layout::decode_start(&start)
             && record.response.is_some()
             && !filter.matches(
                 &ScopedKey::from_bytes(record.scoped_key)?,

@@ -43,19 +43,24 @@ impl Records {
         if let Some(outcome) = answered {
             return Ok(outcome);
         }
-        swap::apply(self, operation).await.map_err(|error| {
-            // After a resend the first copy may be on its way still, so even `Full` is not certain.
-            let sent_once = resends_before.is_some() && resends_before == self.connection.resends();
-            if sent_once { error } else { error.in_doubt() }
-        })
+        // Boxed, or it would double the size of every call's future.
+        Box::pin(swap::apply(self, operation))
+            .await
+            .map_err(|error| {
+                // After a resend the first copy may be on its way still, so even `Full` is not certain.
+                let sent_once =
+                    resends_before.is_some() && resends_before == self.connection.resends();
+                if sent_once { error } else { error.in_doubt() }
+            })
     }
 
     /// A new key and a replay need only a `SET`, which costs the server far less than a script.
     async fn claim_new_key(&self, claim: &Operation) -> Result<Option<Outcome>, StoreError> {
         let (value, life) = first_value(claim)?;
+        let mut digits = itoa::Buffer::new();
         let set = script::command(
             &[b"SET", &self.name(claim.key()), &value],
-            &[b"NX", b"GET", b"PX", life.as_bytes()],
+            &[b"NX", b"GET", b"PX", digits.format(life).as_bytes()],
         );
         match self.connection.send(&set).await {
             Ok(Value::Nil) => Ok(Some(Outcome::Acquired(1))),
@@ -80,8 +85,9 @@ impl Records {
         claim: &Claim,
     ) -> Result<Option<Outcome>, StoreError> {
         let ((value, life), owner) = (first_value(completion)?, claim.owner());
+        let mut digits = itoa::Buffer::new();
         let rest = value.get(layout::CHECKSUM_OFFSET..).unwrap_or_default();
-        let arguments = [owner.as_bytes(), rest, life.as_bytes()];
+        let arguments = [owner.as_bytes(), rest, digits.format(life).as_bytes()];
         let name = self.name(claim.storage_key());
         let reply = script::COMPLETE.run(&self.connection, &name, &arguments);
         Ok((reply.await.map_err(store_error)? == Value::Int(1)).then_some(Outcome::Applied))
@@ -167,13 +173,13 @@ impl CompareAndSwap for Records {
 
 /// What `operation` would store under a new key, and for how many milliseconds. Only operators
 /// read the time in it, so this process's clock will do.
-fn first_value(operation: &Operation) -> Result<(Vec<u8>, String), StoreError> {
+fn first_value(operation: &Operation) -> Result<(Vec<u8>, i64), StoreError> {
     let now = machine::to_micros(SystemTime::now());
     let row = machine::apply(Ok(Row::default()), operation, now)?.0;
     let row = row.unwrap_or_default();
     // Redis refuses a life of zero.
     let life = ((row.expires_at - now) / 1000).max(1);
-    Ok((layout::encode(&row), life.to_string()))
+    Ok((layout::encode(&row), life))
 }
 
 /// Out of memory, unable to save to disk, or short of replicas.

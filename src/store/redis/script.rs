@@ -43,7 +43,7 @@ impl Script {
         match connection.send(&invoke("EVALSHA", &self.digest)).await {
             // `EVAL` caches the script too, and unlike `SCRIPT LOAD` needs only this key's node.
             Err(error) if error.kind() == ServerErrorKind::NoScript.into() => {
-                connection.send(&invoke("EVAL", self.source)).await
+                Box::pin(connection.send(&invoke("EVAL", self.source))).await
             }
             reply => reply,
         }
