@@ -40,7 +40,7 @@ type Orders = Arc<Mutex<HashMap<String, Order>>>;
 async fn main() -> std::io::Result<()> {
     // This shop has no accounts, and nobody can guess a key. With accounts, use `Scope::user`.
     let idempotent = IdempotencyLayer::new(MemoryStore::new(), Scope::global())
-        .or_key_from(KeySource::form_field("key"))
+        .key_from(KeySource::form_field("key"))
         .require_key(true)
         // The browser shows the answer to the last click, so that one waits for the first's.
         .wait_for(Duration::from_secs(30))

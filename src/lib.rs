@@ -48,6 +48,10 @@
 //! | `testkit` | `store::testkit`, the conformance suite for a store of your own |
 //! | `cli` | The `tower-idempotency` binary, which lists and forgets keys |
 //!
+//! **Keep `axum` on in an axum application**, even with `default-features = false`. Without it the
+//! layer sees only the part of the path that `nest` leaves, so `/a/pay` could replay the response
+//! of `/b/pay`.
+//!
 //! A feature stays on its dependency's major version; a new major version gets a new feature.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -72,10 +76,10 @@ pub use server::{
 };
 pub use store::{OnAbandoned, Store, memory::MemoryStore};
 
-#[cfg(feature = "axum")]
-pub use server::MissingIdempotency;
 #[cfg(all(feature = "axum", feature = "postgres"))]
 pub use server::MissingTransaction;
+#[cfg(feature = "axum")]
+pub use server::{MissingIdempotency, ReleaseOnRejection};
 #[cfg(feature = "redis")]
 pub use store::redis::RedisStore;
 #[cfg(feature = "sqlite")]

@@ -51,6 +51,13 @@ impl Pointer {
     }
 }
 
+impl fmt::Display for Pointer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut steps = (self.0.iter()).map(|step| step.replace('~', "~0").replace('/', "~1"));
+        steps.try_for_each(|step| write!(f, "/{step}"))
+    }
+}
+
 pub(super) fn skip_byte_order_mark(body: &[u8]) -> &[u8] {
     body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
 }

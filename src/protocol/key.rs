@@ -17,6 +17,10 @@ pub(crate) enum InvalidKey {
     BadlyQuoted,
     #[error("was sent twice with different values")]
     Conflicting,
+    #[error(
+        "looks like two different keys joined by a comma; if it is one, put it in double quotes"
+    )]
+    Joined,
     #[error("must be a JSON string or an integer in plain digits")]
     WrongJsonType,
     #[error("cannot be read from a compressed body")]
@@ -69,7 +73,7 @@ pub(crate) fn parse_all<'a>(
 }
 
 /// Strips the white space that HTTP allows around a field value, and no other.
-fn trim(mut raw: &[u8]) -> &[u8] {
+pub(super) fn trim(mut raw: &[u8]) -> &[u8] {
     while let [b' ' | b'\t', rest @ ..] | [rest @ .., b' ' | b'\t'] = raw {
         raw = rest;
     }

@@ -1,6 +1,7 @@
 //! What clients and servers agree on: key syntax, header names and error codes.
 
 mod code;
+pub(crate) mod header;
 pub(crate) mod key;
 
 pub use code::ErrorCode;

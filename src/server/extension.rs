@@ -3,6 +3,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use super::nesting::Original;
 use crate::store::Claim;
 
 /// Tells an unchanged clone of a layer from one with other options, closures included.
@@ -22,20 +23,13 @@ impl OptionsId {
 /// extractor; take `Option<Idempotency>` on a route where the key is optional.
 #[derive(Clone)]
 pub struct Idempotency {
-    claim: Claim,
-    attempt: u32,
+    pub(super) claim: Claim,
+    pub(super) attempt: u32,
     pub(super) added_by: OptionsId,
+    pub(super) original: Original,
 }
 
 impl Idempotency {
-    pub(super) fn new(claim: Claim, attempt: u32, added_by: OptionsId) -> Self {
-        Self {
-            claim,
-            attempt,
-            added_by,
-        }
-    }
-
     /// The key as the client sent it, unquoted. Another user may send the same one.
     #[must_use]
     pub fn key(&self) -> &str {
@@ -74,6 +68,8 @@ impl fmt::Debug for Idempotency {
 
 /// A response extension that says "nothing happened": the response is not stored, and **a retry
 /// runs the handler again**.
+///
+/// The layer removes it as it frees the key, so that it cannot free another layer's as well.
 ///
 /// In axum, return it as a part of the response:
 ///

@@ -11,7 +11,8 @@ use tracing::Span;
 
 use super::{
     body::{Recorded, Recorder, RequestBody, ResponseBody, Tail, pipe},
-    extension::Idempotency,
+    extension::{Idempotency, ReleaseKey},
+    nesting::{FromInnerLayer, Original},
     options::Options,
     rejection::Rejection,
     reply::{Delivery, Reply},
@@ -46,13 +47,19 @@ where
     }
 
     async fn run(&mut self, attempt: &Attempt) -> Ending {
-        let Some((mut inner, mut head, body)) = self.call.take() else {
+        let Some((mut inner, mut head, mut body)) = self.call.take() else {
             return Ending::Unknown;
         };
         if let Some(claim) = &attempt.claim {
             self.span.record("attempt", attempt.number);
-            let idempotency = Idempotency::new(claim.clone(), attempt.number, self.options.id);
-            head.extensions.insert(idempotency);
+            let (original, unread) = Original::new();
+            body.hold_until_read(unread);
+            head.extensions.insert(Idempotency {
+                claim: claim.clone(),
+                attempt: attempt.number,
+                added_by: self.options.id,
+                original,
+            });
         }
         #[cfg(feature = "postgres")]
         super::transaction::attach(attempt, &mut head.extensions);
@@ -60,7 +67,7 @@ where
 
         let response = inner.call(Request::from_parts(*head, body));
         drop(inner);
-        let (head, body) = match response.await {
+        let (mut head, body) = match response.await {
             Ok(response) => response.into_parts(),
             Err(error) => return self.fail(Reply::Error(error)),
         };
@@ -78,6 +85,9 @@ where
         if attempt.is_recorded() && self.options.stores(&head) {
             return self.record(&method, head, body).await;
         }
+        // A handler further out may return this response after work of its own.
+        head.extensions.remove::<ReleaseKey>();
+        head.extensions.insert(FromInnerLayer);
         let response = Response::from_parts(head, ResponseBody::untouched(body));
         self.reply = Some(Reply::Response(response));
         Ending::Release

@@ -2,15 +2,17 @@
 
 use std::{
     borrow::Cow,
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
     thread::available_parallelism,
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Uri, request};
+use http::{Uri, request};
 use tokio::sync::Semaphore;
 
-use super::{extension::Idempotency, options::Options, rejection::Rejection};
+use super::{
+    extension::Idempotency, key_source::KeySource, options::Options, rejection::Rejection,
+};
 use crate::{
     fingerprint::is_quick_to_parse,
     protocol::{ErrorCode, key},
@@ -28,28 +30,43 @@ pub(super) enum Route {
 
 pub(super) fn route(options: &Options, head: &request::Parts) -> Route {
     let outer = head.extensions.get::<Idempotency>();
-    if outer.is_some_and(|outer| outer.added_by != options.id) {
-        return Route::Refused(Rejection::misconfigured(
+    if let Some(outer) = outer.filter(|outer| outer.added_by != options.id) {
+        let mut rejection = Rejection::misconfigured(
             "two `IdempotencyLayer`s with different options met one request, so the inner one's \
              would be ignored: apply one layer to each route, with `route_layer` or on the method \
              router, rather than one to the router and another to the route",
-        ));
+        );
+        rejection.frees_outer_key = outer.original.is_intact();
+        return Route::Refused(rejection);
     }
     if !options.methods.contains(&head.method) {
+        warn_of_uncovered_key(options, head);
         return Route::PassThrough;
     }
-    let lookup = find_key(options, head, None);
-    // A handler's own request, made with a copy of its extensions, may have a key of its own.
-    if outer.is_some_and(|outer| !matches!(&lookup, Ok(Lookup::Found(key)) if key != outer.key())) {
-        return Route::PassThrough;
+    match find_key(options, head, None) {
+        Ok(Lookup::NeedsBody) => Route::KeyMayBeInBody,
+        lookup => match scoped_key(options, head, lookup) {
+            Ok(Some(key)) => Route::Keyed(key),
+            Ok(None) => Route::PassThrough,
+            Err(rejection) => Route::Refused(rejection),
+        },
     }
-    if matches!(lookup, Ok(Lookup::NeedsBody)) {
-        return Route::KeyMayBeInBody;
-    }
-    match scoped_key(options, head, lookup) {
-        Ok(Some(key)) => Route::Keyed(key),
-        Ok(None) => Route::PassThrough,
-        Err(rejection) => Route::Refused(rejection),
+}
+
+fn warn_of_uncovered_key(options: &Options, head: &request::Parts) {
+    let is_here = |source: &KeySource| {
+        !source.reads_body(&head.headers) && !matches!(source.find(head, &[]), Ok(None))
+    };
+    if !head.method.is_safe()
+        && !options.has_warned_of_method.load(Relaxed)
+        && options.key_sources.iter().any(is_here)
+        && !options.has_warned_of_method.swap(true, Relaxed)
+    {
+        tracing::warn!(
+            method = %head.method,
+            "a request has an idempotency key, but the layer does not cover its method, so each \
+             retry runs again: add the method to `IdempotencyLayer::methods`"
+        );
     }
 }
 
@@ -71,7 +88,12 @@ pub(super) async fn identify(
     let fingerprint = parse(options, head, body, |options, head, body| {
         (options.fingerprint).fingerprint(&head.method, &full_uri(head), &head.headers, body)
     });
-    Ok(Some((key, fingerprint.await?)))
+    let fingerprint = fingerprint.await?;
+    // A clone of this layer, further out, has claimed this very request.
+    let is_claimed = (head.extensions.get::<Idempotency>()).is_some_and(|outer| {
+        *outer.claim.key() == key && *outer.claim.fingerprint() == fingerprint
+    });
+    Ok((!is_claimed).then_some((key, fingerprint)))
 }
 
 /// Runs `parser` here if that is quick, and else on a thread that serves no other requests.
@@ -111,11 +133,9 @@ fn scoped_key(
                 .place(&key, namespace, head, proxies)
                 .map(Some)
         }
-        _ if options.require_key => {
-            let cause = format_args!(
-                "This request needs an idempotency key, such as in the `{}` header.",
-                options.header
-            );
+        _ if options.require_key && head.extensions.get::<Idempotency>().is_none() => {
+            let place = options.key_sources[0].describe();
+            let cause = format_args!("This request needs an idempotency key, such as in {place}.");
             Err(Rejection::because(ErrorCode::KeyMissing, cause))
         }
         _ => Ok(None),
@@ -143,15 +163,15 @@ fn find_key<'a>(
     head: &'a request::Parts,
     body: Option<&'a [u8]>,
 ) -> Result<Lookup<'a>, key::InvalidKey> {
-    let values = head.headers.get_all(&options.header).into_iter();
-    if let Some(key) = key::parse_all(values.map(HeaderValue::as_bytes))? {
-        return Ok(Lookup::Found(key));
-    }
-    for source in &options.other_key_sources {
-        if body.is_none() && source.reads_body(&head.headers) {
+    let outer = head.extensions.get::<Idempotency>();
+    for source in &options.key_sources {
+        let reads_body = source.reads_body(&head.headers);
+        if reads_body && body.is_none() {
             return Ok(Lookup::NeedsBody);
         }
-        if let Some(key) = source.find(head, body.unwrap_or_default())? {
+        // A handler's own request may have a copy of its headers, and a key of its own besides.
+        let is_own = |key: &Cow<'_, str>| reads_body || outer.is_none_or(|it| it.key() != key);
+        if let Some(key) = source.find(head, body.unwrap_or_default())?.filter(is_own) {
             return Ok(Lookup::Found(key));
         }
     }

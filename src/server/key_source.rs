@@ -1,13 +1,16 @@
 use std::borrow::Cow;
 
-use http::{HeaderMap, HeaderName, HeaderValue, request};
+use http::{HeaderMap, HeaderName, request};
 
 use crate::{
     fingerprint::{Format, Pointer, form, is_compressed, multipart},
-    protocol::key::{self, InvalidKey},
+    protocol::{
+        header,
+        key::{self, InvalidKey},
+    },
 };
 
-/// Another place to look for the key, for clients that cannot send the usual header.
+/// A place to look for the key, for clients that cannot send the usual header.
 ///
 /// A key has the same syntax wherever it is found, and may repeat only with the same value.
 ///
@@ -75,6 +78,16 @@ impl KeySource {
         Self(Place::Json(Pointer::new(pointer)))
     }
 
+    /// Where a client should put its key, as in "in the `idempotency-key` header".
+    pub(super) fn describe(&self) -> String {
+        match &self.0 {
+            Place::Header(name) => format!("the `{name}` header"),
+            Place::Query(name) => format!("the query parameter `{name}`"),
+            Place::FormField(name) => format!("the form field `{name}`"),
+            Place::Json(pointer) => format!("the JSON body at `{pointer}`"),
+        }
+    }
+
     /// Whether the key could be in the body of a request with these headers.
     pub(super) fn reads_body(&self, headers: &HeaderMap) -> bool {
         match self.0 {
@@ -94,9 +107,7 @@ impl KeySource {
     ) -> Result<Option<Cow<'a, str>>, InvalidKey> {
         let headers = &head.headers;
         match &self.0 {
-            Place::Header(name) => {
-                key::parse_all(headers.get_all(name).iter().map(HeaderValue::as_bytes))
-            }
+            Place::Header(name) => header::find_key(headers, name),
             Place::Query(name) => {
                 let query = head.uri.query().unwrap_or("");
                 key::parse_all(form::values(query.as_bytes(), name))

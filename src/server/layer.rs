@@ -88,15 +88,23 @@ impl IdempotencyLayer {
 
     /// The header that carries the key. The default is `idempotency-key`.
     pub fn header(self, name: HeaderName) -> Self {
-        self.with(|options| options.header = name)
+        self.key_from(KeySource::header(name))
     }
 
-    /// Adds a place to look for the key when the header is absent. Places are tried in order.
+    /// Makes `source` the first place to look for the key, in place of the header.
+    ///
+    /// Use it when the key is in a form or a body. A browser or a proxy may add an
+    /// `Idempotency-Key` header of its own, new for each try, and that must not win.
+    pub fn key_from(self, source: KeySource) -> Self {
+        self.with(|options| options.key_sources[0] = source)
+    }
+
+    /// Adds a place to look for the key when the earlier ones have none.
     ///
     /// A body that could hold the key has to be read, so it is subject to
     /// [`max_request_body`](Self::max_request_body) even if it turns out to hold none.
     pub fn or_key_from(self, source: KeySource) -> Self {
-        self.with(|options| options.other_key_sources.push(source))
+        self.with(|options| options.key_sources.push(source))
     }
 
     /// Whether a request without a key gets 400. By default it passes through.
@@ -105,6 +113,16 @@ impl IdempotencyLayer {
     }
 
     /// The methods to protect; others pass through untouched. The default is POST, PUT and PATCH.
+    ///
+    /// Some clients send a key with DELETE too, and each retry of that runs unless it is listed. The
+    /// first key that arrives on such a method logs a warning.
+    ///
+    /// ```
+    /// # use http::Method;
+    /// # use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
+    /// # let layer = IdempotencyLayer::new(MemoryStore::new(), Scope::global());
+    /// let layer = layer.methods([Method::POST, Method::PUT, Method::PATCH, Method::DELETE]);
+    /// ```
     pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
         self.with(|options| options.methods = methods.into_iter().collect())
     }

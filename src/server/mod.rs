@@ -13,8 +13,11 @@ mod handler;
 mod identify;
 mod key_source;
 mod layer;
+mod nesting;
 mod options;
 mod rejection;
+#[cfg(feature = "axum")]
+mod release_on_rejection;
 mod reply;
 mod respond;
 mod scope;
@@ -33,6 +36,8 @@ pub use future::ResponseFuture;
 pub use key_source::KeySource;
 pub use layer::IdempotencyLayer;
 pub use rejection::Rejection;
+#[cfg(feature = "axum")]
+pub use release_on_rejection::ReleaseOnRejection;
 pub use scope::Scope;
 pub use service::IdempotencyService;
 pub use stored::StoredResponse;

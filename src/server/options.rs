@@ -1,4 +1,8 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{HeaderName, Method, Response, StatusCode, response};
@@ -8,6 +12,7 @@ use super::{
     body::{Budget, ReadLimits, ReadTimeouts},
     extension::{OptionsId, ReleaseKey},
     key_source::KeySource,
+    nesting::FromInnerLayer,
     rejection::Rejection,
     scope::Scope,
 };
@@ -27,10 +32,12 @@ pub(super) struct Options {
     pub(super) engine: Arc<Engine>,
     pub(super) scope: Scope,
     pub(super) namespace: String,
-    pub(super) header: HeaderName,
-    pub(super) other_key_sources: Vec<KeySource>,
+    /// In the order in which they are tried. There is at least one.
+    pub(super) key_sources: Vec<KeySource>,
     pub(super) require_key: bool,
     pub(super) methods: Vec<Method>,
+    /// Whether the layer or a clone has warned of a key on a method that it does not cover.
+    pub(super) has_warned_of_method: Arc<AtomicBool>,
     pub(super) trusted_proxies: TrustedProxies,
     pub(super) fingerprint: FingerprintRules,
     pub(super) max_request_body: usize,
@@ -52,10 +59,10 @@ impl Options {
             engine: Arc::new(engine),
             scope,
             namespace: String::new(),
-            header: IDEMPOTENCY_KEY,
-            other_key_sources: Vec::new(),
+            key_sources: vec![KeySource::header(IDEMPOTENCY_KEY)],
             require_key: false,
             methods: vec![Method::POST, Method::PUT, Method::PATCH],
+            has_warned_of_method: Arc::default(),
             trusted_proxies: TrustedProxies::default(),
             fingerprint: FingerprintRules::new(),
             max_request_body: 2 << 20,
@@ -92,7 +99,7 @@ impl Options {
         }
         match &self.store_if {
             Some(store_if) => store_if(head),
-            None => !says_nothing_ran(head),
+            None => !says_nothing_ran(head) || head.extensions.get::<FromInnerLayer>().is_some(),
         }
     }
 }
@@ -113,8 +120,7 @@ impl fmt::Debug for Options {
         f.debug_struct("Options")
             .field("scope", &self.scope)
             .field("namespace", &self.namespace)
-            .field("header", &self.header)
-            .field("other_key_sources", &self.other_key_sources)
+            .field("key_sources", &self.key_sources)
             .field("require_key", &self.require_key)
             .field("methods", &self.methods)
             .field("settings", &self.engine.settings)

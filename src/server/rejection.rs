@@ -18,6 +18,8 @@ pub struct Rejection {
     code: ErrorCode,
     detail: Cow<'static, str>,
     original_status: Option<StatusCode>,
+    /// Set only when no handler can have started under the layer that holds the key further out.
+    pub(super) frees_outer_key: bool,
 }
 
 impl Rejection {
@@ -79,6 +81,7 @@ impl Rejection {
             code,
             detail: wording(code).1.into(),
             original_status: None,
+            frees_outer_key: false,
         }
     }
 

@@ -6,6 +6,7 @@ use http::{HeaderMap, HeaderValue, Response, header::RETRY_AFTER};
 use super::{
     body::{ResponseBody, Tail},
     extension::ReleaseKey,
+    nesting::FromInnerLayer,
     options::Options,
     rejection::Rejection,
     stored::StoredResponse,
@@ -69,15 +70,16 @@ pub(super) fn reject<B>(
         (Protocol::Http, Some(render)) => render(rejection),
         (Protocol::Http, None) => rejection.to_problem(),
     };
-    match rejection.code() {
-        ErrorCode::RequestInProgress | ErrorCode::StoreUnavailable | ErrorCode::Overloaded => {
-            let pause = options.retry_after;
-            let seconds = pause.as_secs() + u64::from(pause.subsec_nanos() > 0);
-            (response.headers_mut().entry(RETRY_AFTER)).or_insert(seconds.into());
-        }
-        // Another of these layers, further out, may hold the key.
-        ErrorCode::Misconfigured => drop(response.extensions_mut().insert(ReleaseKey)),
-        _ => {}
+    if let ErrorCode::RequestInProgress | ErrorCode::StoreUnavailable | ErrorCode::Overloaded =
+        rejection.code()
+    {
+        let pause = options.retry_after;
+        let seconds = pause.as_secs() + u64::from(pause.subsec_nanos() > 0);
+        (response.headers_mut().entry(RETRY_AFTER)).or_insert(seconds.into());
+    }
+    response.extensions_mut().insert(FromInnerLayer);
+    if rejection.frees_outer_key {
+        response.extensions_mut().insert(ReleaseKey);
     }
     response.map(ResponseBody::whole)
 }

@@ -10,6 +10,7 @@ use tower::{BoxError, Service};
 use super::{
     body::{Buffered, RequestBody, ResponseBody},
     detached::detached,
+    extension::Idempotency,
     handler::Handler,
     identify::{Route, identify},
     options::Options,
@@ -28,7 +29,7 @@ use crate::{
 pub(super) async fn serve<S, ReqBody, ResBody>(
     options: Arc<Options>,
     report: Report,
-    inner: S,
+    mut inner: S,
     head: Box<request::Parts>,
     body: ReqBody,
     route: Route,
@@ -48,6 +49,12 @@ where
             return Ok(reject(&options, protocol, &rejection));
         }
     };
+    // Under a clone of the layer, such a request is covered by that one's key and transaction.
+    if key.is_none() && head.extensions.get::<Idempotency>().is_some() {
+        report.finish("unkeyed");
+        let response = inner.call(Request::from_parts(*head, body)).await?;
+        return Ok(response.map(ResponseBody::untouched));
+    }
     if let Some((key, _)) = key.as_ref().filter(|_| !report.span.is_disabled()) {
         report.span.record("key", key.key());
     }

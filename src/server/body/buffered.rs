@@ -1,6 +1,6 @@
 //! Reads a request's body into memory, within limits of size, total memory and time.
 
-use std::{error::Error, iter, mem, pin::pin, time::Duration};
+use std::{error::Error, iter, mem, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -37,6 +37,8 @@ pub(in crate::server) struct ReadTimeouts {
 pub(in crate::server) struct Buffered {
     pub(in crate::server) data: Bytes,
     pub(super) trailers: Option<Box<HeaderMap>>,
+    /// Held until the body is first read or is dropped, for whoever wants to know.
+    pub(super) unread: Option<Arc<()>>,
     _charge: Option<Charge>,
 }
 
@@ -93,11 +95,13 @@ impl Buffered {
         Ok(Self {
             data: data.into_bytes(),
             trailers,
+            unread: None,
             _charge: charge,
         })
     }
 
     pub(super) fn next_frame(&mut self) -> Option<Frame<Bytes>> {
+        self.unread = None;
         if self.data.is_empty() {
             self.trailers.take().map(|fields| Frame::trailers(*fields))
         } else {

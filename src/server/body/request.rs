@@ -1,6 +1,7 @@
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -35,6 +36,13 @@ impl<B> RequestBody<B> {
     pub(in crate::server) fn buffered(body: Buffered) -> Self {
         let kind = Kind::Buffered { body };
         Self { kind }
+    }
+
+    /// Keeps `token` until the body is first read or is dropped.
+    pub(in crate::server) fn hold_until_read(&mut self, token: Arc<()>) {
+        if let Kind::Buffered { body } = &mut self.kind {
+            body.unread = Some(token);
+        }
     }
 }
 

@@ -33,7 +33,7 @@ pub(in crate::server) async fn buffer<B: Body<Error: Into<BoxError>>, E>(
     attempt: &Attempt,
     options: &Options,
     method: &Method,
-    head: response::Parts,
+    mut head: response::Parts,
     body: B,
 ) -> Result<(Reply<B, E>, Ending), &'static str> {
     // Committing would let a retry write again, and after a rollback the response would be a lie.
@@ -59,7 +59,8 @@ pub(in crate::server) async fn buffer<B: Body<Error: Into<BoxError>>, E>(
     if has_handles(attempt) {
         return Err("its handle outlived the response");
     }
-    let succeeded = !failed_late || head.extensions.get::<CommitOnError>().is_some();
+    // Removed, so that it cannot commit the transaction of a handler further out as well.
+    let succeeded = head.extensions.remove::<CommitOnError>().is_some() || !failed_late;
     let ending = if succeeded && is_used(attempt) {
         Ending::Commit(payload)
     } else {

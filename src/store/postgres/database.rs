@@ -3,7 +3,10 @@
 //! Each common case is one statement, which does nothing unless it applies. Every other case goes
 //! through the state machine, under the lock of the lease's row.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use sqlx::{
@@ -12,7 +15,11 @@ use sqlx::{
     query::Query,
 };
 
-use super::{connections::Connections, error::is_serialization_failure, statements::Statements};
+use super::{
+    connections::Connections,
+    error::is_serialization_failure,
+    statements::{IDLE_TIME, Statements},
+};
 use crate::store::{
     Claim, Entry, StorageKey, StoreError,
     machine::{self, Micros, Operation, Outcome, Row},
@@ -233,10 +240,15 @@ impl Database {
             .map_err(StoreError::unavailable)
     }
 
-    /// Whether the server still has the process with this id.
-    pub(super) async fn has_backend(&self, id: i32) -> Result<bool, StoreError> {
-        let find = || sqlx::query("SELECT FROM pg_stat_activity WHERE pid = $1").bind(id);
-        Ok(!self.fetch(find).await?.is_empty())
+    /// For how long the server process with this id has had no statement, or `None` if it is gone.
+    pub(super) async fn idle_time(&self, backend: i32) -> Result<Option<Duration>, StoreError> {
+        let found = self.fetch(|| sqlx::query(IDLE_TIME).bind(backend)).await?;
+        let millis = found
+            .first()
+            .map(|row| row.try_get::<i64, _>(0))
+            .transpose();
+        Ok((millis.map_err(StoreError::unavailable)?)
+            .map(|it| Duration::from_millis(it.unsigned_abs())))
     }
 
     /// Runs one statement and, if it loses a race, again at READ COMMITTED, where it cannot.

@@ -17,6 +17,11 @@ pub(super) fn is_aborted(error: &sqlx::Error) -> bool {
     has_code(error, &["25P02"])
 }
 
+/// There is no transaction, or it has no such savepoint.
+pub(super) fn is_missing_savepoint(error: &sqlx::Error) -> bool {
+    has_code(error, &["25P01", "3B001"])
+}
+
 /// The connection broke, the server ended it, or it leads to a primary that has been demoted.
 pub(super) fn is_disconnect(error: &sqlx::Error) -> bool {
     matches!(error, sqlx::Error::Io(_) | sqlx::Error::Protocol(_))

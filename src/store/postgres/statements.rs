@@ -70,6 +70,12 @@ pub(super) const IS_OPEN: &str = "
     SELECT current_setting('tower_idempotency.open', true) IS NOT DISTINCT FROM 'on' AS open,
         true AS held";
 
+/// In milliseconds, and zero for a server process that is running a statement.
+pub(super) const IDLE_TIME: &str = "
+    SELECT CASE WHEN state LIKE 'idle%'
+        THEN (date_part('epoch', clock_timestamp() - state_change) * 1e3)::bigint ELSE 0 END
+    FROM pg_stat_activity WHERE pid = $1";
+
 /// The request transaction's fenced write. An `UPDATE` would read the index, and at SERIALIZABLE
 /// make requests conflict merely because their keys share a page; `ON CONFLICT` does not.
 const STAGE: &str = r#"

@@ -5,6 +5,7 @@
 //! ping that waits for ever.
 
 use std::{
+    pin::pin,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -14,7 +15,10 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{
+    FutureExt,
+    future::{Either, select},
+};
 use sqlx::{
     AssertSqlSafe, Connection, PgConnection, Postgres, Row, pool::PoolConnection,
     postgres::PgTransactionManager,
@@ -29,7 +33,7 @@ use tokio::{
 
 use super::{
     database::{BEGIN, Database, as_owner, at_key},
-    error::{is_aborted, is_disconnect},
+    error::{is_aborted, is_disconnect, is_missing_savepoint},
     statements::IS_OPEN,
 };
 use crate::store::{
@@ -41,6 +45,9 @@ use crate::store::{
 
 /// How often the transaction is pinged within its `max_silence`.
 const PINGS_PER_SILENCE: u32 = 4;
+
+/// How long one clone of the handle may keep the connection idle while another waits for it.
+const MAX_IDLE_HOLD: Duration = Duration::from_secs(2);
 
 /// One request's transaction, which begins when the handler first asks for its connection.
 pub(crate) struct PostgresTransaction {
@@ -89,7 +96,7 @@ impl PostgresTransaction {
     pub(crate) async fn connection(&self) -> sqlx::Result<MappedMutexGuard<'_, PgConnection>> {
         let ended = || sqlx::Error::InvalidArgument("the request's transaction has ended".into());
         self.used.store(true, SeqCst);
-        let mut open = self.open.lock().await;
+        let mut open = self.lock_for_handler().await?;
         if self.closed.load(SeqCst) {
             return Err(ended());
         }
@@ -101,6 +108,36 @@ impl PostgresTransaction {
             Some(&mut *open.as_mut()?.connection).filter(|it| it.is_in_transaction())
         })
         .map_err(|_| ended())
+    }
+
+    /// Clones of the handle take turns. One that holds the connection without using it is most
+    /// likely waiting for this very call.
+    async fn lock_for_handler(&self) -> sqlx::Result<MutexGuard<'_, Option<Open>>> {
+        let mut lock = pin!(self.open.lock());
+        loop {
+            if let Ok(open) = timeout(MAX_IDLE_HOLD / 2, &mut lock).await {
+                return Ok(open);
+            }
+            // The lock stays queued for, so it is polled while the server is asked.
+            match select(&mut lock, pin!(self.idle_time())).await {
+                Either::Left((open, _)) => return Ok(open),
+                Either::Right((idle, _)) if idle.is_none_or(|idle| idle >= MAX_IDLE_HOLD) => {
+                    let mistake = "a clone of this `Transaction` holds its connection: drop the \
+                                   value from that `connection()` call before asking for another";
+                    return Err(sqlx::Error::InvalidArgument(mistake.into()));
+                }
+                Either::Right(_) => {}
+            }
+        }
+    }
+
+    /// `None` if the server has ended the transaction, and zero if that cannot be told.
+    async fn idle_time(&self) -> Option<Duration> {
+        let Some(&backend) = self.backend.get() else {
+            return Some(Duration::ZERO);
+        };
+        let idle = within(self.options.timeout, self.database.idle_time(backend));
+        idle.await.unwrap_or(Some(Duration::ZERO))
     }
 
     async fn begin(&self) -> sqlx::Result<Open> {
@@ -115,7 +152,8 @@ impl PostgresTransaction {
         let begin = format!(
             "SELECT pg_backend_pid(); COMMIT; BEGIN ISOLATION LEVEL {level}; \
              SET LOCAL idle_in_transaction_session_timeout = {idle}; \
-             SET LOCAL lock_timeout = {}; SET LOCAL tower_idempotency.open = on",
+             SET LOCAL lock_timeout = {}; SET LOCAL tower_idempotency.open = on; \
+             SAVEPOINT tower_idempotency",
             2 * idle
         );
         let mut connection = self.database.connections.pool.acquire().await?;
@@ -161,8 +199,11 @@ impl PostgresTransaction {
 
 async fn roll_back(connection: &mut PgConnection, ended: &AtomicBool) -> sqlx::Result<()> {
     ended.fetch_or(!connection.is_in_transaction(), SeqCst);
-    let is_open = sqlx::query_scalar(IS_OPEN).fetch_one(&mut *connection);
-    ended.fetch_or(matches!(is_open.await, Ok(false)), SeqCst);
+    // Any end of the transaction takes its savepoint with it. Unlike a query, this also works after
+    // a failed statement, which may have been in a new transaction of the handler's.
+    let probe = sqlx::raw_sql("ROLLBACK TO SAVEPOINT tower_idempotency");
+    let probe = probe.execute(&mut *connection).await;
+    ended.fetch_or(probe.is_err_and(|it| is_missing_savepoint(&it)), SeqCst);
     roll_back_all(connection).await
 }
 
@@ -212,11 +253,7 @@ impl StoreTransaction for PostgresTransaction {
         loop {
             sleep(self.silence() / PINGS_PER_SILENCE).await;
             times_held = self.open.try_lock().map_or(times_held + 1, |_| 0);
-            if times_held > PINGS_PER_SILENCE
-                && let Some(&backend) = self.backend.get()
-                && let Ok(false) =
-                    within(self.options.timeout, self.database.has_backend(backend)).await
-            {
+            if times_held > PINGS_PER_SILENCE && self.idle_time().await.is_none() {
                 return;
             }
         }

@@ -7,6 +7,7 @@ mod fingerprint;
 mod key_source;
 #[path = "../../../src/protocol"]
 mod protocol {
+    pub(crate) mod header;
     pub(crate) mod key;
 }
 
