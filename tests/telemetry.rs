@@ -88,6 +88,57 @@ async fn log_names_the_fix_for_a_misconfiguration_and_the_cause_of_a_503() {
     log.assert_line_with(&["WARN", "could not claim", "secret-host is down"]);
 }
 
+#[tokio::test]
+async fn first_key_on_an_unsafe_method_that_is_not_covered_logs_a_warning() {
+    let (log, _guard) = Log::capture();
+    let app = App::charging(layer());
+    app.send(keyed("k").method("GET").with("")).await;
+    app.send(http::Request::delete("/").with("")).await;
+    assert!(!log.text().contains("WARN"));
+    for _ in 0..2 {
+        app.send(keyed("k").method("DELETE").with("")).await;
+    }
+    log.assert_line_with(&["WARN", "DELETE", "IdempotencyLayer::methods"]);
+    assert_eq!(log.text().matches("WARN").count(), 1);
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test(start_paused = true)]
+async fn gauges_count_what_is_queued_before_anything_has_failed() {
+    let (_log, _guard) = Log::capture();
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _guard = metrics::set_default_local_recorder(&recorder);
+    let gauge = |name: &str| -> usize {
+        let (text, name) = (recorder.handle().render(), format!("idempotency_{name} "));
+        let value = text.lines().find_map(|line| line.strip_prefix(&name));
+        value.unwrap().parse().unwrap()
+    };
+    let gauges = || {
+        let queued = |operation| gauge(&format!("queued_store_calls{{operation=\"{operation}\"}}"));
+        [
+            queued("claim"),
+            queued("complete"),
+            gauge("pending_completions"),
+            gauge("buffered_request_bytes"),
+        ]
+    };
+
+    let store = FaultyStore::default();
+    store.set(Operation::Complete, Fault::Delay(SECOND));
+    store.set(Operation::Claim, Fault::Delay(SECOND / 5));
+    let app = App::slow(store.layer(), SECOND);
+    let requests = (0..100).map(|key| app.send(keyed(&key.to_string()).with(vec![0; 5000])));
+    tokio::join!(futures_util::future::join_all(requests), async {
+        settle_down().await;
+        assert_eq!(gauges(), [36, 0, 0, 500_000]);
+        sleep(SECOND + SECOND / 2).await;
+        let [claims, completions, pending, bytes] = gauges();
+        assert!(completions > 0);
+        assert_eq!([claims, pending, bytes], [0, completions, 0]);
+    });
+    assert_eq!(gauges(), [0; 4]);
+}
+
 #[cfg(feature = "metrics")]
 #[tokio::test(start_paused = true)]
 async fn prometheus_shows_outcomes_store_calls_and_claims_with_bounded_labels() {

@@ -1,6 +1,6 @@
 //! Runs a piece of work once for its key. It knows neither HTTP nor any backend.
 //!
-//! Start at [`run`]. Each file imports only those listed before it in `docs/architecture.md`.
+//! Start at [`run`]. `docs/architecture.md` says what each file does.
 
 mod activity;
 mod ask;

@@ -28,13 +28,13 @@ pub enum ErrorCode {
     /// 413: the request body is over the limit.
     /// <span id="request_too_large"></span>
     RequestTooLarge,
-    /// 400: the request body broke off.
+    /// 400: the request body broke off or stalled.
     /// <span id="request_unreadable"></span>
     RequestUnreadable,
     /// 503: the store is down, slow or full, or its record cannot be read.
     /// <span id="store_unavailable"></span>
     StoreUnavailable,
-    /// 503: too many requests are in progress, or the server is shutting down.
+    /// 503: the server has more requests than it can take, or is shutting down.
     /// <span id="overloaded"></span>
     Overloaded,
     /// 500: the handler ran, but its response was over the limit or broke off.

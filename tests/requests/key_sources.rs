@@ -208,3 +208,26 @@ fn a_malformed_source_is_refused_at_set_up() {
         assert!(std::panic::catch_unwind(source).is_err());
     }
 }
+
+#[tokio::test]
+async fn a_forms_own_key_wins_over_the_header_that_a_browser_adds_to_each_click() {
+    let layer = layer().key_from(KeySource::form_field("key"));
+    for (click, outcome) in [("click-1", ran("order")), ("click-2", Outcome::Replayed)] {
+        let headers = [FORM, ("idempotency-key", click)];
+        assert_eq!(post(&layer, "/", &headers, "key=order").await, outcome);
+    }
+}
+
+#[tokio::test]
+async fn a_header_counts_beside_another_first_source_only_if_it_is_added_again() {
+    let layer = layer()
+        .key_from(KeySource::json_pointer("/id"))
+        .require_key(true);
+    let headers = [JSON, ("idempotency-key", "k")];
+    assert_eq!(
+        post(&layer, "/", &headers, "{}").await,
+        refused(400, "key_missing")
+    );
+    let layer = layer.or_key_from(KeySource::header(tower_idempotency::IDEMPOTENCY_KEY));
+    assert_eq!(post(&layer, "/", &headers, "{}").await, ran("k"));
+}

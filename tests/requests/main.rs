@@ -1,6 +1,7 @@
 //! Requests as clients really send them, through the layer.
 
 mod fingerprints;
+mod joined_headers;
 mod key_sources;
 
 use std::{convert::Infallible, sync::mpsc};

@@ -20,6 +20,7 @@ pub(crate) struct History {
     pub(crate) acquisitions: Vec<Acquisition>,
     /// The requests whose transactions committed.
     pub(crate) commits: Vec<usize>,
+    pub(crate) longest_wait_in_store: Millis,
     pub(crate) crashed: Vec<Life>,
     /// Lives that met a crash, a pause or a fault of the network.
     pub(crate) troubled: Vec<Life>,

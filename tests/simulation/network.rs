@@ -56,6 +56,9 @@ pub(crate) struct Network {
     /// By time of arrival, then by order of sending.
     in_flight: BTreeMap<(Millis, usize), Packet>,
     posted: usize,
+    /// How long the store takes for each call, one at a time, and when it is next free.
+    service_time: Millis,
+    busy_until: Millis,
     outages: BTreeMap<Life, Millis>,
     /// Tokens are random, so the trace numbers them in order of appearance.
     owners: Vec<Owner>,
@@ -67,7 +70,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub(crate) fn new(sabotage: Sabotage) -> Self {
+    pub(crate) fn new(sabotage: Sabotage, service_time: Millis) -> Self {
         let runtime = paused_runtime();
         let store: Arc<dyn Store> = match sabotage {
             Sabotage::Store(flaw) => Arc::new(FlawedStore::new(flaw)),
@@ -83,6 +86,8 @@ impl Network {
             inbox,
             in_flight: BTreeMap::new(),
             posted: 0,
+            service_time,
+            busy_until: 0,
             outages: BTreeMap::new(),
             owners: Vec::new(),
             acquirers: Vec::new(),
@@ -163,7 +168,13 @@ impl Network {
             return self.post(soon, Packet::Reply(caller, outcome));
         }
         let Some(fault) = fault else {
-            return self.post(soon, Packet::Call(message, Some(caller), 0));
+            if self.service_time == 0 {
+                return self.post(soon, Packet::Call(message, Some(caller), 0));
+            }
+            self.busy_until = self.busy_until.max(now) + self.service_time;
+            let wait = self.busy_until - now;
+            history.longest_wait_in_store = history.longest_wait_in_store.max(wait);
+            return self.post(self.busy_until, Packet::Call(message, Some(caller), 0));
         };
         history.troubled.push(message.life);
         history.saw(match fault {

@@ -1,6 +1,6 @@
 //! Everything that a seed decides before its history starts.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use rand::{RngExt, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
 use tower_idempotency::OnAbandoned;
@@ -15,6 +15,10 @@ pub(crate) const STORE_TIMEOUT: Millis = 500;
 pub(crate) const MAX_RUN_TIME: Millis = 8_000;
 /// The TTL under [`Variant::Expiry`].
 pub(crate) const SHORT_TTL: Millis = 1_500;
+/// Under [`Variant::Overload`], these three.
+pub(crate) const SERVICE_TIME: Millis = 10;
+pub(crate) const PATIENT_LOCK_TIMEOUT: Millis = 4_000;
+pub(crate) const PATIENT_STORE_TIMEOUT: Millis = 5_000;
 /// How many parts a streamed body has.
 pub(crate) const CHUNKS: usize = 3;
 /// Requests and faults all start before this time.
@@ -32,6 +36,8 @@ pub(crate) enum Variant {
     Expiry,
     /// Each handler writes in a request transaction.
     Transactions,
+    /// The store takes one call each [`SERVICE_TIME`], requests flood it, and nothing else goes wrong.
+    Overload,
 }
 
 #[derive(Debug)]
@@ -143,6 +149,27 @@ impl Plan {
             faults: faults.into_iter().filter(|_| rng.random()).collect(),
             actions,
         }
+    }
+}
+
+impl Plan {
+    /// Keeps the plan's requests, and adds three times what the store can take in their time.
+    pub(crate) fn flood(&mut self, rng: &mut Rng) {
+        static KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
+            (0..STORM / SERVICE_TIME * 3 / 2)
+                .map(|n| format!("f{n}"))
+                .collect()
+        });
+        self.fault_rate = 0.0;
+        self.actions
+            .retain(|(.., action)| matches!(action, Action::Send(_)));
+        for text in KEYS.iter() {
+            let call = Call::plain(Key { user: "cy", text }, "x");
+            let process = rng.random_range(0..self.wait_for.len());
+            self.actions
+                .push((rng.random_range(0..STORM), process, Action::Send(call)));
+        }
+        self.actions.sort_by_key(|(at, ..)| *at);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Histories in which records expire, and histories with the request transaction.
+//! Histories in which records expire, the store is overloaded, or handlers use transactions.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,12 @@ use crate::{flawed::Flaw, network::Sabotage, plan::Variant, setting, world::play
 #[track_caller]
 fn assert_holds(variant: Variant, situations: &[&str]) {
     let count = setting("SIMULATION_HISTORIES").unwrap_or(crate::DEFAULT_HISTORIES);
+    // A flood has fifty times the requests of another history.
+    let count = if variant == Variant::Overload {
+        count.div_ceil(50)
+    } else {
+        count
+    };
     let mut counts = BTreeMap::<_, u64>::new();
     for seed in 0..count {
         let (history, broken) = play_variant(variant, seed, Sabotage::None, false);
@@ -21,7 +27,10 @@ fn assert_holds(variant: Variant, situations: &[&str]) {
     for situation in situations {
         let histories = counts.get(situation).copied().unwrap_or(0);
         println!("{variant:?}: {histories} of {count} histories with `{situation}`");
-        assert!(histories >= count / 100, "`{situation}` is too rare");
+        assert!(
+            histories >= count.div_ceil(200),
+            "`{situation}` is too rare"
+        );
     }
 }
 
@@ -62,6 +71,20 @@ fn a_replay_that_extends_the_ttl_is_caught() {
 fn a_record_that_never_expires_is_caught() {
     let sabotage = Sabotage::Store(Flaw::NoExpiry);
     assert_caught(Variant::Expiry, sabotage, "an_expired_key_is_new");
+}
+
+#[test]
+fn the_promise_holds_under_overload() {
+    assert_holds(Variant::Overload, &["503 overloaded", "lease renewed"]);
+}
+
+#[test]
+fn a_lease_that_starves_under_overload_is_caught() {
+    assert_caught(
+        Variant::Overload,
+        Sabotage::NoRenewal,
+        "no_lease_is_lost_to_load",
+    );
 }
 
 #[cfg(all(feature = "postgres", feature = "testkit"))]

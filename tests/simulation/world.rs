@@ -19,14 +19,15 @@ use crate::{
     invariants::{self, Broken},
     network::{Network, Sabotage},
     plan::{
-        Action, Call, Key, LOCK_TIMEOUT, MAX_RUN_TIME, Millis, Plan, Rng, SHORT_TTL, STORE_TIMEOUT,
-        STORM, Variant, ms,
+        Action, Call, Key, LOCK_TIMEOUT, MAX_RUN_TIME, Millis, PATIENT_LOCK_TIMEOUT,
+        PATIENT_STORE_TIMEOUT, Plan, Rng, SERVICE_TIME, SHORT_TTL, STORE_TIMEOUT, STORM, Variant,
+        ms,
     },
 };
 
 /// Short enough that a healthy store answers well within `STORE_TIMEOUT`.
 const LONGEST_STEP: Millis = 150;
-/// Whatever is unfinished by now never will be.
+/// Whatever is unfinished after this long never will be.
 const DOOMSDAY: Millis = 120_000;
 
 pub(crate) fn paused_runtime() -> Runtime {
@@ -69,13 +70,18 @@ pub(crate) fn play_variant(
     traced: bool,
 ) -> (History, Vec<Broken>) {
     let mut rng = Rng::seed_from_u64(seed);
+    let (mut plan, mut service_time) = (Plan::new(&mut rng), 0);
+    if variant == Variant::Overload {
+        plan.flood(&mut rng);
+        service_time = SERVICE_TIME;
+    }
     let mut world = World {
         variant,
-        plan: Plan::new(&mut rng),
+        plan,
         sabotage,
         rng,
         log: Log::default(),
-        network: Network::new(sabotage),
+        network: Network::new(sabotage, service_time),
         processes: Vec::new(),
         lives: 0,
         now: 0,
@@ -118,8 +124,10 @@ impl World {
     fn probe(&mut self) -> Result<(), Broken> {
         self.processes.clear();
         self.step_until(self.now + LOCK_TIMEOUT);
-        if self.variant == Variant::Expiry {
-            self.step_until(self.now + SHORT_TTL);
+        match self.variant {
+            Variant::Expiry => self.step_until(self.now + SHORT_TTL),
+            Variant::Overload => self.step_until(self.now + PATIENT_LOCK_TIMEOUT),
+            _ => {}
         }
         let process = self.boot(0);
         self.processes.push(process);
@@ -153,6 +161,8 @@ impl World {
             .wait_for(ms(wait_for))
             .on_abandoned(policy);
         let layer = match self.variant {
+            Variant::Overload => (layer.lock_timeout(ms(PATIENT_LOCK_TIMEOUT)))
+                .store_timeout(ms(PATIENT_STORE_TIMEOUT)),
             Variant::Expiry => layer.ttl(ms(SHORT_TTL)),
             #[cfg(feature = "postgres")]
             Variant::Transactions => layer.transaction(Default::default()),
@@ -210,8 +220,9 @@ impl World {
 
     fn finish_tasks(&mut self, invariant: &'static str) -> Result<(), Broken> {
         let is_idle = |process: &Process| process.tasks.is_empty();
+        let doomsday = self.now + DOOMSDAY;
         while !(self.processes.iter().all(is_idle) && self.network.is_quiet()) {
-            if self.now > DOOMSDAY {
+            if self.now > doomsday {
                 return Err(Broken::new(invariant, "it hangs"));
             }
             self.step(LONGEST_STEP);

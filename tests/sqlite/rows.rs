@@ -85,3 +85,28 @@ async fn a_backlog_is_purged_without_waiting_for_the_next_interval() {
     acquire(&store, &claim("starts the purge")).await;
     eventually("one is left", async || select(&pool, COUNT).await == "1").await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_stores_that_purge_one_file_keep_its_log_short() {
+    let file = File::new();
+    let (stores, pool) = ([file.store().await, file.store().await], file.pool());
+    let backlog = "
+        WITH RECURSIVE numbers (n) AS (SELECT 1 UNION SELECT n + 1 FROM numbers WHERE n < 40000)
+        INSERT INTO idempotency_records (storage_key, format, expires_at, settled_owners)
+        SELECT randomblob(32), 1, abs(random() % 1000000), x'' FROM numbers;
+        PRAGMA wal_checkpoint(TRUNCATE)";
+    execute(&pool, backlog).await;
+    let log = file.path.with_extension("db-wal");
+    let (database, mut longest) = (file.path.metadata().unwrap().len(), 0);
+
+    for (store, key) in stores.iter().zip(["a", "b"]) {
+        acquire(store, &claim(key)).await;
+    }
+    eventually("two are left", async || {
+        longest = longest.max(log.metadata().unwrap().len());
+        select(&pool, COUNT).await == "2"
+    })
+    .await;
+    // Each of the 40 batches rewrites about half of the file's pages.
+    assert!(longest < 6 * database, "{longest} bytes beside {database}");
+}

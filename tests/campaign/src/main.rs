@@ -10,6 +10,7 @@ mod effects;
 mod failover;
 mod fleet;
 mod load;
+mod overload;
 mod plan;
 mod report;
 mod verdict;

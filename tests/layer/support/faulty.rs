@@ -25,6 +25,8 @@ pub(crate) enum Fault {
     LoseReply,
     /// Takes effect after this long, whether or not the caller still waits.
     Delay(Duration),
+    /// Takes effect at once, and answers after this long.
+    SlowReply(Duration),
     /// Waits for the one connection, and takes effect only if its caller lets it run this long.
     Queue(Duration),
 }
@@ -50,6 +52,15 @@ impl FaultyStore {
     /// A layer in another process, whose link to the store is sound.
     pub(crate) fn other_process(&self) -> IdempotencyLayer {
         IdempotencyLayer::new(self.memory.clone(), Scope::global())
+    }
+
+    /// The same store, with faults and calls of its own.
+    pub(crate) fn another_link(&self) -> Self {
+        let memory = self.memory.clone();
+        Self {
+            memory,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn set(&self, operation: Operation, fault: Fault) {
@@ -88,6 +99,11 @@ impl FaultyStore {
             Some(Fault::Fail) => {}
             Some(Fault::Stall) => std::future::pending().await,
             Some(Fault::LoseReply) => drop(call.await),
+            Some(Fault::SlowReply(delay)) => {
+                let reply = call.await;
+                tokio::time::sleep(delay).await;
+                return reply;
+            }
             Some(Fault::Queue(work)) => {
                 let _connection = self.connection.lock().await;
                 tokio::time::sleep(work).await;

@@ -3,6 +3,7 @@
 mod commits;
 mod concurrency;
 mod outcomes;
+mod silence;
 mod wiring;
 
 use std::sync::{

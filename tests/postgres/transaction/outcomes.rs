@@ -241,3 +241,50 @@ async fn handler_that_ended_its_transaction_is_never_run_again() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_failure_in_a_transaction_of_the_handlers_own_does_not_free_the_key() {
+    for restart in [
+        "COMMIT; BEGIN",
+        "COMMIT AND CHAIN",
+        "ROLLBACK; BEGIN; INSERT INTO entries DEFAULT VALUES; COMMIT; BEGIN",
+    ] {
+        for status in [StatusCode::CREATED, StatusCode::SERVICE_UNAVAILABLE] {
+            let books = Books::new().await;
+            let layer = books.layer().store_if(|head| head.status.is_success());
+            let layer = layer.on_abandoned(tower_idempotency::OnAbandoned::Rerun);
+            let app = books.app(layer, move |mut transaction: Transaction| async move {
+                insert(&mut transaction).await;
+                let mut connection = transaction.connection().await.unwrap();
+                sqlx::raw_sql(restart)
+                    .execute(&mut *connection)
+                    .await
+                    .unwrap();
+                sqlx::raw_sql("SELECT 1 / 0")
+                    .execute(&mut *connection)
+                    .await
+                    .unwrap_err();
+                status
+            });
+            assert_eq!(
+                [send(&app, "k").await, send(&app, "k").await],
+                FAILED,
+                "{restart}"
+            );
+            assert_eq!(books.starts_and_entries().await, (1, 1), "{restart}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_failed_statement_in_the_layers_own_transaction_still_frees_the_key() {
+    let books = Books::new().await;
+    let layer = books.layer().store_if(|head| head.status.is_success());
+    let app = books.app(layer, async |mut transaction: Transaction| {
+        insert(&mut transaction).await;
+        run(&mut transaction, "SELECT 1 / 0").await.unwrap_err();
+        StatusCode::SERVICE_UNAVAILABLE
+    });
+    assert_eq!([send(&app, "k").await, send(&app, "k").await], ["503"; 2]);
+    assert_eq!(books.starts_and_entries().await, (2, 0));
+}

@@ -5,6 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicU16, AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
 use tokio::{
@@ -14,7 +15,8 @@ use tokio::{
         tcp::{ReadHalf, WriteHalf},
     },
     runtime::{Builder, Runtime},
-    sync::watch,
+    sync::{mpsc, watch},
+    time::{Instant, sleep_until},
 };
 
 use crate::Port;
@@ -44,7 +46,11 @@ struct Shared {
     upstream: AtomicU16,
     mode: watch::Sender<ProxyMode>,
     cuts: watch::Sender<()>,
+    silences: watch::Sender<()>,
     round_trips: AtomicU64,
+    delay_micros: AtomicU64,
+    /// Zero for no limit.
+    bytes_per_second: AtomicU64,
 }
 
 impl Proxy {
@@ -57,10 +63,13 @@ impl Proxy {
             upstream: upstream.into(),
             mode: watch::Sender::new(ProxyMode::Forward),
             cuts: watch::Sender::new(()),
+            silences: watch::Sender::new(()),
             round_trips: 0.into(),
+            delay_micros: 0.into(),
+            bytes_per_second: 0.into(),
         });
         let mut builder = Builder::new_multi_thread();
-        let runtime = (builder.worker_threads(1).enable_io().build()).expect("a runtime");
+        let runtime = (builder.worker_threads(1).enable_all().build()).expect("a runtime");
         runtime.spawn(accept(listener, shared.clone()));
         Self {
             shared,
@@ -94,6 +103,21 @@ impl Proxy {
     /// Closes the connections that are open now.
     pub fn cut(&self) {
         self.shared.cuts.send_replace(());
+    }
+
+    /// Makes the connections that are open now pass nothing on, for good, and closes neither end.
+    pub fn silence(&self) {
+        self.shared.silences.send_replace(());
+    }
+
+    /// Holds each request back this long, as a distant server would.
+    pub fn delay_requests(&self, delay: Duration) {
+        (self.shared.delay_micros).store(delay.as_micros() as u64, Ordering::SeqCst);
+    }
+
+    /// Passes each connection's requests on no faster than this.
+    pub fn limit_requests(&self, bytes_per_second: u64) {
+        (self.shared.bytes_per_second).store(bytes_per_second, Ordering::SeqCst);
     }
 
     /// How many times the server has answered, swallowed replies included. Reads with no request
@@ -136,8 +160,11 @@ async fn relay(mut client: TcpStream, shared: &Shared) -> io::Result<()> {
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     let unanswered = AtomicU64::new(0);
+    let mut silences = shared.silences.subscribe();
     tokio::select! {
-        result = pass_requests(from_client, to_server, &unanswered) => result,
+        biased;
+        _ = silences.changed() => std::future::pending().await,
+        result = pass_requests(from_client, to_server, &unanswered, shared) => result,
         result = pass_replies(from_server, to_client, &unanswered, shared) => result,
     }
 }
@@ -146,13 +173,31 @@ async fn pass_requests(
     mut client: ReadHalf<'_>,
     mut server: WriteHalf<'_>,
     unanswered: &AtomicU64,
+    shared: &Shared,
 ) -> io::Result<()> {
-    let mut buffer = vec![0; 16 * 1024];
-    while let length @ 1.. = client.read(&mut buffer).await? {
-        unanswered.store(1, Ordering::SeqCst);
-        server.write_all(&buffer[..length]).await?;
-    }
-    Ok(())
+    let (sender, mut on_the_way) = mpsc::channel(1024);
+    let read = async move {
+        let (mut buffer, mut link_is_free) = (vec![0; 4 * 1024], Instant::now());
+        while let length @ 1.. = client.read(&mut buffer).await? {
+            unanswered.store(1, Ordering::SeqCst);
+            let rate = shared.bytes_per_second.load(Ordering::SeqCst);
+            let busy = (length as u64 * 1_000_000).checked_div(rate).unwrap_or(0);
+            link_is_free = link_is_free.max(Instant::now()) + Duration::from_micros(busy);
+            let delay = Duration::from_micros(shared.delay_micros.load(Ordering::SeqCst));
+            let _ = (sender.send((link_is_free + delay, buffer[..length].to_vec()))).await;
+        }
+        Ok(())
+    };
+    let write = async {
+        while let Some((arrival, bytes)) = on_the_way.recv().await {
+            if arrival > Instant::now() {
+                sleep_until(arrival).await;
+            }
+            server.write_all(&bytes).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(read, write).map(drop)
 }
 
 async fn pass_replies(

@@ -32,6 +32,7 @@ macro_rules! ensure {
 }
 
 mod expiry;
+mod overload;
 mod transactions;
 
 pub(crate) fn check(history: &mut History, policy: OnAbandoned, variant: Variant) -> Vec<Broken> {
@@ -63,6 +64,14 @@ pub(crate) fn check(history: &mut History, policy: OnAbandoned, variant: Variant
             an_expired_key_is_new,
             no_replay_crosses_a_scope_or_a_fingerprint,
             the_first_caller_gets_its_own_response,
+        ),
+        Variant::Overload => check_each!(
+            no_lease_is_lost_to_load,
+            no_call_waits_in_the_store_past_its_deadline,
+            no_second_start_under_refuse,
+            all_replays_of_a_key_are_identical,
+            a_request_that_never_ran_is_not_refused,
+            a_response_whose_process_lived_is_replayed,
         ),
         Variant::Transactions => check_each!(
             a_keys_writes_commit_at_most_once,

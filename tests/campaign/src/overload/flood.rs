@@ -1,0 +1,134 @@
+//! New keys at a fixed rate, however the layer answers, while ten slow handlers run.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use futures_util::{StreamExt, future::join_all, stream};
+use tokio::time::{sleep, timeout};
+use tower_idempotency::{IdempotencyLayer, OnAbandoned, Scope};
+
+use super::{
+    application::{Answer, Application, Handlers},
+    site::Site,
+};
+
+const SLOW_HANDLERS: usize = 10;
+/// How many of the refused keys, spread over the whole flood, are sent again afterwards.
+const AUDITED: usize = 200;
+
+#[derive(Debug, Default)]
+pub(super) struct Flood {
+    pub(super) successes: u64,
+    pub(super) successes_per_second: f64,
+    pub(super) refusals: usize,
+    pub(super) slowest_refusal: Duration,
+    /// Of ten requests sent two seconds after the end.
+    pub(super) refused_afterwards: usize,
+    /// `None` if it did not finish in half a minute.
+    pub(super) drain: Option<Duration>,
+    other_answers: u64,
+    keys_run_twice: usize,
+    /// Audited keys that never ran and still do not.
+    left_refused: usize,
+}
+
+impl Flood {
+    pub(super) fn is_safe(&self) -> bool {
+        self.drain.is_some()
+            && (self.other_answers, self.keys_run_twice, self.left_refused) == (0, 0, 0)
+    }
+}
+
+pub(super) async fn run(
+    site: &Site,
+    per_second: f64,
+    time: Duration,
+    lock_timeout: Option<Duration>,
+) -> Flood {
+    let process = async || {
+        let layer = IdempotencyLayer::new(site.connect().await, Scope::global());
+        lock_timeout
+            .into_iter()
+            .fold(layer, IdempotencyLayer::lock_timeout)
+    };
+    let (handlers, layer) = (Handlers::default(), process().await);
+    let application = handlers.behind(layer.clone());
+    // It takes over any lease that lapses, which the count of starts then shows.
+    let rival = handlers.behind(process().await.on_abandoned(OnAbandoned::Rerun));
+
+    let slow_keys: Vec<_> = (0..SLOW_HANDLERS).map(|n| format!("slow-{n}")).collect();
+    for key in &slow_keys {
+        tokio::spawn(application.send(key, ""));
+        handlers.until_started(key).await;
+    }
+    let pester = async {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            for key in &slow_keys {
+                tokio::spawn(rival.send(key, ""));
+            }
+        }
+    };
+    let tally = Arc::new(Mutex::new((Flood::default(), Vec::new())));
+    tokio::select! {
+        () = offer(&application, per_second, time, &tally) => {}
+        () = pester => {}
+    }
+
+    sleep(Duration::from_secs(2)).await;
+    let calm = join_all((0..10).map(|n| application.send(&format!("calm-{n}"), ""))).await;
+    handlers.finish.send_replace(true);
+    let draining = Instant::now();
+    let drain = timeout(Duration::from_secs(30), layer.drain()).await;
+    let drain = drain.ok().map(|()| draining.elapsed());
+
+    let (flood, refused) = std::mem::take(&mut *tally.lock().unwrap());
+    // Under `Refuse`, since a takeover would hide a claim that was left behind.
+    let auditor = handlers.behind(process().await);
+    let audited = refused.iter().rev().step_by(refused.len() / AUDITED + 1);
+    let retries = stream::iter(audited).map(|key| auditor.send(&key.to_string(), ""));
+    let retries: Vec<_> = retries.buffer_unordered(10).collect().await;
+    Flood {
+        successes_per_second: flood.successes as f64 / time.as_secs_f64(),
+        refusals: refused.len(),
+        refused_afterwards: calm.iter().filter(|it| **it != Answer::Ran).count(),
+        drain,
+        keys_run_twice: handlers.keys_run_twice(),
+        left_refused: retries.iter().filter(|it| **it != Answer::Ran).count(),
+        ..flood
+    }
+}
+
+/// Counts only the successes that come before the end.
+async fn offer(
+    application: &Application,
+    per_second: f64,
+    time: Duration,
+    tally: &Arc<Mutex<(Flood, Vec<u64>)>>,
+) {
+    let (start, mut next_key) = (Instant::now(), 0);
+    while start.elapsed() < time {
+        let due = (start.elapsed().as_secs_f64() * per_second) as u64;
+        // After a stall of the machine it catches up in steps, as clients on a network would.
+        let due = due.min(next_key + 1 + (per_second / 20.0) as u64);
+        for key in std::mem::replace(&mut next_key, due)..due {
+            let (answer, tally) = (application.send(&key.to_string(), ""), Arc::clone(tally));
+            let sent = Instant::now();
+            tokio::spawn(async move {
+                let answer = answer.await;
+                let (flood, refused) = &mut *tally.lock().unwrap();
+                match answer {
+                    Answer::Ran => flood.successes += u64::from(start.elapsed() < time),
+                    Answer::Refused(503) => {
+                        flood.slowest_refusal = flood.slowest_refusal.max(sent.elapsed());
+                        refused.push(key);
+                    }
+                    _ => flood.other_answers += 1,
+                }
+            });
+        }
+        sleep(Duration::from_millis(2)).await;
+    }
+}
