@@ -134,7 +134,7 @@ async fn gauges_count_what_is_queued_before_anything_has_failed() {
         sleep(SECOND + SECOND / 2).await;
         let [claims, completions, pending, bytes] = gauges();
         assert!(completions > 0);
-        assert_eq!([claims, pending, bytes], [0, completions, 0]);
+        assert_eq!([claims, pending, bytes], [0, completions, 500_000]);
     });
     assert_eq!(gauges(), [0; 4]);
 }

@@ -1,24 +1,23 @@
 //! Asks once what a key holds.
 
-use std::pin::pin;
+use std::{mem, pin::pin};
 
 use tokio::time::{Instant, timeout};
 
 use super::{
+    call::Call,
     claimant::Claimant,
-    keys::Found,
-    metrics::Call,
-    question::{self, Next, Question},
     queue::Turn,
+    sharing::{self, Next, SharedClaim},
     work::{Work, unless_cancelled},
 };
 use crate::{
     protocol::ErrorCode,
-    store::{ClaimOutcome, OnAbandoned, StoreError, StoreErrorKind},
+    store::{ClaimOutcome, OnAbandoned, Record, StoreError, StoreErrorKind},
 };
 
-/// A claim waits for its turn for this part of `store_timeout`.
-const QUEUE_SHARE: u32 = 8;
+/// A claim waits for its turn for one of this many slices of `store_timeout`.
+const WAIT_SLICES: u32 = 8;
 
 /// What came of asking once.
 pub(super) enum Asked {
@@ -26,59 +25,85 @@ pub(super) enum Asked {
         attempt: u32,
         sent: Instant,
     },
-    Found(Found),
-    /// The store is down or full.
-    NoStore,
+    Held(Record),
+    /// This request's own claim met a store that is down or full. Only this permits an
+    /// unprotected run.
+    StoreFailed,
+    Refused(ErrorCode),
     Cancelled,
 }
 
-/// What a request's claims may still do to the key, if they led to no run.
+/// What a request's asking has come to so far.
+pub(super) struct Progress {
+    /// Only a claim of the key's with a higher number can answer the request.
+    pub(super) seen: u64,
+    pub(super) release: ReleaseNeeded,
+    /// The request found the key unused, and so has the right to its claim number 1.
+    has_first_claim: bool,
+}
+
+/// What a request must undo if its claims lead to no run.
 #[derive(PartialEq)]
-pub(super) enum Debt {
-    None,
+pub(super) enum ReleaseNeeded {
+    No,
     /// Each was refused, but a copy that a driver resent could land once the key is free.
-    LateCopy,
-    /// One went unanswered.
-    MayHaveLanded,
+    IfIdle,
+    /// One went unanswered, and may have landed.
+    UntilItLands,
+}
+
+impl Progress {
+    pub(super) fn new(claimant: &Claimant) -> Self {
+        let sent_before_arrival = || claimant.slot.state.lock().claims;
+        Self {
+            seen: if claimant.is_first {
+                0
+            } else {
+                sent_before_arrival()
+            },
+            release: ReleaseNeeded::No,
+            has_first_claim: claimant.is_first,
+        }
+    }
 }
 
 /// Finds out what the key holds: from another request here if it can, and else by a claim.
-///
-/// `seen` is zero for a key's first request, whose question is its own and numbered 1 already.
 pub(super) async fn ask(
     claimant: &Claimant,
-    seen: &mut u64,
-    debt: &mut Debt,
+    progress: &mut Progress,
     work: &mut impl Work,
 ) -> Asked {
-    let question = if *seen == 0 {
-        Question::new(claimant)
+    let is_first = mem::take(&mut progress.has_first_claim);
+    let shared = if is_first {
+        SharedClaim::new(claimant)
     } else {
-        match Box::pin(unless_cancelled(question::next(claimant, seen), work)).await {
-            Some(Next::Ask(question)) => question,
-            Some(Next::Known(found)) => return Asked::Found(found),
+        let next = sharing::next(claimant, &mut progress.seen);
+        match Box::pin(unless_cancelled(next, work)).await {
+            Some(Next::Send(shared)) => shared,
+            Some(Next::Known(found)) => return found.map_or_else(Asked::Refused, Asked::Held),
             None => return Asked::Cancelled,
         }
     };
     let (turn, number) = match claimant.engine.shared.queue.try_turn(Call::Claim) {
-        Some(turn) if *seen == 0 => (Ok(turn), 1),
-        Some(turn) => (Ok(turn), question.number()),
+        Some(turn) if is_first => (Ok(turn), 1),
+        Some(turn) => (Ok(turn), shared.take_number()),
         None => match Box::pin(unless_cancelled(queue_up(claimant), work)).await {
-            Some(turn) => (turn, question.number()),
+            Some(turn) => (turn, shared.take_number()),
             None => return Asked::Cancelled,
         },
     };
-    *seen = number;
+    progress.seen = number;
     let asked = match turn {
-        Ok(turn) => send(claimant, turn, debt).await,
-        Err(ErrorCode::StoreUnavailable) => Asked::NoStore,
-        Err(code) => Asked::Found(Err(code)),
+        Ok(turn) => send(claimant, turn, &mut progress.release).await,
+        Err(ErrorCode::StoreUnavailable) => Asked::StoreFailed,
+        Err(code) => Asked::Refused(code),
     };
     match &asked {
         // Listed before the others wake, so that they find the owner here.
         Asked::Acquired { sent, .. } => claimant.hold_lease(*sent),
-        Asked::Found(found) => question.answer(*seen, found),
-        _ => question.answer(*seen, &Err(ErrorCode::StoreUnavailable)),
+        Asked::Held(record) => shared.answer(number, Ok(record)),
+        Asked::Refused(code) => shared.answer(number, Err(*code)),
+        _ => shared.answer(number, Err(ErrorCode::StoreUnavailable)),
     }
     asked
 }
@@ -88,13 +113,13 @@ async fn queue_up(claimant: &Claimant) -> Result<Turn<'_>, ErrorCode> {
     let (queue, settings) = (&claimant.engine.shared.queue, &claimant.engine.settings);
     let (answers, mut turn) = (queue.answers(), pin!(queue.turn(Call::Claim)));
     // Before a route runs unprotected, the store must have been silent for a whole timeout.
-    let shares = if settings.run_unprotected {
-        QUEUE_SHARE
+    let slices = if settings.run_unprotected {
+        WAIT_SLICES
     } else {
         1
     };
-    for _ in 0..shares {
-        match timeout(settings.store_timeout / QUEUE_SHARE, &mut turn).await {
+    for _ in 0..slices {
+        match timeout(settings.store_timeout / WAIT_SLICES, &mut turn).await {
             Ok(turn) => return Ok(turn),
             Err(_) if queue.answers() > answers => return Err(ErrorCode::Overloaded),
             Err(_) => {}
@@ -104,10 +129,10 @@ async fn queue_up(claimant: &Claimant) -> Result<Turn<'_>, ErrorCode> {
     Err(ErrorCode::StoreUnavailable)
 }
 
-async fn send(claimant: &Claimant, turn: Turn<'_>, debt: &mut Debt) -> Asked {
+async fn send(claimant: &Claimant, turn: Turn<'_>, release: &mut ReleaseNeeded) -> Asked {
     // After an outage a lease can have lapsed while its owner, here, is about to settle.
     let cautious =
-        (claimant.claim.takes_over() && claimant.key.state.lock().is_unsettled()).then(|| {
+        (claimant.claim.takes_over() && claimant.slot.state.lock().is_unsettled()).then(|| {
             claimant
                 .claim
                 .clone()
@@ -120,19 +145,19 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, debt: &mut Debt) -> Asked {
     {
         Ok(ClaimOutcome::Acquired { attempt }) => return Asked::Acquired { attempt, sent },
         Ok(ClaimOutcome::Held(record)) => {
-            *debt = Debt::LateCopy;
-            return Asked::Found(Ok(record));
+            *release = ReleaseNeeded::IfIdle;
+            return Asked::Held(record);
         }
         Ok(ClaimOutcome::Settled) => StoreError::unreadable("an owner settled before it claimed"),
         Err(error) => error,
     };
     match error.kind() {
-        StoreErrorKind::Unreadable => return Asked::Found(Err(unreadable(&error))),
-        StoreErrorKind::Unavailable => *debt = Debt::MayHaveLanded,
+        StoreErrorKind::Unreadable => return Asked::Refused(unreadable(&error)),
+        StoreErrorKind::Unavailable => *release = ReleaseNeeded::UntilItLands,
         StoreErrorKind::Full => {}
     }
     tracing::warn!(%error, "could not claim the key");
-    Asked::NoStore
+    Asked::StoreFailed
 }
 
 pub(super) fn unreadable(error: &StoreError) -> ErrorCode {

@@ -46,7 +46,8 @@ pub(crate) enum Answer {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Ran {
-    Stored,
+    /// Its completion has landed, is being retried, or found the key lost.
+    Completed,
     Released,
     Unprotected,
     WithoutKey,
@@ -58,20 +59,29 @@ impl Attempt {
             metrics::abandoned_claim_seen();
             tracing::warn!(attempt = number, "took over an abandoned claim");
         }
-        let mut attempt = Self::unprotected(engine, claimant.claim.clone(), now);
-        (attempt.claimant, attempt.number) = (Some(claimant), number);
-        attempt
+        Self::new(
+            engine,
+            Some((claimant.claim.clone(), now)),
+            Some(claimant),
+            number,
+        )
     }
 
-    pub(super) fn unprotected(engine: &Engine, claim: Claim, now: Instant) -> Self {
-        let mut attempt = Self::without_key(engine);
-        attempt.claim = Some(claim);
-        attempt.deadline = Some(now + engine.settings.max_run_time);
-        attempt._in_progress = Some(Gauge::raise(Gauge::CLAIMS_IN_PROGRESS));
-        attempt
+    pub(super) fn unprotected(engine: &Engine, claim: Claim) -> Self {
+        Self::new(engine, Some((claim, Instant::now())), None, 1)
     }
 
     pub(super) fn without_key(engine: &Engine) -> Self {
+        Self::new(engine, None, None, 1)
+    }
+
+    fn new(
+        engine: &Engine,
+        claimed: Option<(Claim, Instant)>,
+        claimant: Option<Claimant>,
+        number: u32,
+    ) -> Self {
+        let (claim, claimed_at) = claimed.unzip();
         let settings = &engine.settings;
         let transaction = settings.transaction.and_then(|isolation| {
             let options = TransactionOptions {
@@ -84,12 +94,12 @@ impl Attempt {
             Some(engine.shared.transactions.as_ref()?.prepare(options))
         });
         Self {
-            claim: None,
-            number: 1,
+            deadline: claimed_at.map(|time| time + settings.max_run_time),
+            _in_progress: claimed_at.map(|_| Gauge::raise(Gauge::CLAIMS_IN_PROGRESS)),
+            claim,
+            number,
             transaction,
-            claimant: None,
-            deadline: None,
-            _in_progress: None,
+            claimant,
         }
     }
 
@@ -107,7 +117,7 @@ impl Attempt {
     }
 
     pub(super) async fn complete(&mut self, payload: Vec<u8>) -> Answer {
-        let answer = self.ran(Ran::Stored);
+        let answer = self.ran(Ran::Completed);
         if let Some(claimant) = self.claimant.take() {
             let record = envelope::wrap(&claimant.claim, payload);
             settle(claimant, Write::Complete(record)).await;

@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    ask::{Asked, Debt, ask, unreadable},
+    ask::{Asked, Progress, ReleaseNeeded, ask, unreadable},
     attempt::{Answer, Attempt},
     claimant::Claimant,
-    envelope, metrics, question,
+    envelope, metrics, sharing,
     state::Engine,
     work::{Work, unless_cancelled},
     writes::{release_if_idle, release_in_background},
@@ -41,53 +41,54 @@ pub(super) async fn claim(
         return Claimed::Answer(Answer::Refused(ErrorCode::StoreUnavailable));
     }
     let claimant = Claimant::new(engine, key, fingerprint);
-    // However many duplicates come, they leave half of `max_in_flight` to other keys.
-    if !claimant.is_first && claimant.key.requests() > engine.in_flight.max / 2 + 2 {
+    // However many duplicates come, they leave half of `max_in_flight` to other keys. The owner
+    // and this request are not counted.
+    if !claimant.is_first && claimant.slot.requests() > engine.in_flight.max / 2 + 2 {
         return Claimed::Answer(Answer::Refused(ErrorCode::Overloaded));
     }
-    let mut seen = if claimant.is_first {
-        0
-    } else {
-        claimant.key.state.lock().questions
-    };
-    let (mut debt, mut give_up, mut pause) = (Debt::None, None, question::GAP);
+    let mut progress = Progress::new(&claimant);
+    let (mut wait_until, mut pause) = (None, sharing::GAP);
     let answer = loop {
-        let answer = match ask(&claimant, &mut seen, &mut debt, work).await {
+        // A request that has waited knows that it is a duplicate.
+        let has_waited = wait_until.is_some();
+        let answer = match ask(&claimant, &mut progress, work).await {
             Asked::Acquired { attempt, sent } => {
                 return Claimed::Run(Attempt::acquired(engine, claimant, attempt, sent));
             }
-            // A request that has waited knows that it is a duplicate, and never runs unprotected.
-            Asked::NoStore if settings.run_unprotected && give_up.is_none() => {
-                let attempt = Attempt::unprotected(engine, claimant.claim.clone(), Instant::now());
-                // With the work running anyway, a claim left abandoned would tell the truth.
-                if debt == Debt::MayHaveLanded && !activity.has_too_many_writes() {
+            Asked::StoreFailed if settings.run_unprotected && !has_waited => {
+                let attempt = Attempt::unprotected(engine, claimant.claim.clone());
+                // With too many writes the release is skipped: the work does run, so a claim that
+                // is left abandoned is accurate.
+                if progress.release == ReleaseNeeded::UntilItLands
+                    && !activity.has_too_many_writes()
+                {
                     release_in_background(claimant);
                 }
                 return Claimed::Run(attempt);
             }
-            Asked::NoStore => break Answer::Refused(ErrorCode::StoreUnavailable),
-            Asked::Cancelled => break Answer::Cancelled,
-            Asked::Found(Err(ErrorCode::Overloaded)) if give_up.is_some() => IN_PROGRESS,
-            Asked::Found(Err(code)) => break Answer::Refused(code),
-            // Nothing changes a completed record, so no copy of a claim can do harm.
-            Asked::Found(Ok(record)) if record.response().is_some() => {
+            Asked::StoreFailed => Answer::Refused(ErrorCode::StoreUnavailable),
+            Asked::Refused(ErrorCode::Overloaded) if has_waited => IN_PROGRESS,
+            Asked::Refused(code) => Answer::Refused(code),
+            Asked::Cancelled => Answer::Cancelled,
+            // Nothing changes a completed record, so no claim needs a release.
+            Asked::Held(record) if record.response().is_some() => {
                 return Claimed::Answer(answer_from(&record, &claimant.claim));
             }
-            Asked::Found(Ok(record)) => answer_from_open(&record, &claimant),
+            Asked::Held(record) => answer_from_open(&record, &claimant),
         };
         if !matches!(answer, Answer::Refused(ErrorCode::RequestInProgress)) {
             break answer;
         }
-        let give_up = *give_up.get_or_insert_with(|| Instant::now() + settings.wait_for);
-        if let Some(answer) = Box::pin(wait(&claimant, seen, pause, give_up, work)).await {
+        let until = *wait_until.get_or_insert_with(|| Instant::now() + settings.wait_for);
+        if let Some(answer) = Box::pin(wait(&claimant, progress.seen, pause, until, work)).await {
             break answer;
         }
         pause = LONGEST_PAUSE.min(pause * 2);
     };
-    match debt {
-        Debt::None => {}
-        Debt::LateCopy => release_if_idle(&claimant),
-        Debt::MayHaveLanded => release_in_background(claimant),
+    match progress.release {
+        ReleaseNeeded::No => {}
+        ReleaseNeeded::IfIdle => release_if_idle(&claimant),
+        ReleaseNeeded::UntilItLands => release_in_background(claimant),
     }
     Claimed::Answer(answer)
 }
@@ -97,16 +98,16 @@ async fn wait(
     claimant: &Claimant,
     seen: u64,
     pause: Duration,
-    give_up: Instant,
+    until: Instant,
     work: &mut impl Work,
 ) -> Option<Answer> {
     let now = Instant::now();
-    if now >= give_up {
+    if now >= until {
         return Some(IN_PROGRESS);
     }
-    let changed = claimant.key.changed.notified();
-    if !claimant.key.state.lock().has_news(seen) {
-        let changed = timeout_at(give_up.min(now + pause), changed);
+    let changed = claimant.slot.changed.notified();
+    if !claimant.slot.state.lock().has_news(seen) {
+        let changed = timeout_at(until.min(now + pause), changed);
         if unless_cancelled(changed, work).await.is_none() {
             return Some(Answer::Cancelled);
         }
@@ -118,8 +119,9 @@ async fn wait(
 fn answer_from_open(record: &Record, claimant: &Claimant) -> Answer {
     match answer_from(record, &claimant.claim) {
         Answer::Refused(ErrorCode::OutcomeUnknown) => {
-            // Its owner is here and about to settle, or was when a takeover was not asked for.
-            if claimant.claim.takes_over() || claimant.key.state.lock().is_unsettled() {
+            // An owner in this process has yet to settle, so the key counts as running. That is also
+            // the only reason why a claim that may take over finds its own request abandoned.
+            if claimant.claim.takes_over() || claimant.slot.state.lock().is_unsettled() {
                 return IN_PROGRESS;
             }
             metrics::abandoned_claim_seen();

@@ -3,8 +3,8 @@ use std::sync::Arc;
 use tokio::{runtime::Handle, time::Instant};
 
 use super::{
-    keys::{Key, Lease, Schedule},
-    metrics::Call,
+    call::Call,
+    keys::{KeySlot, Lease, Schedule},
     queue::Turn,
     renewal::ensure_renewer,
     state::Engine,
@@ -15,7 +15,7 @@ use crate::store::{Claim, Fingerprint, ScopedKey, StoreError, error::within};
 /// keeps one owner token however often it asks.
 pub(super) struct Claimant {
     pub(super) claim: Claim,
-    pub(super) key: Arc<Key>,
+    pub(super) slot: Arc<KeySlot>,
     pub(super) engine: Arc<Engine>,
     /// Whether no other request in this process was working on the key when this one came.
     pub(super) is_first: bool,
@@ -26,9 +26,9 @@ impl Claimant {
         let settings = &engine.settings;
         let claim = Claim::new(key, fingerprint, settings.lock_timeout, settings.ttl)
             .with_on_abandoned(settings.on_abandoned);
-        let (key, is_first) = engine.shared.keys.enter(*claim.storage_key());
+        let (slot, is_first) = engine.shared.keys.enter(*claim.storage_key());
         Self {
-            key,
+            slot,
             is_first,
             claim,
             engine: Arc::clone(engine),
@@ -52,7 +52,7 @@ impl Claimant {
         &self,
         lapse: impl Future<Output = Result<T, StoreError>> + Unpin,
     ) -> Result<T, StoreError> {
-        if let Some(lease) = self.key.state.lock().lease(self.claim.owner()) {
+        if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
             (lease.renewal, lease.is_running) = (None, false);
         }
         let turn = async { Ok(self.engine.shared.queue.turn(Call::Renew).await) };
@@ -73,10 +73,11 @@ impl Claimant {
 
     /// While a claim is listed, this process does not take it for a run that died.
     pub(super) fn list_lease(&self, renewal: Option<Schedule>, claim_sent: Instant) {
-        self.key.state.lock().leases.push(Lease {
+        self.slot.state.lock().leases.push(Lease {
             claim: self.claim.clone(),
             renewal,
             is_renewal_queued: false,
+            did_renewal_fail: false,
             confirmed: claim_sent,
             is_running: renewal.is_some(),
             until: claim_sent
@@ -87,23 +88,23 @@ impl Claimant {
 
     /// From now on duplicates ask the store, where a write may have landed unseen.
     pub(super) fn stop_running(&self) {
-        if let Some(lease) = self.key.state.lock().lease(self.claim.owner()) {
+        if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
             lease.is_running = false;
         }
-        self.key.wake_others();
+        self.slot.wake_others();
     }
 }
 
 impl Drop for Claimant {
     fn drop(&mut self) {
-        let mut state = self.key.state.lock();
+        let mut state = self.slot.state.lock();
         let is_own = |lease: &mut Lease| lease.claim.owner() == self.claim.owner();
         let had_lease = state.leases.extract_if(.., is_own).count() > 0;
         // The key has changed, so its waiters may ask at once. After a failed claim they may not.
         state.last.take_if(|last| had_lease && last.found.is_ok());
         drop(state);
         if had_lease {
-            self.key.wake_others();
+            self.slot.wake_others();
         }
         self.engine.shared.keys.leave(*self.claim.storage_key());
     }

@@ -9,7 +9,8 @@ use crate::store::{Claim, Fingerprint, Record, StorageKey, StoreError};
 
 const VERSION: u8 = 1;
 
-/// The whole payload of work that panicked or failed.
+/// The whole payload of work that panicked or failed. The first byte of any payload is its kind, and
+/// this kind is the same for every sort of work, so that the engine can store it by itself.
 pub(crate) const FAILED: u8 = 3;
 
 /// How much longer than its payload an envelope is.

@@ -16,28 +16,29 @@ pub(super) type Found = Result<Record, ErrorCode>;
 
 /// Each key with its count of users.
 #[derive(Default)]
-pub(super) struct Keys(Mutex<HashMap<StorageKey, (usize, Arc<Key>)>>);
+pub(super) struct Keys(Mutex<HashMap<StorageKey, (usize, Arc<KeySlot>)>>);
 
-pub(super) struct Key {
-    pub(super) state: Mutex<KeyActivity>,
+/// What the requests for one key share.
+pub(super) struct KeySlot {
+    pub(super) state: Mutex<SlotState>,
     /// Wakes the key's other requests when a claim is answered or a lease ends.
     pub(super) changed: Notify,
 }
 
-pub(super) struct KeyActivity {
+pub(super) struct SlotState {
     pub(super) leases: Vec<Lease>,
     /// Whether a claim is queued or with the store.
-    pub(super) is_asking: bool,
+    pub(super) is_claim_under_way: bool,
     /// How many claims have been sent, or refused unsent.
-    pub(super) questions: u64,
+    pub(super) claims: u64,
     pub(super) last: Option<LastAnswer>,
 }
 
 pub(super) struct LastAnswer {
-    /// The claim's place among the key's `questions`.
+    /// The claim's place among the key's `claims`.
     pub(super) number: u64,
     pub(super) found: Found,
-    pub(super) next_question: Option<Instant>,
+    pub(super) next_claim: Option<Instant>,
 }
 
 /// A claim of this process's that has yet to be settled.
@@ -46,6 +47,7 @@ pub(super) struct Lease {
     /// `None` for a claim that may have landed unseen, and is being released.
     pub(super) renewal: Option<Schedule>,
     pub(super) is_renewal_queued: bool,
+    pub(super) did_renewal_fail: bool,
     /// When the latest claim or renewal that the store confirmed was sent.
     pub(super) confirmed: Instant,
     /// False once the store may know better: the key was lost, or a write may have landed.
@@ -64,19 +66,19 @@ pub(super) struct Schedule {
 }
 
 impl Keys {
-    /// The key, and whether it had no users. If so the caller is asking its first question. Each
-    /// call must be followed by one of [`leave`](Self::leave).
-    pub(super) fn enter(&self, key: StorageKey) -> (Arc<Key>, bool) {
+    /// The key's slot, and whether it is new. A new one starts with the caller's claim under way, as
+    /// number 1. Each call must be followed by one of [`leave`](Self::leave).
+    pub(super) fn enter(&self, key: StorageKey) -> (Arc<KeySlot>, bool) {
         let mut keys = self.0.lock();
         let (users, key) = keys.entry(key).or_insert_with(|| {
-            let state = Mutex::new(KeyActivity {
+            let state = Mutex::new(SlotState {
                 leases: Vec::new(),
-                is_asking: true,
-                questions: 1,
+                is_claim_under_way: true,
+                claims: 1,
                 last: None,
             });
             let changed = Notify::new();
-            (0, Arc::new(Key { state, changed }))
+            (0, Arc::new(KeySlot { state, changed }))
         });
         *users += 1;
         (Arc::clone(key), *users == 1)
@@ -92,15 +94,16 @@ impl Keys {
     }
 
     /// In a fixed order, so that a simulated history can be repeated.
-    pub(super) fn all(&self) -> Vec<Arc<Key>> {
-        let copy = |(name, (_, key)): (&StorageKey, &(usize, Arc<Key>))| (*name, Arc::clone(key));
+    pub(super) fn all(&self) -> Vec<Arc<KeySlot>> {
+        let copy =
+            |(name, (_, key)): (&StorageKey, &(usize, Arc<KeySlot>))| (*name, Arc::clone(key));
         let mut all: Vec<_> = self.0.lock().iter().map(copy).collect();
         all.sort_unstable_by_key(|(name, _)| *name);
         all.into_iter().map(|(_, key)| key).collect()
     }
 }
 
-impl Key {
+impl KeySlot {
     /// About how many requests and writes are working on the key. The table holds it too.
     pub(super) fn requests(self: &Arc<Self>) -> usize {
         Arc::strong_count(self) - 1
@@ -114,7 +117,7 @@ impl Key {
     }
 }
 
-impl KeyActivity {
+impl SlotState {
     pub(super) fn lease(&mut self, owner: Owner) -> Option<&mut Lease> {
         (self.leases.iter_mut()).find(|lease| lease.claim.owner() == owner)
     }

@@ -1,9 +1,7 @@
 //! Every metric, in one place. Without the `metrics` feature these calls compile to nothing.
 #![cfg_attr(not(feature = "metrics"), allow(dead_code, unused_variables))]
 
-use tokio::time::Instant;
-
-use crate::{deadline::until, store::StoreError};
+use crate::store::{StoreError, StoreErrorKind};
 
 const REQUESTS: &str = "idempotency_requests_total";
 const STORE_DURATION: &str = "idempotency_store_duration_seconds";
@@ -25,8 +23,8 @@ pub(super) fn describe() {
             QUEUED_CALLS,
             "Store calls that wait for their turn, by operation."
         );
-        for call in Call::ALL {
-            gauge!(QUEUED_CALLS, "operation" => call.as_str()).increment(0);
+        for operation in ["claim", "renew", "complete", "release"] {
+            gauge!(QUEUED_CALLS, "operation" => operation).increment(0);
         }
         describe_histogram!(STORE_DURATION, Unit::Seconds, "Store calls, by operation.");
         for (name, description) in [
@@ -95,10 +93,10 @@ impl Gauge {
         )
     }
 
-    pub(super) fn queued(call: Call) -> Self {
+    pub(super) fn queued(operation: &'static str) -> Self {
         Self(
             #[cfg(feature = "metrics")]
-            raised(metrics::gauge!(QUEUED_CALLS, "operation" => call.as_str())),
+            raised(metrics::gauge!(QUEUED_CALLS, "operation" => operation)),
         )
     }
 }
@@ -116,61 +114,30 @@ impl Drop for Gauge {
     }
 }
 
-/// The kinds of store call, in order of rank: finishing outranks starting.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Call {
-    Renew,
-    Complete,
-    Release,
-    Claim,
-    /// The release of a claim that was refused, which is sent only to a store that has room.
-    SpareRelease,
-}
+/// Times one store call.
+pub(super) struct Timer(#[cfg(feature = "metrics")] std::time::Instant);
 
-impl Call {
-    pub(super) const ALL: [Self; 5] = [
-        Self::Renew,
-        Self::Complete,
-        Self::Release,
-        Self::Claim,
-        Self::SpareRelease,
-    ];
+impl Timer {
+    pub(super) fn start() -> Self {
+        Self(
+            #[cfg(feature = "metrics")]
+            std::time::Instant::now(),
+        )
+    }
 
-    pub(super) fn as_str(self) -> &'static str {
-        match self {
-            Self::Renew => "renew",
-            Self::Complete => "complete",
-            Self::Release | Self::SpareRelease => "release",
-            Self::Claim => "claim",
+    pub(super) fn stop(self, operation: &'static str, error: Option<&StoreError>) {
+        let kind = error.map(|error| match error.kind() {
+            StoreErrorKind::Unavailable => "unavailable",
+            StoreErrorKind::Full => "full",
+            StoreErrorKind::Unreadable => "unreadable",
+        });
+        #[cfg(feature = "metrics")]
+        {
+            metrics::histogram!(STORE_DURATION, "operation" => operation).record(self.0.elapsed());
+            if let Some(kind) = kind {
+                metrics::counter!(STORE_ERRORS, "operation" => operation, "kind" => kind)
+                    .increment(1);
+            }
         }
     }
-}
-
-/// Makes one store call, timed and bounded.
-pub(super) async fn store_call<T>(
-    kind: Call,
-    deadline: impl FnMut() -> Instant,
-    call: impl Future<Output = Result<T, StoreError>> + Unpin,
-) -> Result<T, StoreError> {
-    #[cfg(feature = "metrics")]
-    let started = std::time::Instant::now();
-    let result = until(deadline, call).await;
-    let result =
-        result.unwrap_or_else(|| Err(StoreError::unavailable("no answer in `store_timeout`")));
-    #[cfg(feature = "metrics")]
-    {
-        use crate::store::StoreErrorKind::{Full, Unavailable, Unreadable};
-
-        let operation = kind.as_str();
-        metrics::histogram!(STORE_DURATION, "operation" => operation).record(started.elapsed());
-        if let Err(error) = &result {
-            let kind = match error.kind() {
-                Unavailable => "unavailable",
-                Full => "full",
-                Unreadable => "unreadable",
-            };
-            metrics::counter!(STORE_ERRORS, "operation" => operation, "kind" => kind).increment(1);
-        }
-    }
-    result
 }

@@ -1,4 +1,4 @@
-//! The one way to the store. Calls wait here, where giving up is free, and not inside the store,
+//! Store calls wait here, where giving up is free, and not inside the store,
 //! where their deadline would run and a claim that is given up could still land.
 
 use std::{collections::VecDeque, time::Duration};
@@ -7,8 +7,9 @@ use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
+    call::{Call, store_call},
     limit::{LEAST, Limit},
-    metrics::{Call, Gauge, store_call},
+    metrics::Gauge,
 };
 use crate::store::{StoreError, StoreErrorKind};
 
@@ -20,7 +21,7 @@ pub(super) struct Queue(Mutex<State>);
 /// The arrays are indexed by [`Call`], which is in order of rank.
 struct State {
     limit: Limit,
-    with_store: [usize; Call::ALL.len()],
+    outstanding: [usize; Call::ALL.len()],
     /// Each is sent the number of calls that are with the store when its turn comes.
     waiting: [VecDeque<oneshot::Sender<usize>>; Call::ALL.len()],
     answers: u64,
@@ -30,7 +31,7 @@ struct State {
 pub(super) struct Turn<'a> {
     queue: &'a Queue,
     call: Call,
-    with_store: usize,
+    outstanding: usize,
     was_answered: bool,
     /// The latency and the deadline, if they say something about the store's capacity.
     timing: Option<(Duration, Duration)>,
@@ -40,7 +41,7 @@ impl Queue {
     pub(super) fn new() -> Self {
         Self(Mutex::new(State {
             limit: Limit::new(),
-            with_store: Default::default(),
+            outstanding: Default::default(),
             waiting: Default::default(),
             answers: 0,
         }))
@@ -49,8 +50,8 @@ impl Queue {
     /// A turn, if one is free now.
     pub(super) fn try_turn(&self, call: Call) -> Option<Turn<'_>> {
         let mut state = self.0.lock();
-        let with_store = state.has_room(call).then(|| state.count(call))?;
-        Some(self.granted(call, with_store))
+        let outstanding = state.has_room(call).then(|| state.count(call))?;
+        Some(self.granted(call, outstanding))
     }
 
     pub(super) async fn turn(&self, call: Call) -> Turn<'_> {
@@ -64,9 +65,15 @@ impl Queue {
             state.waiting[call as usize].push_back(sender);
             state.grant_turns();
         }
-        let _queued = Gauge::queued(call);
+        let _queued = Gauge::queued(call.operation());
         // The sender is dropped unused only after its receiver is closed.
         self.granted(call, (&mut place.2).await.unwrap_or_default())
+    }
+
+    /// A turn now, whatever the limit.
+    pub(super) fn force_turn(&self, call: Call) -> Turn<'_> {
+        let outstanding = self.0.lock().count(call);
+        self.granted(call, outstanding)
     }
 
     /// Rises whenever the store answers, which tells a busy store from one that is down.
@@ -74,11 +81,11 @@ impl Queue {
         self.0.lock().answers
     }
 
-    fn granted(&self, call: Call, with_store: usize) -> Turn<'_> {
+    fn granted(&self, call: Call, outstanding: usize) -> Turn<'_> {
         Turn {
             queue: self,
             call,
-            with_store,
+            outstanding,
             was_answered: false,
             timing: None,
         }
@@ -88,17 +95,19 @@ impl Queue {
 impl State {
     /// Only calls of the same rank or higher count, so a renewal never waits for claims to return.
     fn has_room(&self, call: Call) -> bool {
-        let own = self.with_store[call as usize];
-        let ahead: usize = self.with_store[..=call as usize].iter().sum();
+        let own = self.outstanding[call as usize];
+        let ahead: usize = self.outstanding[..=call as usize].iter().sum();
         if call == Call::SpareRelease {
             return ahead < self.limit.get() / 2 && own < LEAST;
         }
-        ahead < self.limit.get() || own < RESERVED && self.waiting[Call::Renew as usize].is_empty()
+        // Claims must not add to leases that can hardly be renewed already.
+        let may_use_reserve = call != Call::Claim || self.waiting[Call::Renew as usize].is_empty();
+        ahead < self.limit.get() || own < RESERVED && may_use_reserve
     }
 
     fn count(&mut self, call: Call) -> usize {
-        self.with_store[call as usize] += 1;
-        self.with_store.iter().sum()
+        self.outstanding[call as usize] += 1;
+        self.outstanding.iter().sum()
     }
 
     /// Afterwards nothing waits that has room, so `try_turn` overtakes nobody.
@@ -109,7 +118,7 @@ impl State {
                 && let Some(first) = self.waiting[call as usize].pop_front()
             {
                 if first.send(self.count(call)).is_err() {
-                    self.with_store[call as usize] -= 1;
+                    self.outstanding[call as usize] -= 1;
                 }
             }
         }
@@ -140,10 +149,10 @@ impl Turn<'_> {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let mut state = self.queue.0.lock();
-        state.with_store[self.call as usize] -= 1;
+        state.outstanding[self.call as usize] -= 1;
         state.answers += u64::from(self.was_answered);
         if let Some((latency, deadline)) = self.timing {
-            state.limit.observe(self.with_store, latency, deadline);
+            state.limit.observe(self.outstanding, latency, deadline);
         }
         state.grant_turns();
     }
@@ -155,8 +164,8 @@ struct Place<'a>(&'a Queue, Call, oneshot::Receiver<usize>);
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         self.2.close();
-        if let Ok(with_store) = self.2.try_recv() {
-            drop(self.0.granted(self.1, with_store));
+        if let Ok(outstanding) = self.2.try_recv() {
+            drop(self.0.granted(self.1, outstanding));
         }
     }
 }

@@ -5,11 +5,11 @@
 
 use std::{mem, sync::Arc};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    keys::{Key, Schedule},
-    metrics::Call,
+    call::Call,
+    keys::{KeySlot, Schedule},
     state::Shared,
 };
 use crate::store::{Claim, Ownership};
@@ -39,18 +39,24 @@ pub(super) fn ensure_renewer(shared: &Arc<Shared>, schedule: Schedule) {
 fn renew_all(shared: &Arc<Shared>, schedule: Schedule) -> bool {
     let mut renewers = shared.renewers.lock();
     let (now, mut any) = (Instant::now(), false);
-    for key in shared.keys.all() {
-        for lease in &mut key.state.lock().leases {
+    for slot in shared.keys.all() {
+        for lease in &mut slot.state.lock().leases {
             let is_held = lease.renewal == Some(schedule) && now < lease.until;
             any |= is_held;
             // Most work ends before its lease needs a renewal.
             let is_due = now >= lease.confirmed + schedule.lease / RENEWALS_PER_LEASE / 2;
             if is_held && is_due && !mem::replace(&mut lease.is_renewal_queued, true) {
+                let call = if lease.did_renewal_fail {
+                    Call::RenewAgain
+                } else {
+                    Call::Renew
+                };
                 // A task each, so that a slow renewal delays neither the others nor the next round.
                 tokio::spawn(renew(
                     shared.clone(),
-                    key.clone(),
+                    slot.clone(),
                     lease.claim.clone(),
+                    call,
                     schedule,
                 ));
             }
@@ -63,9 +69,17 @@ fn renew_all(shared: &Arc<Shared>, schedule: Schedule) -> bool {
 }
 
 /// If the key is lost the work runs on, and its completion is refused.
-async fn renew(shared: Arc<Shared>, key: Arc<Key>, claim: Claim, schedule: Schedule) {
-    let turn = shared.queue.turn(Call::Renew).await;
-    match key.state.lock().lease(claim.owner()) {
+async fn renew(
+    shared: Arc<Shared>,
+    slot: Arc<KeySlot>,
+    claim: Claim,
+    call: Call,
+    schedule: Schedule,
+) {
+    // It may be queued behind calls that hang, and would rather be one call too many than too late.
+    let turn = timeout(schedule.lease / 3, shared.queue.turn(call)).await;
+    let turn = turn.unwrap_or_else(|_| shared.queue.force_turn(call));
+    match slot.state.lock().lease(claim.owner()) {
         Some(lease) if lease.renewal.is_some() => lease.is_renewal_queued = false,
         _ => return,
     }
@@ -73,12 +87,15 @@ async fn renew(shared: Arc<Shared>, key: Arc<Key>, claim: Claim, schedule: Sched
     let renewed = turn
         .send(schedule.store_timeout, schedule.lease, renewal)
         .await;
-    match (renewed, key.state.lock().lease(claim.owner())) {
-        (Ok(Ownership::Held), Some(lease)) => lease.confirmed = lease.confirmed.max(sent),
-        (Ok(_), Some(lease)) => lease.is_running = false,
-        (Ok(_), None) => {}
-        (Err(error), _) => {
-            tracing::warn!(key = claim.key().key(), %error, "could not renew a lease")
+    if let Err(error) = &renewed {
+        tracing::warn!(key = claim.key().key(), %error, "could not renew a lease");
+    }
+    if let Some(lease) = slot.state.lock().lease(claim.owner()) {
+        lease.did_renewal_fail = renewed.is_err();
+        match renewed {
+            Ok(Ownership::Held) => lease.confirmed = lease.confirmed.max(sent),
+            Ok(Ownership::Lost) => lease.is_running = false,
+            Err(_) => {}
         }
     }
 }

@@ -1,14 +1,12 @@
-use std::{panic::AssertUnwindSafe, pin::pin, sync::Arc};
-
-use futures_util::FutureExt;
+use std::sync::Arc;
 
 use super::{
     attempt::{Answer, Attempt},
     claim::{Claimed, claim},
     envelope::FAILED,
     state::Engine,
-    transaction::{commit, give_up, roll_back, unless_stuck},
-    work::{Ending, Failure, Work},
+    transaction::{abandon_stuck, commit, roll_back},
+    work::{Ended, Ending, Failure, Settlement, Work, watch},
 };
 use crate::{
     protocol::ErrorCode,
@@ -24,7 +22,7 @@ pub(crate) async fn run(
     work: &mut impl Work,
 ) -> Answer {
     // Admit, and claim. With a key, the work starts only if the store gave it to this request, or
-    // is down on a route that then runs unprotected.
+    // failed on a route that then runs unprotected.
     let (_admission, mut attempt) = match key {
         None => (None, Attempt::without_key(engine)),
         Some((key, fingerprint)) => {
@@ -39,37 +37,28 @@ pub(crate) async fn run(
     };
 
     // Run. The attempt's lease is renewed from here until it is settled.
-    let ended = {
-        let running = pin!(AssertUnwindSafe(work.run(&attempt)).catch_unwind());
-        attempt.in_time(pin!(unless_stuck(&attempt, running))).await
-    };
-    let mut ending = match ended {
-        Some(Some(Ok(ending))) => ending,
-        Some(Some(Err(panic))) => work.failed(Failure::Panic(panic)),
-        Some(None) => return give_up(&mut attempt).await,
-        None => {
-            tracing::error!("dropped a handler that ran past `max_run_time`");
-            Ending::Unknown
-        }
-    };
-
-    // End the transaction, if the route has them, before anything can free the key.
-    if let Ending::Commit(payload) = ending {
-        ending = match commit(&attempt, payload).await {
+    let mut settlement = match watch(work, &attempt).await {
+        Ended::Returned(Ending::Settle(settlement)) => settlement,
+        Ended::Returned(Ending::Commit(payload)) => match commit(&attempt, payload).await {
             Ok(answer) => return answer,
             Err(cause) => work.failed(Failure::CannotCommit(cause)),
-        };
-    }
+        },
+        Ended::Panicked(payload) => work.failed(Failure::Panic(payload)),
+        Ended::OutOfTime => Settlement::Unknown,
+        Ended::StuckOnTransaction => return abandon_stuck(&mut attempt).await,
+    };
+
+    // Roll back a transaction that did not commit, before anything can free the key.
     if roll_back(&attempt).await == Rollback::EndedByWork {
         // Its writes may have committed, so no rule of the route's may let a retry repeat them.
-        work.failed(Failure::CannotCommit("the handler ended it itself"));
-        ending = Ending::Store(vec![FAILED]);
+        let _overruled = work.failed(Failure::CannotCommit("the handler ended it itself"));
+        settlement = Settlement::Store(vec![FAILED]);
     }
 
     // Settle. A release lets the work start again, and so does an unknown outcome under `Rerun`.
-    match ending {
-        Ending::Store(payload) | Ending::Commit(payload) => attempt.complete(payload).await,
-        Ending::Release => attempt.release().await,
-        Ending::Unknown => attempt.abandon().await,
+    match settlement {
+        Settlement::Store(payload) => attempt.complete(payload).await,
+        Settlement::Release => attempt.release().await,
+        Settlement::Unknown => attempt.abandon().await,
     }
 }

@@ -4,37 +4,22 @@
 //! a success replay although its writes were rolled back.
 
 use bytes::Bytes;
-use futures_util::future::{Either, select};
 use tokio::time::Instant;
 
 use super::{
     attempt::{Answer, Attempt, Ran},
+    call::{Call, store_call},
     claim::answer_from,
     claimant::Claimant,
-    envelope,
-    metrics::{self, Call, store_call},
+    envelope, metrics,
 };
 use crate::{
     protocol::ErrorCode,
     store::transaction::{Commit, Rollback, Staged, StoreTransaction},
 };
 
-/// The work's output, or `None` if it is stuck on a transaction that the store has ended.
-pub(super) async fn unless_stuck<T>(
-    attempt: &Attempt,
-    work: impl Future<Output = T> + Unpin,
-) -> Option<T> {
-    let Some(transaction) = &attempt.transaction else {
-        return Some(work.await);
-    };
-    match select(work, transaction.until_stuck()).await {
-        Either::Left((output, _)) => Some(output),
-        Either::Right(_) => None,
-    }
-}
-
 /// Ends an attempt whose work was dropped because it was stuck. Its writes have rolled back.
-pub(super) async fn give_up(attempt: &mut Attempt) -> Answer {
+pub(super) async fn abandon_stuck(attempt: &mut Attempt) -> Answer {
     tracing::error!("dropped a handler that held the connection of a transaction that had ended");
     let answer = (attempt.claimant.as_ref())
         .map_or(Answer::Refused(ErrorCode::StoreUnavailable), after_rollback);
@@ -57,15 +42,19 @@ pub(super) async fn commit(attempt: &Attempt, payload: Vec<u8>) -> Result<Answer
     let record = claimant.map(|it| (&it.claim, envelope::wrap(&it.claim, payload)));
     let deadline = || Instant::now() + transaction.options().timeout;
 
+    // These calls skip the queue: the transaction has a connection of its own.
     let commit = match store_call(Call::Complete, deadline, transaction.stage(&record)).await {
         Ok(Staged::Ready) => store_call(Call::Complete, deadline, transaction.commit()).await,
         Ok(Staged::Spoiled(cause)) => return Err(cause),
-        _ if transaction.roll_back().await == Rollback::EndedByWork => return Err("it had ended"),
-        Ok(Staged::KeyLost) => Ok(Commit::Refused(None)),
-        Err(error) => Ok(Commit::Refused(Some(error))),
+        not_staged => {
+            if transaction.roll_back().await == Rollback::EndedByWork {
+                return Err("its response could not be stored in it");
+            }
+            Ok(Commit::Refused(not_staged.err()))
+        }
     };
     match &commit {
-        Ok(Commit::Done) => return Ok(attempt.ran(Ran::Stored)),
+        Ok(Commit::Done) => return Ok(attempt.ran(Ran::Completed)),
         Ok(Commit::Refused(None)) => {}
         Ok(Commit::Refused(Some(error))) => {
             tracing::warn!(%error, "the request's transaction did not commit");
@@ -99,7 +88,7 @@ async fn find_out(
         return Some(after_rollback(claimant));
     };
     if record.attempt() == attempt && record.response() == Some(staged) {
-        return Some(Answer::Ran(Ran::Stored));
+        return Some(Answer::Ran(Ran::Completed));
     }
     metrics::lease_lost();
     tracing::warn!("another attempt took the key; this one's writes are rolled back");

@@ -1,6 +1,9 @@
-use std::{any::Any, pin::pin};
+use std::{any::Any, future::poll_fn, panic::AssertUnwindSafe, pin::pin, task::Poll};
 
-use futures_util::future::{Either, select};
+use futures_util::{
+    FutureExt,
+    future::{Either, select},
+};
 
 use super::attempt::Attempt;
 
@@ -13,15 +16,21 @@ pub(crate) trait Work: Send {
     fn run(&mut self, attempt: &Attempt) -> impl Future<Output = Ending> + Send;
 
     /// Makes `failure` the result, and says what becomes of the key.
-    fn failed(&mut self, failure: Failure) -> Ending;
+    fn failed(&mut self, failure: Failure) -> Settlement;
 }
 
-/// What becomes of the key when its work has ended.
+/// How the work asks to end.
 pub(crate) enum Ending {
-    /// Retries get these bytes. The work's transaction, if it has one, rolls back.
-    Store(Vec<u8>),
-    /// The same bytes and the work's transaction commit together, or neither does.
+    /// Retries get these bytes, which commit together with the work's transaction or not at all.
     Commit(Vec<u8>),
+    /// The work's transaction, if it has one, rolls back first.
+    Settle(Settlement),
+}
+
+/// What becomes of the key.
+pub(crate) enum Settlement {
+    /// Retries get these bytes.
+    Store(Vec<u8>),
     /// Nothing happened, so a retry runs.
     Release,
     /// Nobody can say what happened, so the claim is abandoned.
@@ -32,6 +41,32 @@ pub(crate) enum Failure {
     Panic(Box<dyn Any + Send>),
     /// The work's transaction did not commit through the work's own fault, which this names.
     CannotCommit(&'static str),
+}
+
+pub(super) enum Ended {
+    Returned(Ending),
+    Panicked(Box<dyn Any + Send>),
+    OutOfTime,
+    /// The store has ended the transaction, and the work still waits on its connection.
+    StuckOnTransaction,
+}
+
+/// Runs the work until it ends or has to be dropped.
+pub(super) async fn watch(work: &mut impl Work, attempt: &Attempt) -> Ended {
+    let mut running = pin!(AssertUnwindSafe(work.run(attempt)).catch_unwind());
+    let mut stuck = attempt.transaction.as_ref().map(|it| it.until_stuck());
+    let watched = poll_fn(|cx| match running.poll_unpin(cx) {
+        Poll::Ready(Ok(ending)) => Poll::Ready(Ended::Returned(ending)),
+        Poll::Ready(Err(payload)) => Poll::Ready(Ended::Panicked(payload)),
+        Poll::Pending => match &mut stuck {
+            Some(stuck) => stuck.poll_unpin(cx).map(|()| Ended::StuckOnTransaction),
+            None => Poll::Pending,
+        },
+    });
+    attempt.in_time(watched).await.unwrap_or_else(|| {
+        tracing::error!("dropped a handler that ran past `max_run_time`");
+        Ended::OutOfTime
+    })
 }
 
 pub(super) async fn unless_cancelled<T>(

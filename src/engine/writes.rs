@@ -11,8 +11,9 @@ use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::{
+    call::Call,
     claimant::Claimant,
-    metrics::{self, Call, Gauge},
+    metrics::{self, Gauge},
     queue::Turn,
 };
 use crate::{
@@ -106,34 +107,32 @@ impl PendingWrite {
 
     async fn finish(self, first_failure: Option<StoreError>) {
         let Some(mut error) = (match first_failure {
-            None => self.send_in_turn().await.err(),
+            None => self.send_in_turn(self.write.call()).await.err(),
             failure => failure,
         }) else {
             return;
         };
-        let operation = self.write.call().as_str();
+        let operation = self.write.call().operation();
         tracing::warn!(operation, %error, "could not settle a claim");
         let give_up = Instant::now() + self.claimant.claim.ttl().max(LEAST_RETRY_TIME);
+        let again = match self.write {
+            Write::Complete(_) => Call::CompleteAgain,
+            Write::Release => Call::Release,
+        };
         let mut pause = FIRST_PAUSE;
         while error.kind() != StoreErrorKind::Unreadable && Instant::now() < give_up {
             sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
-            match self.send_in_turn().await {
+            match self.send_in_turn(again).await {
                 Ok(()) => return,
-                Err(again) => error = again,
+                Err(next) => error = next,
             }
         }
         tracing::error!(operation, %error, "gave up settling a claim");
     }
 
-    async fn send_in_turn(&self) -> Result<(), StoreError> {
-        let turn = self
-            .claimant
-            .engine
-            .shared
-            .queue
-            .turn(self.write.call())
-            .await;
+    async fn send_in_turn(&self, call: Call) -> Result<(), StoreError> {
+        let turn = self.claimant.engine.shared.queue.turn(call).await;
         send(&self.claimant, turn, &self.write).await
     }
 }

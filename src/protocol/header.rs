@@ -6,6 +6,9 @@ use http::{HeaderMap, HeaderName};
 
 use super::key::{self, InvalidKey, trim};
 
+/// Room for 15 copies of the longest bare key. It bounds the search for repeats.
+const LONGEST_LINE: usize = 4 << 10;
+
 /// The one key that every line of the header spells, if there are any lines.
 pub(crate) fn find_key<'a>(
     headers: &'a HeaderMap,
@@ -27,6 +30,9 @@ pub(crate) fn find_key<'a>(
 fn without_repeats(line: &[u8]) -> Result<&[u8], InvalidKey> {
     if !line.contains(&b',') {
         return Ok(line);
+    }
+    if line.len() > LONGEST_LINE {
+        return Err(InvalidKey::TooLong);
     }
     let items = items(line);
     let same = |(a, b): (&Range<usize>, &Range<usize>)| {

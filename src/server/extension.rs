@@ -4,7 +4,7 @@ use std::{
 };
 
 use super::nesting::Original;
-use crate::store::Claim;
+use crate::{protocol::key::InvalidKey, store::Claim};
 
 /// Tells an unchanged clone of a layer from one with other options, closures included.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,6 +27,8 @@ pub struct Idempotency {
     pub(super) attempt: u32,
     pub(super) added_by: OptionsId,
     pub(super) original: Original,
+    /// What each key source found in the head, if the layer has more than one.
+    pub(super) head_keys: Vec<Result<String, InvalidKey>>,
 }
 
 impl Idempotency {

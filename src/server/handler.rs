@@ -12,13 +12,14 @@ use tracing::Span;
 use super::{
     body::{Recorded, Recorder, RequestBody, ResponseBody, Tail, pipe},
     extension::{Idempotency, ReleaseKey},
-    nesting::{FromInnerLayer, Original},
+    identify::keys_in_head,
+    nesting::{Original, mark_if_misleading},
     options::Options,
     rejection::Rejection,
     reply::{Delivery, Reply},
 };
 use crate::{
-    engine::{Attempt, Ending, Failure, Work, envelope::FAILED},
+    engine::{Attempt, Ending, Failure, Settlement, Work, envelope::FAILED},
     protocol::ErrorCode,
 };
 
@@ -47,18 +48,18 @@ where
     }
 
     async fn run(&mut self, attempt: &Attempt) -> Ending {
-        let Some((mut inner, mut head, mut body)) = self.call.take() else {
-            return Ending::Unknown;
-        };
+        let (mut inner, mut head, mut body) = self.call.take().expect("work runs once at most");
         if let Some(claim) = &attempt.claim {
             self.span.record("attempt", attempt.number);
             let (original, unread) = Original::new();
             body.hold_until_read(unread);
+            let head_keys = keys_in_head(self.options, &head);
             head.extensions.insert(Idempotency {
                 claim: claim.clone(),
                 attempt: attempt.number,
                 added_by: self.options.id,
                 original,
+                head_keys,
             });
         }
         #[cfg(feature = "postgres")]
@@ -69,31 +70,35 @@ where
         drop(inner);
         let (mut head, body) = match response.await {
             Ok(response) => response.into_parts(),
-            Err(error) => return self.fail(Reply::Error(error)),
+            Err(error) => return Ending::Settle(self.fail(Reply::Error(error))),
         };
+        let is_stored = attempt.is_recorded() && self.options.stores(&head);
+        // A handler further out may return this response after work of its own.
+        #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+        let is_released = head.extensions.remove::<ReleaseKey>().is_some();
+        mark_if_misleading(&mut head);
         #[cfg(feature = "postgres")]
-        if super::transaction::is_to_commit(attempt, &head) {
-            let buffered = super::transaction::buffer(attempt, self.options, &method, head, body);
+        if let Some(commit) = super::transaction::Commit::asked_by(attempt, &mut head)
+            && !is_released
+        {
+            let buffered = commit.buffer(self.options, is_stored, &method, head, body);
             return match buffered.await {
                 Ok((reply, ending)) => {
                     self.reply = Some(reply);
                     ending
                 }
-                Err(cause) => self.failed(Failure::CannotCommit(cause)),
+                Err(cause) => Ending::Settle(self.failed(Failure::CannotCommit(cause))),
             };
         }
-        if attempt.is_recorded() && self.options.stores(&head) {
-            return self.record(&method, head, body).await;
+        if is_stored {
+            return Ending::Settle(Settlement::Store(self.record(&method, head, body).await));
         }
-        // A handler further out may return this response after work of its own.
-        head.extensions.remove::<ReleaseKey>();
-        head.extensions.insert(FromInnerLayer);
         let response = Response::from_parts(head, ResponseBody::untouched(body));
         self.reply = Some(Reply::Response(response));
-        Ending::Release
+        Ending::Settle(Settlement::Release)
     }
 
-    fn failed(&mut self, failure: Failure) -> Ending {
+    fn failed(&mut self, failure: Failure) -> Settlement {
         let reply = match failure {
             Failure::Panic(payload) => Reply::Panic(payload),
             Failure::CannotCommit(cause) => {
@@ -111,20 +116,20 @@ where
 
 impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody, ResBody, E> {
     /// Every failure counts as a bare 500.
-    fn fail(&mut self, reply: Reply<ResBody, E>) -> Ending {
+    fn fail(&mut self, reply: Reply<ResBody, E>) -> Settlement {
         self.reply = Some(reply);
         let (mut head, ()) = Response::new(()).into_parts();
         head.status = StatusCode::INTERNAL_SERVER_ERROR;
         if self.options.stores(&head) {
-            Ending::Store(vec![FAILED])
+            Settlement::Store(vec![FAILED])
         } else {
-            Ending::Release
+            Settlement::Release
         }
     }
 
-    /// Reads the body to its end. If that takes a wait, the client gets the head and the data
-    /// meanwhile, but nothing that would tell it that the response is whole.
-    async fn record(&mut self, method: &Method, head: response::Parts, body: ResBody) -> Ending {
+    /// Reads the body to its end, and gives the payload. If that takes a wait, the client gets the
+    /// head and the data meanwhile, but nothing that would tell it that the response is whole.
+    async fn record(&mut self, method: &Method, head: response::Parts, body: ResBody) -> Vec<u8> {
         let options = self.options;
         let mut recorder = Recorder::new(method, &head, body, options.max_response_body);
         let end = match poll_fn(|cx| Poll::Ready(recorder.read_ready(cx))).await {
@@ -137,10 +142,10 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         let Recorded { data, tail } = recorder.finish(end, 0);
         let response = Response::from_parts(head, ResponseBody::recorded(data, tail));
         self.reply = Some(Reply::Response(response));
-        Ending::Store(payload)
+        payload
     }
 
-    async fn stream(&mut self, head: response::Parts, mut recorder: Recorder<ResBody>) -> Ending {
+    async fn stream(&mut self, head: response::Parts, mut recorder: Recorder<ResBody>) -> Vec<u8> {
         let (status, headers) = (head.status, head.headers.clone());
         let (writer, reader) = pipe();
         if let Some(client) = self.client.take() {
@@ -150,7 +155,7 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         // This ending stands if the future is dropped.
         let late = broken("the response took longer than `max_run_time`");
         let Reply::Stream(writer, last) = self.reply.insert(Reply::Stream(writer, late)) else {
-            return Ending::Unknown;
+            unreachable!("it was set just now");
         };
         let mut sent = 0;
         let pass_on = |recorder: &Recorder<ResBody>| {
@@ -163,7 +168,7 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         let end = recorder.read_all(pass_on).await;
         let payload = recorder.payload(&end, status, &headers, self.options.replay_cookies);
         *last = recorder.finish(end, sent);
-        Ending::Store(payload)
+        payload
     }
 }
 

@@ -20,35 +20,31 @@ use crate::{
 };
 
 /// Where a request goes, as far as its head can tell.
-pub(super) enum Route {
-    /// It goes straight to the inner service. Finding that out allocates nothing.
+pub(super) enum Disposition {
+    /// It needs no claim. Finding that out allocates nothing.
     PassThrough,
     Keyed(ScopedKey),
     KeyMayBeInBody,
+    /// A layer with other options holds a key for it, or for the request whose handler made it.
+    UnderAnotherLayer,
     Refused(Rejection),
 }
 
-pub(super) fn route(options: &Options, head: &request::Parts) -> Route {
+pub(super) fn disposition(options: &Options, head: &request::Parts) -> Disposition {
     let outer = head.extensions.get::<Idempotency>();
-    if let Some(outer) = outer.filter(|outer| outer.added_by != options.id) {
-        let mut rejection = Rejection::misconfigured(
-            "two `IdempotencyLayer`s with different options met one request, so the inner one's \
-             would be ignored: apply one layer to each route, with `route_layer` or on the method \
-             router, rather than one to the router and another to the route",
-        );
-        rejection.frees_outer_key = outer.original.is_intact();
-        return Route::Refused(rejection);
+    if outer.is_some_and(|outer| outer.added_by != options.id) {
+        return Disposition::UnderAnotherLayer;
     }
     if !options.methods.contains(&head.method) {
         warn_of_uncovered_key(options, head);
-        return Route::PassThrough;
+        return Disposition::PassThrough;
     }
     match find_key(options, head, None) {
-        Ok(Lookup::NeedsBody) => Route::KeyMayBeInBody,
+        Ok(Lookup::NeedsBody) => Disposition::KeyMayBeInBody,
         lookup => match scoped_key(options, head, lookup) {
-            Ok(Some(key)) => Route::Keyed(key),
-            Ok(None) => Route::PassThrough,
-            Err(rejection) => Route::Refused(rejection),
+            Ok(Some(key)) => Disposition::Keyed(key),
+            Ok(None) => Disposition::PassThrough,
+            Err(rejection) => Disposition::Refused(rejection),
         },
     }
 }
@@ -78,22 +74,36 @@ pub(super) async fn identify(
     body: &Bytes,
     mut key: Option<ScopedKey>,
 ) -> Result<Option<(ScopedKey, Fingerprint)>, Rejection> {
+    let fingerprint = || {
+        parse(options, head, body, |options, head, body| {
+            (options.fingerprint).fingerprint(&head.method, &full_uri(head), &head.headers, body)
+        })
+    };
     if key.is_none() {
+        // A middleware has put together again the request that a clone of this layer passed on.
+        if let Some(outer) = head.extensions.get::<Idempotency>()
+            && *outer.claim.fingerprint() == fingerprint().await?
+        {
+            return Ok(None);
+        }
         let lookup = parse(options, head, body, |options, head, body| {
             find_key(options, head, Some(body)).map(Lookup::into_owned)
         });
         key = scoped_key(options, head, lookup.await?)?;
     }
     let Some(key) = key else { return Ok(None) };
-    let fingerprint = parse(options, head, body, |options, head, body| {
-        (options.fingerprint).fingerprint(&head.method, &full_uri(head), &head.headers, body)
-    });
-    let fingerprint = fingerprint.await?;
-    // A clone of this layer, further out, has claimed this very request.
-    let is_claimed = (head.extensions.get::<Idempotency>()).is_some_and(|outer| {
-        *outer.claim.key() == key && *outer.claim.fingerprint() == fingerprint
-    });
-    Ok((!is_claimed).then_some((key, fingerprint)))
+    Ok(Some((key, fingerprint().await?)))
+}
+
+/// Each key in the head, unless there is only one place to look.
+pub(super) fn keys_in_head(
+    options: &Options,
+    head: &request::Parts,
+) -> Vec<Result<String, key::InvalidKey>> {
+    let sources = (options.key_sources.iter())
+        .filter(|source| options.key_sources.len() > 1 && !source.reads_body(&head.headers));
+    let found = sources.filter_map(|source| source.find(head, &[]).transpose());
+    found.map(|key| key.map(Cow::into_owned)).collect()
 }
 
 /// Runs `parser` here if that is quick, and else on a thread that serves no other requests.
@@ -169,10 +179,16 @@ fn find_key<'a>(
         if reads_body && body.is_none() {
             return Ok(Lookup::NeedsBody);
         }
+        let Some(found) = source.find(head, body.unwrap_or_default()).transpose() else {
+            continue;
+        };
         // A handler's own request may have a copy of its headers, and a key of its own besides.
-        let is_own = |key: &Cow<'_, str>| reads_body || outer.is_none_or(|it| it.key() != key);
-        if let Some(key) = source.find(head, body.unwrap_or_default())?.filter(is_own) {
-            return Ok(Lookup::Found(key));
+        let is_copied = outer.filter(|_| !reads_body).is_some_and(|outer| {
+            let found = found.as_deref();
+            found == Ok(outer.key()) || outer.head_keys.iter().any(|it| it.as_deref() == found)
+        });
+        if !is_copied {
+            return found.map(Lookup::Found);
         }
     }
     Ok(Lookup::Absent)

@@ -3,6 +3,8 @@
 
 use std::sync::{Arc, Weak};
 
+use http::{StatusCode, response};
+
 /// Tells the request that a layer passed on from one that its handler made with the same
 /// extensions: only the first has this very value, and a body that nobody has read.
 #[derive(Default)]
@@ -26,7 +28,24 @@ impl Clone for Original {
     }
 }
 
-/// A response extension: a layer has taken this response to mean that nothing ran under it. That
-/// says nothing about the work of a handler further out.
+/// A response extension: this status was given under a layer further in.
 #[derive(Clone, Copy)]
-pub(super) struct FromInnerLayer;
+struct FromInnerLayer;
+
+/// The default rule for releasing a key.
+pub(super) fn says_nothing_ran(head: &response::Parts) -> bool {
+    let status = matches!(
+        head.status,
+        StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS
+    );
+    #[cfg(feature = "grpc")]
+    let status = status || super::grpc::says_nothing_ran(&head.headers);
+    status && head.extensions.get::<FromInnerLayer>().is_none()
+}
+
+/// Call it on every response that leaves a layer: "nothing ran" is no longer true further out.
+pub(super) fn mark_if_misleading(head: &mut response::Parts) {
+    if says_nothing_ran(head) {
+        head.extensions.insert(FromInnerLayer);
+    }
+}

@@ -5,14 +5,14 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderName, Method, Response, StatusCode, response};
+use http::{HeaderName, Method, Response, response};
 
 use super::{
     address::TrustedProxies,
     body::{Budget, ReadLimits, ReadTimeouts},
     extension::{OptionsId, ReleaseKey},
     key_source::KeySource,
-    nesting::FromInnerLayer,
+    nesting::says_nothing_ran,
     rejection::Rejection,
     scope::Scope,
 };
@@ -99,20 +99,9 @@ impl Options {
         }
         match &self.store_if {
             Some(store_if) => store_if(head),
-            None => !says_nothing_ran(head) || head.extensions.get::<FromInnerLayer>().is_some(),
+            None => !says_nothing_ran(head),
         }
     }
-}
-
-fn says_nothing_ran(head: &response::Parts) -> bool {
-    #[cfg(feature = "grpc")]
-    if super::grpc::says_nothing_ran(&head.headers) {
-        return true;
-    }
-    matches!(
-        head.status,
-        StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS
-    )
 }
 
 impl fmt::Debug for Options {

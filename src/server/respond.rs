@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderValue, Response, header::RETRY_AFTER};
 use super::{
     body::{ResponseBody, Tail},
     extension::ReleaseKey,
-    nesting::FromInnerLayer,
+    nesting::mark_if_misleading,
     options::Options,
     rejection::Rejection,
     stored::StoredResponse,
@@ -48,7 +48,7 @@ pub(super) fn replay<B>(
             let mut response = Response::new(ResponseBody::recorded(body, tail));
             *response.status_mut() = status;
             *response.headers_mut() = headers;
-            Ok(response)
+            Ok(marked(response))
         }
         Ok(StoredResponse::NotStored { status }) => Err(Rejection::not_stored(status)),
         Ok(StoredResponse::HandlerFailed) => Err(Rejection::new(ErrorCode::HandlerFailed)),
@@ -77,9 +77,14 @@ pub(super) fn reject<B>(
         let seconds = pause.as_secs() + u64::from(pause.subsec_nanos() > 0);
         (response.headers_mut().entry(RETRY_AFTER)).or_insert(seconds.into());
     }
-    response.extensions_mut().insert(FromInnerLayer);
     if rejection.frees_outer_key {
         response.extensions_mut().insert(ReleaseKey);
     }
-    response.map(ResponseBody::whole)
+    marked(response).map(ResponseBody::whole)
+}
+
+fn marked<B>(response: Response<B>) -> Response<B> {
+    let (mut head, body) = response.into_parts();
+    mark_if_misleading(&mut head);
+    Response::from_parts(head, body)
 }

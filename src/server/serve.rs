@@ -8,11 +8,11 @@ use tokio::sync::oneshot;
 use tower::{BoxError, Service};
 
 use super::{
-    body::{Buffered, RequestBody, ResponseBody},
+    body::{Buffered, Charge, RequestBody, ResponseBody},
     detached::detached,
     extension::Idempotency,
     handler::Handler,
-    identify::{Route, identify},
+    identify::{Disposition, identify},
     options::Options,
     rejection::Rejection,
     reply::{Reply, receive},
@@ -25,14 +25,15 @@ use crate::{
     store::{Fingerprint, ScopedKey},
 };
 
-/// Dropping the future stops a request with a key only until its claim is sent.
+/// If the future is dropped, a claim that is with the store and a handler that has started go on. A
+/// request that is waiting, or has no key, stops.
 pub(super) async fn serve<S, ReqBody, ResBody>(
     options: Arc<Options>,
     report: Report,
     mut inner: S,
     head: Box<request::Parts>,
     body: ReqBody,
-    route: Route,
+    disposition: Disposition,
 ) -> Result<Response<ResponseBody<ResBody>>, S::Error>
 where
     S: Service<Request<RequestBody<ReqBody>>, Response = Response<ResBody>> + Send + 'static,
@@ -42,7 +43,7 @@ where
     ResBody: Body<Error: Into<BoxError>> + Send + 'static,
 {
     let protocol = Protocol::of(&head.headers);
-    let (body, key) = match read(&options, protocol, &head, body, route).await {
+    let (body, key, charge) = match read(&options, protocol, &head, body, disposition).await {
         Ok(read) => read,
         Err(rejection) => {
             report.finish(rejection.code().as_str());
@@ -62,6 +63,8 @@ where
     let has_key = key.is_some();
     let (client, early) = oneshot::channel();
     let work = async move {
+        // A handler usually keeps the bytes that it has read, so they count until it has ended.
+        let _charge = charge;
         let mut handler = Handler {
             options: &options,
             span: &report.span,
@@ -87,20 +90,41 @@ where
     receive(detached(work, early, has_key).await)
 }
 
+/// A body, its key if it has one, and its part of the budget.
+type Read<B> = (
+    RequestBody<B>,
+    Option<(ScopedKey, Fingerprint)>,
+    Option<Charge>,
+);
+
 /// Buffers the body if it bears on the key or the fingerprint.
 async fn read<B: Body<Error: Into<BoxError>>>(
     options: &Arc<Options>,
     protocol: Protocol,
     head: &request::Parts,
     body: B,
-    route: Route,
-) -> Result<(RequestBody<B>, Option<(ScopedKey, Fingerprint)>), Rejection> {
-    let key = match route {
-        Route::Keyed(key) => Some(key),
-        Route::KeyMayBeInBody => None,
-        Route::Refused(rejection) => return Err(rejection),
-        Route::PassThrough => {
-            return Ok((RequestBody::untouched(body), None));
+    disposition: Disposition,
+) -> Result<Read<B>, Rejection> {
+    // The original's body says when it is read or dropped, which shows whether it is this one.
+    let outer = head.extensions.get::<Idempotency>();
+    let is_unread = || outer.is_some_and(|outer| outer.original.is_intact());
+    let was_unread = is_unread();
+    let key = match disposition {
+        Disposition::UnderAnotherLayer => {
+            drop(body);
+            let mut rejection = Rejection::misconfigured(
+                "two `IdempotencyLayer`s with different options met one request, so the inner \
+                 one's would be ignored: apply one layer to each route, with `route_layer` or on \
+                 the method router, rather than one to the router and another to the route",
+            );
+            rejection.frees_outer_key = was_unread && !is_unread();
+            return Err(rejection);
+        }
+        Disposition::Keyed(key) => Some(key),
+        Disposition::KeyMayBeInBody => None,
+        Disposition::Refused(rejection) => return Err(rejection),
+        Disposition::PassThrough => {
+            return Ok((RequestBody::untouched(body), None, None));
         }
     };
     let limits = match protocol {
@@ -112,9 +136,13 @@ async fn read<B: Body<Error: Into<BoxError>>>(
         },
     };
     let length = super::body::content_length(&head.headers);
-    let body = Buffered::read(body, length, &limits).await?;
-    let key = identify(options, head, &body.data, key).await?;
-    Ok((RequestBody::buffered(body), key))
+    let (body, charge) = Buffered::read(body, length, &limits).await?;
+    let key = match key {
+        // An unchanged clone of the layer has passed this very request on.
+        None if was_unread && !is_unread() => None,
+        key => identify(options, head, &body.data, key).await?,
+    };
+    Ok((RequestBody::buffered(body), key, charge))
 }
 
 /// What the client gets, and the outcome to report. `own` is what the handler gave, if it ran.
@@ -135,7 +163,7 @@ fn translate<B, E>(
             (own, ErrorCode::HandlerFailed.as_str())
         }
         (Answer::Ran(Ran::Released), Some(own)) => (own, "released"),
-        (Answer::Ran(Ran::Stored), Some(own)) => (own, "executed"),
+        (Answer::Ran(Ran::Completed), Some(own)) => (own, "executed"),
         (Answer::Ran(_), None) => rejected(Rejection::new(ErrorCode::HandlerFailed)),
         (Answer::Refused(code), Some(stream @ Reply::Stream(..))) => (stream, code.as_str()),
         (Answer::Refused(code), _) => rejected(Rejection::new(code)),

@@ -12,7 +12,7 @@ use super::{
     body::{RequestBody, ResponseBody},
     extension::Idempotency,
     future::ResponseFuture,
-    identify::{Route, route},
+    identify::{Disposition, disposition},
     options::Options,
     serve::serve,
     telemetry::Report,
@@ -51,11 +51,11 @@ where
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let (head, body) = request.into_parts();
-        let route = route(&self.options, &head);
+        let disposition = disposition(&self.options, &head);
         // Under a clone of the layer that holds its key, a request has its transaction already.
         let needs_transaction = self.options.engine.settings.transaction.is_some()
             && head.extensions.get::<Idempotency>().is_none();
-        if matches!(route, Route::PassThrough) && !needs_transaction {
+        if matches!(disposition, Disposition::PassThrough) && !needs_transaction {
             let request = Request::from_parts(head, RequestBody::untouched(body));
             return ResponseFuture::pass_through(self.inner.call(request));
         }
@@ -70,7 +70,7 @@ where
             ready,
             Box::new(head),
             body,
-            route,
+            disposition,
         );
         ResponseFuture::guarded(Box::pin(future), span)
     }

@@ -29,14 +29,15 @@ pub(super) async fn apply<B: CompareAndSwap>(
     backend: &B,
     operation: &Operation,
 ) -> Result<Outcome, StoreError> {
-    let mut first_owner = None;
+    let mut owner_at_first_read = None;
     loop {
         let (snapshot, now) = backend.read(operation.key()).await?;
         let found = B::decode(&snapshot);
         // A swap that a driver sent twice reports a conflict with itself. Forgetting once more
         // could then delete the record of the key's next request.
         let owner = found.as_ref().ok().and_then(|row| row.record?.owner);
-        if *first_owner.get_or_insert(owner) != owner && matches!(operation, Operation::Forget(..))
+        if *owner_at_first_read.get_or_insert(owner) != owner
+            && matches!(operation, Operation::Forget(..))
         {
             return Ok(Outcome::Ignored);
         }

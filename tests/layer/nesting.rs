@@ -68,7 +68,16 @@ async fn inner_layer_that_meets_copied_extensions_does_not_free_the_outer_key() 
         own
     };
     let moved = |request: Request| request.map(|_| Body::from("another body"));
-    for forward in [copied as fn(Request) -> Request, moved] {
+    let moved_beside_its_body = |request: Request| {
+        let (head, body) = request.into_parts();
+        std::mem::forget(body);
+        Request::from_parts(head, Body::empty())
+    };
+    for forward in [
+        copied as fn(Request) -> Request,
+        moved,
+        moved_beside_its_body,
+    ] {
         assert_eq!(outer_starts(App::charging(layer()), forward).await, 1);
     }
 }
@@ -162,4 +171,48 @@ async fn corrected_request_runs_after_a_wrapped_extractor_rejected_it() {
     assert_eq!(send("/one", "7").await.status, 400);
     send("/1", "7").await.assert_fresh("7 from 1");
     send("/1", "7").await.assert_replay("7 from 1");
+}
+
+#[tokio::test]
+async fn inner_429_that_is_stored_or_replayed_does_not_free_the_outer_key() {
+    let inner = App::new(layer().store_if(|_| true), async |_, _| {
+        StatusCode::TOO_MANY_REQUESTS
+    });
+    for _ in ["stored", "replayed"] {
+        assert_eq!(outer_starts(inner.clone(), fresh).await, 1);
+    }
+}
+
+#[tokio::test]
+async fn two_clones_claim_only_the_first_of_a_requests_two_keys() {
+    let by_query = layer().or_key_from(KeySource::query("id"));
+    for layer in [by_id(), by_query] {
+        let app = App::charging(layer.clone());
+        let router = app.router.clone().layer(layer);
+        for key in ["a", "b"] {
+            let request = keyed(key)
+                .uri("/?id=same")
+                .header("content-type", "application/json");
+            router
+                .clone()
+                .oneshot(request.with(r#"{"id":"same"}"#))
+                .await
+                .unwrap();
+        }
+        assert_eq!(app.starts(), 2);
+    }
+}
+
+#[tokio::test]
+async fn items_without_keys_are_not_claimed_under_a_header_that_their_batch_did_not_use() {
+    let by_header = KeySource::header(tower_idempotency::IDEMPOTENCY_KEY);
+    let layer = layer()
+        .key_from(KeySource::json_pointer("/id"))
+        .or_key_from(by_header);
+    let (batches, items) = batches(layer, "{}", true);
+    for body in [r#"{"id":1}"#, r#"{"id":2}"#] {
+        let request = keyed("added by a proxy").header("content-type", "application/json");
+        batches.send(request.with(body)).await;
+    }
+    assert_eq!(items.starts(), 2);
 }

@@ -280,3 +280,34 @@ async fn release_of_a_refused_claim_is_sent_once_and_does_not_hold_up_drain() {
         assert_eq!(store.calls(), [Operation::Claim, Operation::Release]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn leases_on_a_shard_that_hangs_do_not_starve_one_on_a_healthy_shard() {
+    let store = FaultyStore::default();
+    let app = App::slow(store.layer(), 600 * SECOND);
+    app.begin(payment()).await;
+    for key in 0..500 {
+        app.begin(keyed(&format!("hung {key}")).with("")).await;
+    }
+    store.set(Operation::Renew, Fault::StallFor("hung"));
+    let rival = App::charging(store.other_process());
+    for _ in 0..300 {
+        sleep(SECOND).await;
+        rival
+            .send(payment())
+            .await
+            .assert_error(409, "request_in_progress");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn duplicate_does_not_wait_for_ever_on_a_request_that_nobody_polls() {
+    let store = FaultyStore::default();
+    store.set(Operation::Claim, Fault::Stall);
+    let app = App::charging(store.layer());
+    let mut parked = std::pin::pin!(app.send(payment()));
+    assert!(futures_util::FutureExt::now_or_never(&mut parked).is_none());
+    app.send(payment())
+        .await
+        .assert_error(503, "store_unavailable");
+}

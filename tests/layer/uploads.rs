@@ -92,13 +92,13 @@ async fn smallest_bodies_get_through_a_full_budget_and_the_rest_once_it_is_given
 }
 
 #[tokio::test(start_paused = true)]
-async fn body_counts_until_its_handler_has_dropped_it() {
+async fn body_counts_until_its_handler_has_ended() {
     let layer = layer()
         .max_request_body(64 * KIB)
         .max_buffered_bytes(128 * KIB);
     let app = App::new(layer, async |start, request: Request| {
-        sleep(SECOND).await;
         drop(request);
+        sleep(SECOND).await;
         charge(start)
     });
     let request = |key| keyed(key).with(text(60 * KIB));

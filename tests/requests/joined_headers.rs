@@ -41,6 +41,7 @@ async fn different_keys_that_were_joined_are_refused_as_separate_lines_are() {
         "a, b, a, b",
         r#""a","b""#,
         ", k-1",
+        &["k"; 3000].join(","),
         ",",
     ] {
         let outcome = post(&layer(), "/", &[(KEY, joined)], "").await;

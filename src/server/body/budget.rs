@@ -18,7 +18,7 @@ const FREE: usize = 4 << 10;
 const LARGE: usize = 64 << 10;
 
 /// One body's part of the budget, which it gives back when it is dropped.
-pub(super) struct Charge {
+pub(in crate::server) struct Charge {
     budget: Budget,
     bytes: usize,
 }

@@ -39,7 +39,6 @@ pub(in crate::server) struct Buffered {
     pub(super) trailers: Option<Box<HeaderMap>>,
     /// Held until the body is first read or is dropped, for whoever wants to know.
     pub(super) unread: Option<Arc<()>>,
-    _charge: Option<Charge>,
 }
 
 impl Buffered {
@@ -47,7 +46,7 @@ impl Buffered {
         body: B,
         declared_length: Option<u64>,
         limits: &ReadLimits<'_>,
-    ) -> Result<Self, Rejection> {
+    ) -> Result<(Self, Option<Charge>), Rejection> {
         let (limit, timeouts) = (limits.bytes, &limits.timeouts);
         let too_large = || {
             let cause = format_args!("The request body is over the limit of {limit} bytes.");
@@ -92,12 +91,12 @@ impl Buffered {
         if (data.len() as u64) < promised {
             return Err(broke_off(&"the body is short".into()));
         }
-        Ok(Self {
+        let body = Self {
             data: data.into_bytes(),
             trailers,
             unread: None,
-            _charge: charge,
-        })
+        };
+        Ok((body, charge))
     }
 
     pub(super) fn next_frame(&mut self) -> Option<Frame<Bytes>> {

@@ -9,7 +9,7 @@ mod recorder;
 mod request;
 mod response;
 
-pub(super) use budget::Budget;
+pub(super) use budget::{Budget, Charge};
 pub(super) use buffered::{Buffered, ReadLimits, ReadTimeouts};
 pub(super) use chunks::content_length;
 pub(super) use pipe::{Writer, pipe};

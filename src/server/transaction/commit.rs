@@ -8,66 +8,82 @@ use tower::BoxError;
 
 use super::handle::CommitOnError;
 use crate::{
-    engine::{Attempt, Ending},
+    engine::{Attempt, Ending, Settlement},
     server::{
         body::{End, Recorded, Recorder, ResponseBody},
-        extension::ReleaseKey,
         options::Options,
         rejection::Rejection,
         reply::Reply,
     },
 };
 
-/// Whether the response asks for a commit, of a transaction that is used or still may be.
-pub(in crate::server) fn is_to_commit(attempt: &Attempt, head: &response::Parts) -> bool {
-    let succeeded = || head.status.as_u16() < 400 && !is_grpc_error(&head.headers);
-    // In this order, so that a handle that is used and dropped meanwhile cannot slip through.
-    (has_handles(attempt) || is_used(attempt))
-        && head.extensions.get::<ReleaseKey>().is_none()
-        && (succeeded() || head.extensions.get::<CommitOnError>().is_some())
+/// A response's wish to commit a transaction that is used, or still may be.
+pub(in crate::server) struct Commit<'a> {
+    attempt: &'a Attempt,
+    even_on_error: bool,
 }
 
-/// Reads the whole response, which the client gets only after the commit. The error says why the
-/// transaction must not commit.
-pub(in crate::server) async fn buffer<B: Body<Error: Into<BoxError>>, E>(
-    attempt: &Attempt,
-    options: &Options,
-    method: &Method,
-    mut head: response::Parts,
-    body: B,
-) -> Result<(Reply<B, E>, Ending), &'static str> {
-    // Committing would let a retry write again, and after a rollback the response would be a lie.
-    if attempt.is_recorded() && !options.stores(&head) {
-        let rejection = Rejection::misconfigured(format_args!(
-            "a {} response would commit its transaction, but the route does not store it, so it \
+impl<'a> Commit<'a> {
+    /// Removes `CommitOnError`, so that it cannot commit the transaction of a handler further out.
+    pub(in crate::server) fn asked_by(
+        attempt: &'a Attempt,
+        head: &mut response::Parts,
+    ) -> Option<Self> {
+        let even_on_error = head.extensions.remove::<CommitOnError>().is_some();
+        let succeeded = || head.status.as_u16() < 400 && !is_grpc_error(&head.headers);
+        // In this order, so that a handle that is used and dropped meanwhile cannot slip through.
+        let is_in_use = has_handles(attempt) || is_used(attempt);
+        (is_in_use && (even_on_error || succeeded())).then_some(Self {
+            attempt,
+            even_on_error,
+        })
+    }
+
+    /// Reads the whole response, which the client gets only after the commit. The error says why the
+    /// transaction must not commit.
+    pub(in crate::server) async fn buffer<B: Body<Error: Into<BoxError>>, E>(
+        self,
+        options: &Options,
+        is_stored: bool,
+        method: &Method,
+        head: response::Parts,
+        body: B,
+    ) -> Result<(Reply<B, E>, Ending), &'static str> {
+        let attempt = self.attempt;
+        // Committing would let a retry write again, and after a rollback the response would be a lie.
+        if attempt.is_recorded() && !is_stored {
+            let rejection = Rejection::misconfigured(format_args!(
+                "a {} response would commit its transaction, but the route does not store it, so it \
              was rolled back: let `store_if` accept it, or add `ReleaseKey` to roll back on purpose",
-            head.status.as_u16()
-        ));
-        return Ok((Reply::Rejection(rejection), Ending::Release));
+                head.status.as_u16()
+            ));
+            return Ok((
+                Reply::Rejection(rejection),
+                Ending::Settle(Settlement::Release),
+            ));
+        }
+        let mut recorder = Recorder::new(method, &head, body, options.max_response_body);
+        let end = attempt.in_time(Box::pin(recorder.read_all(|_| ()))).await;
+        let end = end.ok_or("the response's body took longer than `max_run_time`")?;
+        let failed_late = match &end {
+            End::Whole(trailers) => trailers.as_deref().is_some_and(is_grpc_error),
+            End::TooLarge(_) => return Err("the response is over `max_response_body`"),
+            End::Failed(_) | End::Panicked(_) => return Err("the response's body broke off"),
+        };
+        let payload = recorder.payload(&end, head.status, &head.headers, options.replay_cookies);
+        // This drops the body, and with it any handle that the body was reading from.
+        let Recorded { data, tail } = recorder.finish(end, 0);
+        if has_handles(attempt) {
+            return Err("its handle outlived the response");
+        }
+        let ending = if (self.even_on_error || !failed_late) && is_used(attempt) {
+            Ending::Commit(payload)
+        } else {
+            Ending::Settle(Settlement::Store(payload))
+        };
+        let response = Response::from_parts(head, ResponseBody::recorded(data, tail));
+        Ok((Reply::Response(response), ending))
     }
-    let mut recorder = Recorder::new(method, &head, body, options.max_response_body);
-    let end = attempt.in_time(Box::pin(recorder.read_all(|_| ()))).await;
-    let end = end.ok_or("the response's body took longer than `max_run_time`")?;
-    let failed_late = match &end {
-        End::Whole(trailers) => trailers.as_deref().is_some_and(is_grpc_error),
-        End::TooLarge(_) => return Err("the response is over `max_response_body`"),
-        End::Failed(_) | End::Panicked(_) => return Err("the response's body broke off"),
-    };
-    let payload = recorder.payload(&end, head.status, &head.headers, options.replay_cookies);
-    // This drops the body, and with it any handle that the body was reading from.
-    let Recorded { data, tail } = recorder.finish(end, 0);
-    if has_handles(attempt) {
-        return Err("its handle outlived the response");
-    }
-    // Removed, so that it cannot commit the transaction of a handler further out as well.
-    let succeeded = head.extensions.remove::<CommitOnError>().is_some() || !failed_late;
-    let ending = if succeeded && is_used(attempt) {
-        Ending::Commit(payload)
-    } else {
-        Ending::Store(payload)
-    };
-    let response = Response::from_parts(head, ResponseBody::recorded(data, tail));
-    Ok((Reply::Response(response), ending))
 }
 
 fn has_handles(attempt: &Attempt) -> bool {

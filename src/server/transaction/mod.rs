@@ -7,6 +7,6 @@ mod handle;
 
 #[cfg(feature = "axum")]
 pub use self::axum::MissingTransaction;
-pub(super) use commit::{buffer, is_to_commit};
+pub(super) use commit::Commit;
 pub(super) use handle::attach;
 pub use handle::{CommitOnError, Transaction, TransactionConnection};

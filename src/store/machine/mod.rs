@@ -75,6 +75,7 @@ fn complete<'a>(
     response: &'a [u8],
     now: Micros,
 ) -> Transition<'a> {
+    // The handler has run, so its response is kept even if the record has expired or was lost.
     let record = row.record.unwrap_or(StoredRecord::first(claim, now));
     let is_owner = record.owner == Some(claim.owner());
     if record.response.is_some() && is_owner {

@@ -64,7 +64,8 @@ impl From<Outcome> for Ownership {
 macro_rules! store_by_apply {
     (impl$(<$generic:ident: $bound:path>)? for $store:ty { $($more:item)* }) => {
         const _: () = {
-            use $crate::store::{self, Bytes, Claim, ClaimOutcome, Ownership};
+            use $crate::store::{self, Bytes, Claim, ClaimOutcome, Ownership, StoreError};
+            use $crate::store::machine::Operation;
 
             #[store::async_trait]
             impl$(<$generic: $bound>)? store::Store for $store {

@@ -199,6 +199,8 @@ impl PostgresTransaction {
 
 async fn roll_back(connection: &mut PgConnection, ended: &AtomicBool) -> sqlx::Result<()> {
     ended.fetch_or(!connection.is_in_transaction(), SeqCst);
+    // The failure of a query that the handler gave up on must not be taken for the probe's.
+    let _ = connection.ping().await;
     // Any end of the transaction takes its savepoint with it. Unlike a query, this also works after
     // a failed statement, which may have been in a new transaction of the handler's.
     let probe = sqlx::raw_sql("ROLLBACK TO SAVEPOINT tower_idempotency");

@@ -24,6 +24,7 @@ pub(crate) struct Outcome {
     /// How many of each kind were dealt.
     pub(crate) faults: BTreeMap<String, usize>,
     pub(crate) verdict: Verdict,
+    pub(crate) longest_wait: Duration,
 }
 
 pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) -> Outcome {
@@ -63,6 +64,11 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
     Outcome {
         plan,
         faults,
+        longest_wait: histories
+            .iter()
+            .map(|it| it.longest_wait)
+            .max()
+            .unwrap_or_default(),
         verdict: Verdict::reach(plan.application, &histories, &runs),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -25,7 +25,9 @@ use crate::{
 /// machine.
 const CLIENTS: usize = 100;
 const AUDITORS: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(120);
+/// How long a client goes on retrying once the faults have ended. While they last it never gives up:
+/// on a slow machine the calm between two of them can be too short for a takeover and its run.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// An answer after which a client stops retrying.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,7 +38,7 @@ pub(crate) enum Answer {
     },
     OutcomeUnknown,
     Unexpected(String),
-    /// Two minutes of retries brought no final answer; the last one ended like this.
+    /// A minute of retries without faults brought no final answer; the last one ended like this.
     GaveUp(String),
 }
 
@@ -46,6 +48,8 @@ pub(crate) struct History {
     pub(crate) key: u64,
     work_ms: u64,
     pub(crate) requests: usize,
+    /// From a first request to its final answer.
+    pub(crate) longest_wait: Duration,
     pub(crate) reached_only_the_survivor: bool,
     /// After the audit, its answer is the last.
     pub(crate) answers: Vec<Answer>,
@@ -63,6 +67,7 @@ struct Clients {
     seed: u64,
     idle: Arc<Semaphore>,
     started: Mutex<Vec<JoinHandle<History>>>,
+    faults_ended: OnceLock<Instant>,
     runtime: Handle,
 }
 
@@ -79,6 +84,7 @@ impl Load {
             seed,
             idle: Arc::new(Semaphore::new(CLIENTS)),
             started: Mutex::default(),
+            faults_ended: OnceLock::new(),
             runtime: runtime.clone(),
         });
         let (per_second, burst) = size.steady_and_burst();
@@ -96,6 +102,7 @@ impl Load {
 
     /// Starts no more keys, and waits for those in progress.
     pub(crate) fn finish(&self) -> Vec<History> {
+        self.clients.faults_ended.get_or_init(Instant::now);
         self.clients.idle.close();
         self.steady.abort();
         let started = std::mem::take(&mut *self.clients.started.lock().unwrap());
@@ -156,6 +163,7 @@ impl Clients {
                 rng.random_range(0..20)
             },
             requests: 0,
+            longest_wait: Duration::ZERO,
             reached_only_the_survivor: true,
             answers: Vec::new(),
         };
@@ -168,6 +176,7 @@ impl Clients {
             );
             history.requests += twin.requests;
             history.reached_only_the_survivor &= twin.reached_only_the_survivor;
+            history.longest_wait = history.longest_wait.max(twin.longest_wait);
             history.answers.extend(twin.answers);
         } else {
             self.retry(&mut history, self.routes(rng.random())).await;
@@ -198,13 +207,18 @@ impl Clients {
             history.reached_only_the_survivor &= instance == SURVIVOR;
             match self.send(history, instance, timeout).await {
                 Ok(Some(answer)) => break answer,
-                last if started.elapsed() > PATIENCE => {
+                last if self
+                    .faults_ended
+                    .get()
+                    .is_some_and(|calm| started.max(*calm).elapsed() > PATIENCE) =>
+                {
                     break Answer::GaveUp(format!("{last:?}"));
                 }
                 _ => sleep(pause).await,
             }
             pause = (pause * 2).min(LOCK_TIMEOUT);
         };
+        history.longest_wait = history.longest_wait.max(started.elapsed());
         history.answers.push(answer);
     }
 

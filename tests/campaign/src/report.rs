@@ -58,17 +58,23 @@ impl fmt::Display for Report {
         let mut table = Table::new();
         let header = ["Arena", "Faults", "Keys", "Requests"].into_iter();
         table.load_style(ASCII_MARKDOWN);
-        table.set_header(header.chain(COLUMNS.map(|(title, _)| title)));
+        table.set_header(
+            header
+                .chain(COLUMNS.map(|(title, _)| title))
+                .chain(["Longest wait"]),
+        );
         let mut kinds = BTreeMap::<_, usize>::new();
         for Outcome {
             plan,
             faults,
             verdict,
+            longest_wait,
         } in &self.0
         {
             let counts = [faults.values().sum(), verdict.keys, verdict.requests].into_iter();
             let counts = counts.chain(COLUMNS.map(|(_, finding)| verdict.keys_with(finding).len()));
-            let cells = counts.map(|count| count.to_string());
+            let longest_wait = format!("{} s", longest_wait.as_secs());
+            let cells = counts.map(|count| count.to_string()).chain([longest_wait]);
             table.add_row([plan.name.to_owned()].into_iter().chain(cells));
             for (kind, count) in faults {
                 *kinds.entry(kind).or_default() += count;

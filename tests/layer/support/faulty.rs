@@ -21,6 +21,8 @@ pub(crate) enum Fault {
     Fail,
     /// Never answers, and has no effect.
     Stall,
+    /// The same, for the keys that start with this, as when one shard hangs.
+    StallFor(&'static str),
     /// Takes effect, then fails.
     LoseReply,
     /// Takes effect after this long, whether or not the caller still waits.
@@ -97,7 +99,10 @@ impl FaultyStore {
         match fault {
             None => return call.await,
             Some(Fault::Fail) => {}
-            Some(Fault::Stall) => std::future::pending().await,
+            Some(Fault::StallFor(shard)) if !claim.key().key().starts_with(shard) => {
+                return call.await;
+            }
+            Some(Fault::Stall | Fault::StallFor(_)) => std::future::pending().await,
             Some(Fault::LoseReply) => drop(call.await),
             Some(Fault::SlowReply(delay)) => {
                 let reply = call.await;

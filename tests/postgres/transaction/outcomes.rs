@@ -288,3 +288,36 @@ async fn a_failed_statement_in_the_layers_own_transaction_still_frees_the_key() 
     assert_eq!([send(&app, "k").await, send(&app, "k").await], ["503"; 2]);
     assert_eq!(books.starts_and_entries().await, (2, 0));
 }
+
+#[tokio::test]
+async fn a_cancelled_query_that_fails_does_not_hide_the_handlers_own_commit() {
+    let books = Books::new().await;
+    let layer = books.layer().store_if(|head| head.status.is_success());
+    let app = books.app(layer, async |mut transaction: Transaction| {
+        insert(&mut transaction).await;
+        run(&mut transaction, "COMMIT").await.unwrap();
+        let mut connection = transaction.connection().await.unwrap();
+        let failing = sqlx::raw_sql("SELECT pg_sleep(0.5); SELECT 1 / 0").execute(&mut *connection);
+        tokio::time::timeout(Duration::from_millis(50), failing)
+            .await
+            .ok();
+        StatusCode::SERVICE_UNAVAILABLE
+    });
+    assert_eq!([send(&app, "k").await, send(&app, "k").await], FAILED);
+    assert_eq!(books.starts_and_entries().await, (1, 1));
+}
+
+#[tokio::test]
+async fn an_inner_services_commit_on_error_does_not_commit_the_outer_transaction() {
+    for release in [None, Some(ReleaseKey)] {
+        let books = Books::new().await;
+        let declines = async move || (StatusCode::PAYMENT_REQUIRED, CommitOnError, release, ());
+        let inner = books.app(books.layer(), declines);
+        let outer = books.app(books.layer(), async move |mut transaction: Transaction| {
+            insert(&mut transaction).await;
+            inner.oneshot(request(Some("inner"))).await
+        });
+        assert_eq!(send(&outer, "outer").await, "402");
+        assert_eq!(books.starts_and_entries().await, (2, 0));
+    }
+}

@@ -1,4 +1,4 @@
-//! One key, one question: the duplicates in this process share the claim that is under way, so
+//! The duplicates in this process share the claim that is under way, so
 //! their cost to the store does not grow with their number.
 
 use std::{sync::Arc, time::Duration};
@@ -9,7 +9,10 @@ use super::{
     claimant::Claimant,
     keys::{Found, LastAnswer},
 };
-use crate::store::KeyState;
+use crate::{
+    protocol::ErrorCode,
+    store::{KeyState, Record},
+};
 
 /// The least time between a claim that found its key busy, or failed, and the key's next one.
 pub(super) const GAP: Duration = Duration::from_millis(40);
@@ -17,11 +20,11 @@ pub(super) const GAP: Duration = Duration::from_millis(40);
 pub(super) enum Next<'a> {
     /// Another request has found out, or the owner runs in this process.
     Known(Found),
-    Ask(Question<'a>),
+    Send(SharedClaim<'a>),
 }
 
 /// The right to send the key's next claim. The other requests for the key wait until it is dropped.
-pub(super) struct Question<'a> {
+pub(super) struct SharedClaim<'a> {
     claimant: &'a Claimant,
     answer: Option<LastAnswer>,
 }
@@ -29,12 +32,14 @@ pub(super) struct Question<'a> {
 /// Only a claim numbered above `seen` may answer: an earlier one could have been sent before this
 /// request arrived, and have found running what has since completed. `seen` moves on with each answer.
 pub(super) async fn next<'a>(claimant: &'a Claimant, seen: &mut u64) -> Next<'a> {
-    let key = &*claimant.key;
+    let slot = &*claimant.slot;
+    // Two claims take less than this, unless nobody polls the request that sent one.
+    let give_up = Instant::now() + 3 * claimant.engine.settings.store_timeout;
     loop {
         let (changed, not_before) = {
-            let mut state = key.state.lock();
+            let mut state = slot.state.lock();
             if let Some(record) = state.running_here() {
-                *seen = state.questions;
+                *seen = state.claims;
                 return Next::Known(Ok(record));
             }
             // A request that would take an abandoned claim over has to ask for itself.
@@ -50,43 +55,43 @@ pub(super) async fn next<'a>(claimant: &'a Claimant, seen: &mut u64) -> Next<'a>
                 *seen = last.number;
                 return Next::Known(last.found.clone());
             }
-            let not_before = last.and_then(|last| last.next_question);
+            let not_before = last.and_then(|last| last.next_claim);
             let not_before = not_before.filter(|time| *time > Instant::now());
-            if !state.is_asking && not_before.is_none() {
-                state.is_asking = true;
-                return Next::Ask(Question::new(claimant));
+            if !state.is_claim_under_way && not_before.is_none() {
+                state.is_claim_under_way = true;
+                return Next::Send(SharedClaim::new(claimant));
             }
-            (key.changed.notified(), not_before)
+            if Instant::now() >= give_up {
+                return Next::Known(Err(ErrorCode::StoreUnavailable));
+            }
+            (slot.changed.notified(), not_before)
         };
-        match not_before {
-            Some(time) => drop(timeout_at(time, changed).await),
-            None => changed.await,
-        }
+        let _ = timeout_at(not_before.unwrap_or(give_up), changed).await;
     }
 }
 
-impl<'a> Question<'a> {
-    /// For the request that has marked the key as being asked about.
+impl<'a> SharedClaim<'a> {
+    /// For the request that has set `is_claim_under_way`.
     pub(super) fn new(claimant: &'a Claimant) -> Self {
         let answer = None;
         Self { claimant, answer }
     }
 
     /// Numbers the claim just before it is sent, so that it answers all who came while it queued.
-    pub(super) fn number(&self) -> u64 {
-        let mut state = self.claimant.key.state.lock();
-        state.questions += 1;
-        state.questions
+    pub(super) fn take_number(&self) -> u64 {
+        let mut state = self.claimant.slot.state.lock();
+        state.claims += 1;
+        state.claims
     }
 
     /// Shares what the claim found.
-    pub(super) fn answer(mut self, number: u64, found: &Found) {
-        let Claimant { key, engine, .. } = self.claimant;
-        let is_final = (found.as_ref()).is_ok_and(|record| record.response().is_some());
-        self.answer = (!is_final || key.requests() > 1).then(|| LastAnswer {
+    pub(super) fn answer(mut self, number: u64, found: Result<&Record, ErrorCode>) {
+        let Claimant { slot, engine, .. } = self.claimant;
+        let is_final = found.is_ok_and(|record| record.response().is_some());
+        self.answer = (!is_final || slot.requests() > 1).then(|| LastAnswer {
             number,
-            found: found.clone(),
-            next_question: (!is_final).then(|| Instant::now() + GAP),
+            found: found.cloned(),
+            next_claim: (!is_final).then(|| Instant::now() + GAP),
         });
         if !is_final {
             // The gap must hold for clients that each leave before the next one comes.
@@ -103,11 +108,11 @@ impl<'a> Question<'a> {
     }
 }
 
-impl Drop for Question<'_> {
+impl Drop for SharedClaim<'_> {
     fn drop(&mut self) {
-        let mut state = self.claimant.key.state.lock();
-        (state.is_asking, state.last) = (false, self.answer.take());
+        let mut state = self.claimant.slot.state.lock();
+        (state.is_claim_under_way, state.last) = (false, self.answer.take());
         drop(state);
-        self.claimant.key.wake_others();
+        self.claimant.slot.wake_others();
     }
 }

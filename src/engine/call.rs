@@ -1,0 +1,54 @@
+use tokio::time::Instant;
+
+use super::metrics::Timer;
+use crate::{deadline::until, store::StoreError};
+
+/// The kinds of store call, highest rank first: finishing outranks starting.
+///
+/// A call that has failed once ranks lower, so that the keys on a part of the store that hangs
+/// cannot starve the others.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Call {
+    Renew,
+    Complete,
+    RenewAgain,
+    CompleteAgain,
+    Release,
+    Claim,
+    /// The release of a claim that was refused, which is sent only to a store that has room.
+    SpareRelease,
+}
+
+impl Call {
+    pub(super) const ALL: [Self; 7] = [
+        Self::Renew,
+        Self::Complete,
+        Self::RenewAgain,
+        Self::CompleteAgain,
+        Self::Release,
+        Self::Claim,
+        Self::SpareRelease,
+    ];
+
+    pub(super) fn operation(self) -> &'static str {
+        match self {
+            Self::Renew | Self::RenewAgain => "renew",
+            Self::Complete | Self::CompleteAgain => "complete",
+            Self::Release | Self::SpareRelease => "release",
+            Self::Claim => "claim",
+        }
+    }
+}
+
+/// Makes one store call, timed and bounded.
+pub(super) async fn store_call<T>(
+    kind: Call,
+    deadline: impl FnMut() -> Instant,
+    call: impl Future<Output = Result<T, StoreError>> + Unpin,
+) -> Result<T, StoreError> {
+    let timer = Timer::start();
+    let silent = || Err(StoreError::unavailable("no answer in `store_timeout`"));
+    let result = until(deadline, call).await.unwrap_or_else(silent);
+    timer.stop(kind.operation(), result.as_ref().err());
+    result
+}
