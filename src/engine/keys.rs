@@ -14,7 +14,7 @@ use crate::{
 /// What a key holds, or why the store did not say.
 pub(super) type Found = Result<Record, ErrorCode>;
 
-/// Each key with its count of users.
+/// Each key's slot, with its count of users.
 #[derive(Default)]
 pub(super) struct Keys(Mutex<HashMap<StorageKey, (usize, Arc<KeySlot>)>>);
 
@@ -70,7 +70,7 @@ impl Keys {
     /// number 1. Each call must be followed by one of [`leave`](Self::leave).
     pub(super) fn enter(&self, key: StorageKey) -> (Arc<KeySlot>, bool) {
         let mut keys = self.0.lock();
-        let (users, key) = keys.entry(key).or_insert_with(|| {
+        let (users, slot) = keys.entry(key).or_insert_with(|| {
             let state = Mutex::new(SlotState {
                 leases: Vec::new(),
                 is_claim_under_way: true,
@@ -81,7 +81,7 @@ impl Keys {
             (0, Arc::new(KeySlot { state, changed }))
         });
         *users += 1;
-        (Arc::clone(key), *users == 1)
+        (Arc::clone(slot), *users == 1)
     }
 
     pub(super) fn leave(&self, key: StorageKey) {

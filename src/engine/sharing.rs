@@ -1,5 +1,5 @@
-//! The duplicates in this process share the claim that is under way, so
-//! their cost to the store does not grow with their number.
+//! The duplicates in this process share the claim that is under way, so their cost to the store does
+//! not grow with their number.
 
 use std::{sync::Arc, time::Duration};
 

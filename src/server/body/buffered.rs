@@ -37,7 +37,7 @@ pub(in crate::server) struct ReadTimeouts {
 pub(in crate::server) struct Buffered {
     pub(in crate::server) data: Bytes,
     pub(super) trailers: Option<Box<HeaderMap>>,
-    /// Held until the body is first read or is dropped, for whoever wants to know.
+    /// Dropped at the first read, so that a layer further in can tell that this body was passed on.
     pub(super) unread: Option<Arc<()>>,
 }
 

@@ -112,7 +112,7 @@ fn table(results: &Results) -> Table {
                 format!("{capacity:.0}/s"),
                 format!("{:.0}%", 100.0 * flood.successes_per_second / capacity),
                 format!("{} ms", flood.slowest_refusal.as_millis()),
-                format!("{:.0?}", flood.drain),
+                (flood.drain).map_or("unfinished".to_owned(), |time| format!("{time:.0?}")),
             ]);
         }
     }
