@@ -47,6 +47,7 @@ impl StoreError {
     }
 
     /// The same failure for another caller that shared the operation.
+    #[cfg(feature = "sqlite")]
     pub(crate) fn duplicate(&self) -> Self {
         Self::new(self.kind, self.source.to_string().into())
     }
