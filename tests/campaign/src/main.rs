@@ -20,14 +20,19 @@ use std::{env, thread};
 use plan::{ARENAS, Size};
 use report::Report;
 
+/// Each test fills the machine, so they take turns.
+static MACHINE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 #[test]
 fn the_promise_holds_through_a_short_campaign() {
+    let _alone = MACHINE.blocking_lock();
     campaign(Size::Short);
 }
 
 #[test]
 #[ignore = "takes about ten minutes"]
 fn the_promise_holds_through_the_full_campaign() {
+    let _alone = MACHINE.blocking_lock();
     let report = campaign(Size::Full);
     if env::var_os("ARENA").is_none() {
         assert!(report.faults() >= 1_000 && report.keys() >= 100_000);

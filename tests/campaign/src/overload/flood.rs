@@ -6,7 +6,10 @@ use std::{
 };
 
 use futures_util::{StreamExt, future::join_all, stream};
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
 use tower_idempotency::{IdempotencyLayer, OnAbandoned, Scope};
 
 use super::{
@@ -18,12 +21,23 @@ const SLOW_HANDLERS: usize = 10;
 /// How many of the refused keys, spread over the whole flood, are sent again afterwards.
 const AUDITED: usize = 200;
 
+pub(super) struct Load {
+    pub(super) per_second: f64,
+    pub(super) time: Duration,
+    /// `None` keeps the layer's default.
+    pub(super) lock_timeout: Option<Duration>,
+    /// How many requests may wait for the runtime to start them. Any more are not sent.
+    pub(super) backlog: usize,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Flood {
     pub(super) successes: u64,
     pub(super) successes_per_second: f64,
     pub(super) refusals: usize,
     pub(super) slowest_refusal: Duration,
+    /// The longest wait for the runtime to start a request. A renewal can wait as long.
+    runtime_lag: Duration,
     /// Of ten requests sent two seconds after the end.
     pub(super) refused_afterwards: usize,
     /// `None` if it did not finish in half a minute.
@@ -41,15 +55,10 @@ impl Flood {
     }
 }
 
-pub(super) async fn run(
-    site: &Site,
-    per_second: f64,
-    time: Duration,
-    lock_timeout: Option<Duration>,
-) -> Flood {
+pub(super) async fn run(site: &Site, load: &Load) -> Flood {
     let process = async || {
         let layer = IdempotencyLayer::new(site.connect().await, Scope::global());
-        lock_timeout
+        load.lock_timeout
             .into_iter()
             .fold(layer, IdempotencyLayer::lock_timeout)
     };
@@ -73,7 +82,7 @@ pub(super) async fn run(
     };
     let tally = Arc::new(Mutex::new((Flood::default(), Vec::new())));
     tokio::select! {
-        () = offer(&application, per_second, time, &tally) => {}
+        () = offer(&application, load, &tally) => {}
         () = pester => {}
     }
 
@@ -91,7 +100,7 @@ pub(super) async fn run(
     let retries = stream::iter(audited).map(|key| auditor.send(&key.to_string(), ""));
     let retries: Vec<_> = retries.buffer_unordered(10).collect().await;
     Flood {
-        successes_per_second: flood.successes as f64 / time.as_secs_f64(),
+        successes_per_second: flood.successes as f64 / load.time.as_secs_f64(),
         refusals: refused.len(),
         refused_afterwards: calm.iter().filter(|it| **it != Answer::Ran).count(),
         drain,
@@ -102,23 +111,26 @@ pub(super) async fn run(
 }
 
 /// Counts only the successes that come before the end.
-async fn offer(
-    application: &Application,
-    per_second: f64,
-    time: Duration,
-    tally: &Arc<Mutex<(Flood, Vec<u64>)>>,
-) {
+async fn offer(application: &Application, load: &Load, tally: &Arc<Mutex<(Flood, Vec<u64>)>>) {
+    let (per_second, time) = (load.per_second, load.time);
+    let backlog = Arc::new(Semaphore::new(load.backlog));
     let (start, mut next_key) = (Instant::now(), 0);
     while start.elapsed() < time {
         let due = (start.elapsed().as_secs_f64() * per_second) as u64;
         // After a stall of the machine it catches up in steps, as clients on a network would.
         let due = due.min(next_key + 1 + (per_second / 20.0) as u64);
         for key in std::mem::replace(&mut next_key, due)..due {
+            let Ok(place) = Arc::clone(&backlog).try_acquire_owned() else {
+                break;
+            };
             let (answer, tally) = (application.send(&key.to_string(), ""), Arc::clone(tally));
             let sent = Instant::now();
             tokio::spawn(async move {
+                drop(place);
+                let lag = sent.elapsed();
                 let answer = answer.await;
                 let (flood, refused) = &mut *tally.lock().unwrap();
+                flood.runtime_lag = flood.runtime_lag.max(lag);
                 match answer {
                     Answer::Ran => flood.successes += u64::from(start.elapsed() < time),
                     Answer::Refused(503) => {

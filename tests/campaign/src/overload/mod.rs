@@ -13,8 +13,10 @@ use std::{env, time::Duration};
 
 use comfy_table::{Table, presets::ASCII_MARKDOWN};
 use futures_util::future::join_all;
+use tokio::sync::Semaphore;
 
-use flood::Flood;
+use crate::MACHINE;
+use flood::{Flood, Load};
 use site::{SITES, Site, SiteKind};
 
 fn chosen() -> impl Iterator<Item = &'static SiteKind> {
@@ -25,11 +27,20 @@ fn chosen() -> impl Iterator<Item = &'static SiteKind> {
 /// Checks only what must hold on a machine of any speed.
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_lost_in_a_short_overload() {
+    let _alone = MACHINE.lock().await;
     for kind in chosen() {
         let site = Site::start(kind);
         let capacity = site.capacity(Duration::from_secs(1)).await;
-        let lock_timeout = Some(Duration::from_secs(4));
-        let flood = flood::run(&site, capacity * 5.0, Duration::from_secs(5), lock_timeout).await;
+        let load = Load {
+            per_second: capacity * 5.0,
+            time: Duration::from_secs(5),
+            lock_timeout: Some(Duration::from_secs(4)),
+            // It is the store that is to be overloaded. A runtime that falls seconds behind is a
+            // frozen process, which does lose its leases.
+            backlog: 64,
+        };
+        let flood = flood::run(&site, &load).await;
+        println!("{}: {flood:?}", kind.name);
         assert!(
             flood.successes > 0 && flood.refusals > 0,
             "{}: {flood:?}",
@@ -41,6 +52,7 @@ async fn nothing_is_lost_in_a_short_overload() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_short_storm_on_one_key_hurts_nobody_else() {
+    let _alone = MACHINE.lock().await;
     for kind in chosen() {
         storm::run(&Site::start(kind), 300, Duration::from_secs(2)).await;
     }
@@ -49,6 +61,7 @@ async fn a_short_storm_on_one_key_hurts_nobody_else() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes a minute"]
 async fn the_full_storm_on_one_key_hurts_nobody_else() {
+    let _alone = MACHINE.lock().await;
     for kind in chosen() {
         storm::run(&Site::start(kind), 3_000, Duration::from_secs(10)).await;
     }
@@ -58,13 +71,19 @@ async fn the_full_storm_on_one_key_hurts_nobody_else() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes about eleven minutes"]
 async fn throughput_holds_through_the_full_overload() {
+    let _alone = MACHINE.lock().await;
     let measure = async |kind: &'static SiteKind| {
         let mut floods = Vec::new();
         for (factor, seconds) in [(0.5, 5), (1.3, 60), (2.0, 60), (10.0, 60)] {
             let site = Site::start(kind);
             let capacity = site.capacity(Duration::from_secs(4)).await;
-            let time = Duration::from_secs(seconds);
-            let flood = flood::run(&site, capacity * factor, time, None).await;
+            let load = Load {
+                per_second: capacity * factor,
+                time: Duration::from_secs(seconds),
+                lock_timeout: None,
+                backlog: Semaphore::MAX_PERMITS,
+            };
+            let flood = flood::run(&site, &load).await;
             println!("{}, {factor} times {capacity:.0}/s: {flood:?}", kind.name);
             floods.push((factor, capacity, flood));
         }
