@@ -4,9 +4,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use tokio::sync::Notify;
 
-/// With this many writes unfinished the store counts as down. It gets no more claims, since each
-/// could add another write.
+/// With this many writes unfinished, or this many bytes in them, the store counts as down. It gets
+/// no more claims, since each could add another write.
 const MAX_PENDING_WRITES: usize = 10_000;
+const MAX_PENDING_BYTES: usize = 256 << 20;
 
 /// What a layer and its clones have in progress.
 #[derive(Default)]
@@ -14,6 +15,7 @@ pub(super) struct Activity {
     /// Admitted requests and pending writes.
     unfinished: AtomicUsize,
     pending_writes: AtomicUsize,
+    pending_bytes: AtomicUsize,
     draining: AtomicBool,
     idle: Notify,
 }
@@ -47,18 +49,21 @@ impl Activity {
         (!self.is_draining()).then_some(admission)
     }
 
-    pub(super) fn write_began(&self) {
+    pub(super) fn write_began(&self, bytes: usize) {
+        self.pending_bytes.fetch_add(bytes, SeqCst);
         self.unfinished.fetch_add(1, SeqCst);
         self.pending_writes.fetch_add(1, SeqCst);
     }
 
-    pub(super) fn write_ended(&self) {
+    pub(super) fn write_ended(&self, bytes: usize) {
+        self.pending_bytes.fetch_sub(bytes, SeqCst);
         self.pending_writes.fetch_sub(1, SeqCst);
         self.finish_one();
     }
 
     pub(super) fn has_too_many_writes(&self) -> bool {
         self.pending_writes.load(SeqCst) >= MAX_PENDING_WRITES
+            || self.pending_bytes.load(SeqCst) >= MAX_PENDING_BYTES
     }
 
     pub(super) async fn drain(&self) {

@@ -95,8 +95,13 @@ pub(super) async fn ask(
     progress.seen = number;
     let asked = match turn {
         Ok(turn) => send(claimant, turn, &mut progress.release).await,
-        Err(ErrorCode::StoreUnavailable) => Asked::StoreFailed,
-        Err(code) => Asked::Refused(code),
+        Err(code) => {
+            shared.refuse_unsent(number, code);
+            return match code {
+                ErrorCode::StoreUnavailable => Asked::StoreFailed,
+                code => Asked::Refused(code),
+            };
+        }
     };
     match &asked {
         // Listed before the others wake, so that they find the owner here.

@@ -43,7 +43,7 @@ pub(super) async fn claim(
     let claimant = Claimant::new(engine, key, fingerprint);
     // However many duplicates come, they leave half of `max_in_flight` to other keys. The owner
     // and this request are not counted.
-    if !claimant.is_first && claimant.slot.requests() > engine.in_flight.max / 2 + 2 {
+    if !claimant.is_first && claimant.slot.users() > engine.in_flight.max / 2 + 2 {
         return Claimed::Answer(Answer::Refused(ErrorCode::Overloaded));
     }
     let mut progress = Progress::new(&claimant);

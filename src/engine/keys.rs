@@ -1,6 +1,12 @@
 //! What this process knows about the keys that its requests are working on.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use hashbrown::{HashMap, hash_map::Entry};
 use parking_lot::Mutex;
@@ -14,15 +20,17 @@ use crate::{
 /// What a key holds, or why the store did not say.
 pub(super) type Found = Result<Record, ErrorCode>;
 
-/// Each key's slot, with its count of users.
+/// A key has a slot for as long as it has users.
 #[derive(Default)]
-pub(super) struct Keys(Mutex<HashMap<StorageKey, (usize, Arc<KeySlot>)>>);
+pub(super) struct Keys(Mutex<HashMap<StorageKey, Arc<KeySlot>>>);
 
 /// What the requests for one key share.
 pub(super) struct KeySlot {
     pub(super) state: Mutex<SlotState>,
     /// Wakes the key's other requests when a claim is answered or a lease ends.
     pub(super) changed: Notify,
+    /// Changed only under the table's lock.
+    users: AtomicUsize,
 }
 
 pub(super) struct SlotState {
@@ -70,48 +78,45 @@ impl Keys {
     /// number 1. Each call must be followed by one of [`leave`](Self::leave).
     pub(super) fn enter(&self, key: StorageKey) -> (Arc<KeySlot>, bool) {
         let mut keys = self.0.lock();
-        let (users, slot) = keys.entry(key).or_insert_with(|| {
+        let slot = keys.entry(key).or_insert_with(|| {
             let state = Mutex::new(SlotState {
                 leases: Vec::new(),
                 is_claim_under_way: true,
                 claims: 1,
                 last: None,
             });
-            let changed = Notify::new();
-            (0, Arc::new(KeySlot { state, changed }))
+            let (changed, users) = (Notify::new(), AtomicUsize::new(0));
+            Arc::new(KeySlot {
+                state,
+                changed,
+                users,
+            })
         });
-        *users += 1;
-        (Arc::clone(slot), *users == 1)
+        (Arc::clone(slot), slot.users.fetch_add(1, SeqCst) == 0)
     }
 
     pub(super) fn leave(&self, key: StorageKey) {
-        if let Entry::Occupied(mut entry) = self.0.lock().entry(key) {
-            entry.get_mut().0 -= 1;
-            if entry.get().0 == 0 {
-                entry.remove();
-            }
+        if let Entry::Occupied(entry) = self.0.lock().entry(key)
+            && entry.get().users.fetch_sub(1, SeqCst) == 1
+        {
+            entry.remove();
         }
     }
 
-    /// In a fixed order, so that a simulated history can be repeated.
     pub(super) fn all(&self) -> Vec<Arc<KeySlot>> {
-        let copy =
-            |(name, (_, key)): (&StorageKey, &(usize, Arc<KeySlot>))| (*name, Arc::clone(key));
-        let mut all: Vec<_> = self.0.lock().iter().map(copy).collect();
-        all.sort_unstable_by_key(|(name, _)| *name);
-        all.into_iter().map(|(_, key)| key).collect()
+        self.0.lock().values().cloned().collect()
     }
 }
 
 impl KeySlot {
-    /// About how many requests and writes are working on the key. The table holds it too.
-    pub(super) fn requests(self: &Arc<Self>) -> usize {
-        Arc::strong_count(self) - 1
+    /// The requests and writes that are working on the key, and any pause after a claim.
+    pub(super) fn users(&self) -> usize {
+        self.users.load(SeqCst)
     }
 
     /// Call it after changing the state: a request that comes later sees the change for itself.
-    pub(super) fn wake_others(self: &Arc<Self>) {
-        if self.requests() > 1 {
+    pub(super) fn wake_others(&self) {
+        if self.users() > 1 {
             self.changed.notify_waiters();
         }
     }

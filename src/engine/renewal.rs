@@ -28,17 +28,23 @@ pub(super) fn ensure_renewer(shared: &Arc<Shared>, schedule: Schedule) {
     tokio::spawn(async move {
         loop {
             sleep(schedule.lease / RENEWALS_PER_LEASE).await;
-            if !(shared.upgrade()).is_some_and(|shared| renew_all(&shared, schedule)) {
+            let Some(shared) = shared.upgrade() else {
                 return;
+            };
+            if !renew_due(&shared, schedule) {
+                // A lease that is listed meanwhile is either seen here, or starts a new task.
+                let mut renewers = shared.renewers.lock();
+                if !renew_due(&shared, schedule) {
+                    return renewers.retain(|other| *other != schedule);
+                }
             }
         }
     });
 }
 
-/// Returns whether there were any leases.
-fn renew_all(shared: &Arc<Shared>, schedule: Schedule) -> bool {
-    let mut renewers = shared.renewers.lock();
-    let (now, mut any) = (Instant::now(), false);
+/// Returns whether any lease is held, due or not.
+fn renew_due(shared: &Arc<Shared>, schedule: Schedule) -> bool {
+    let (now, mut any, mut due) = (Instant::now(), false, Vec::new());
     for slot in shared.keys.all() {
         for lease in &mut slot.state.lock().leases {
             let is_held = lease.renewal == Some(schedule) && now < lease.until;
@@ -51,19 +57,15 @@ fn renew_all(shared: &Arc<Shared>, schedule: Schedule) -> bool {
                 } else {
                     Call::Renew
                 };
-                // A task each, so that a slow renewal delays neither the others nor the next round.
-                tokio::spawn(renew(
-                    shared.clone(),
-                    slot.clone(),
-                    lease.claim.clone(),
-                    call,
-                    schedule,
-                ));
+                due.push((lease.confirmed, slot.clone(), lease.claim.clone(), call));
             }
         }
     }
-    if !any {
-        renewers.retain(|other| *other != schedule);
+    // The lease that would lapse first goes first.
+    due.sort_by_key(|(confirmed, _, claim, _)| (*confirmed, *claim.storage_key()));
+    for (_, slot, claim, call) in due {
+        // A task each, so that a slow renewal delays neither the others nor the next round.
+        tokio::spawn(renew(shared.clone(), slot, claim, call, schedule));
     }
     any
 }

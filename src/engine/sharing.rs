@@ -84,11 +84,20 @@ impl<'a> SharedClaim<'a> {
         state.claims
     }
 
+    /// Shares the refusal of a claim that was never sent. It cost the store nothing, so needs no gap.
+    pub(super) fn refuse_unsent(mut self, number: u64, code: ErrorCode) {
+        self.answer = Some(LastAnswer {
+            number,
+            found: Err(code),
+            next_claim: None,
+        });
+    }
+
     /// Shares what the claim found.
     pub(super) fn answer(mut self, number: u64, found: Result<&Record, ErrorCode>) {
         let Claimant { slot, engine, .. } = self.claimant;
         let is_final = found.is_ok_and(|record| record.response().is_some());
-        self.answer = (!is_final || slot.requests() > 1).then(|| LastAnswer {
+        self.answer = (!is_final || slot.users() > 1).then(|| LastAnswer {
             number,
             found: found.cloned(),
             next_claim: (!is_final).then(|| Instant::now() + GAP),

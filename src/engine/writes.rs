@@ -39,6 +39,13 @@ impl Write {
             Self::Release => Call::Release,
         }
     }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Complete(record) => record.len(),
+            Self::Release => 0,
+        }
+    }
 }
 
 /// Returns when the write has landed or `store_timeout` has passed. Retries go on after that.
@@ -51,10 +58,19 @@ pub(super) async fn settle(claimant: Claimant, write: Write) {
             Err(error) => failure = Some(error),
         }
     }
-    let deadline = started + claimant.engine.settings.store_timeout;
+    let engine = &claimant.engine;
+    let deadline = started + engine.settings.store_timeout;
+    // Such a route goes on claiming however many writes wait, so it must not add to them for good.
+    let is_one_too_many =
+        engine.settings.run_unprotected && engine.shared.activity.has_too_many_writes();
     let rest = PendingWrite::new(claimant, write).finish(failure);
-    let rest = tokio::spawn(rest.in_current_span());
-    let _ = until(|| deadline, rest).await;
+    let mut rest = tokio::spawn(rest.in_current_span());
+    if until(|| deadline, &mut rest).await.is_none() && is_one_too_many {
+        tracing::error!(
+            "gave up settling a claim, since too many writes are waiting for the store"
+        );
+        rest.abort();
+    }
 }
 
 /// Releases a claim that went unanswered. If it landed, or lands yet, it would block the key.
@@ -92,7 +108,7 @@ struct PendingWrite {
 
 impl PendingWrite {
     fn new(claimant: Claimant, write: Write) -> Self {
-        claimant.engine.shared.activity.write_began();
+        claimant.engine.shared.activity.write_began(write.bytes());
         claimant.stop_running();
         let gauge = match write {
             Write::Complete(_) => Gauge::PENDING_COMPLETIONS,
@@ -139,7 +155,11 @@ impl PendingWrite {
 
 impl Drop for PendingWrite {
     fn drop(&mut self) {
-        self.claimant.engine.shared.activity.write_ended();
+        self.claimant
+            .engine
+            .shared
+            .activity
+            .write_ended(self.write.bytes());
     }
 }
 

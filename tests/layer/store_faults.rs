@@ -226,3 +226,37 @@ async fn backlog_clears_at_the_speed_of_a_slow_store() {
         .await
         .unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn unprotected_route_keeps_no_more_completions_than_the_backlog_holds() {
+    let store = FaultyStore::default();
+    let layer = store.layer().run_unprotected_when_store_is_down(true);
+    let layer = layer.store_timeout(SECOND / 100).max_in_flight(20_000);
+    let app = App::charging(layer.clone());
+    store.set(Operation::Complete, Fault::Fail);
+    for keys in [0..10_000, 10_000..10_050] {
+        let send = async |key: u32| app.head(keyed(&key.to_string()).with("")).await;
+        futures_util::future::join_all(keys.map(send)).await;
+    }
+    store.heal();
+    layer.drain().await;
+    sleep(60 * SECOND).await;
+
+    let other = App::charging(store.other_process());
+    let retry = async |key| other.send(keyed(key).with("")).await;
+    retry("0").await.assert_replay("charge 1");
+    retry("10049").await.assert_error(500, "outcome_unknown");
+    assert_eq!((app.starts(), other.starts()), (10_050, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn backlog_of_large_responses_stops_claims_at_256_mebibytes() {
+    let store = FaultyStore::default();
+    let layer = store.layer().max_response_body(64 << 20);
+    let app = App::new(layer, async |_, _| vec![0_u8; 64 << 20]);
+    store.set(Operation::Complete, Fault::Fail);
+    for (key, status) in [("a", 200), ("b", 200), ("c", 200), ("d", 200), ("e", 503)] {
+        assert_eq!(app.head(keyed(key).with("")).await.status(), status);
+    }
+    assert_eq!(app.starts(), 4);
+}

@@ -17,19 +17,19 @@ use tokio::sync::Semaphore;
 
 use crate::MACHINE;
 use flood::{Flood, Load};
-use site::{SITES, Site, SiteKind};
+use site::{SITES, SITES_AT_FULL_SPEED, Site, SiteKind};
 
-fn chosen() -> impl Iterator<Item = &'static SiteKind> {
+fn chosen(sites: &'static [SiteKind]) -> impl Iterator<Item = &'static SiteKind> {
     let filter = env::var("ARENA").unwrap_or_default();
-    SITES.iter().filter(move |kind| kind.name.contains(&filter))
+    sites.iter().filter(move |kind| kind.name.contains(&filter))
 }
 
 /// Checks only what must hold on a machine of any speed.
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_lost_in_a_short_overload() {
     let _alone = MACHINE.lock().await;
-    for kind in chosen() {
-        let site = Site::start(kind);
+    for kind in chosen(&SITES) {
+        let site = Site::start(kind).await;
         let capacity = site.capacity(Duration::from_secs(1)).await;
         let load = Load {
             per_second: capacity * 5.0,
@@ -53,8 +53,8 @@ async fn nothing_is_lost_in_a_short_overload() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_short_storm_on_one_key_hurts_nobody_else() {
     let _alone = MACHINE.lock().await;
-    for kind in chosen() {
-        storm::run(&Site::start(kind), 300, Duration::from_secs(2)).await;
+    for kind in chosen(&SITES) {
+        storm::run(&Site::start(kind).await, 300, Duration::from_secs(2)).await;
     }
 }
 
@@ -62,43 +62,64 @@ async fn a_short_storm_on_one_key_hurts_nobody_else() {
 #[ignore = "takes a minute"]
 async fn the_full_storm_on_one_key_hurts_nobody_else() {
     let _alone = MACHINE.lock().await;
-    for kind in chosen() {
-        storm::run(&Site::start(kind), 3_000, Duration::from_secs(10)).await;
+    for kind in chosen(&SITES) {
+        storm::run(&Site::start(kind).await, 3_000, Duration::from_secs(10)).await;
     }
 }
 
 /// `CHART` names a file for the chart.
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "takes about eleven minutes"]
+#[ignore = "takes about eight minutes"]
 async fn throughput_holds_through_the_full_overload() {
     let _alone = MACHINE.lock().await;
-    let measure = async |kind: &'static SiteKind| {
-        let mut floods = Vec::new();
-        for (factor, seconds) in [(0.5, 5), (1.3, 60), (2.0, 60), (10.0, 60)] {
-            let site = Site::start(kind);
-            let capacity = site.capacity(Duration::from_secs(4)).await;
-            let load = Load {
-                per_second: capacity * factor,
-                time: Duration::from_secs(seconds),
-                lock_timeout: None,
-                backlog: Semaphore::MAX_PERMITS,
-            };
-            let flood = flood::run(&site, &load).await;
-            println!("{}, {factor} times {capacity:.0}/s: {flood:?}", kind.name);
-            floods.push((factor, capacity, flood));
-        }
-        (kind.name, floods)
+    let measure = async |kind| {
+        let loads = [(0.5, 5), (1.3, 60), (2.0, 60), (10.0, 60)];
+        floods(kind, Duration::from_secs(4), &loads).await
     };
-    // The stores that wait on their network take little of the machine, and so can share it.
-    let mut results = join_all(chosen().filter(|kind| kind.is_slowed()).map(measure)).await;
-    for kind in chosen().filter(|kind| !kind.is_slowed()) {
+    let (idle, busy): (Vec<_>, Vec<_>) = chosen(&SITES).partition(|kind| kind.is_mostly_idle());
+    let mut results = join_all(idle.into_iter().map(measure)).await;
+    for kind in busy {
         results.push(measure(kind).await);
     }
-    println!("{}", table(&results));
     if let Some(path) = env::var_os("CHART") {
         std::fs::write(path, chart::draw(&results)).unwrap();
     }
-    for (name, floods) in &results {
+    judge(&results);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes about seven minutes"]
+async fn throughput_holds_on_stores_at_full_speed() {
+    let _alone = MACHINE.lock().await;
+    let mut results = Vec::new();
+    for kind in chosen(&SITES_AT_FULL_SPEED) {
+        // Their capacity falls as their tables grow, so it is measured for as long as a load lasts.
+        results.push(floods(kind, Duration::from_secs(60), &[(1.3, 60), (2.0, 60)]).await);
+    }
+    judge(&results);
+}
+
+/// Offers each load, a multiple of the capacity for so many seconds, to a new store.
+async fn floods(kind: &'static SiteKind, measuring: Duration, loads: &[(f64, u64)]) -> Floods {
+    let capacity = Site::start(kind).await.capacity(measuring).await;
+    let mut floods = Vec::new();
+    for &(factor, seconds) in loads {
+        let load = Load {
+            per_second: capacity * factor,
+            time: Duration::from_secs(seconds),
+            lock_timeout: None,
+            backlog: Semaphore::MAX_PERMITS,
+        };
+        let flood = flood::run(&Site::start(kind).await, &load).await;
+        println!("{}, {factor} times {capacity:.0}/s: {flood:?}", kind.name);
+        floods.push((factor, capacity, flood));
+    }
+    (kind.name, floods)
+}
+
+fn judge(results: &Results) {
+    println!("{}", table(results));
+    for (name, floods) in results {
         for (factor, capacity, flood) in floods.iter().filter(|(factor, ..)| *factor > 1.0) {
             let holds = flood.is_safe()
                 && flood.successes_per_second > 0.8 * capacity
@@ -109,8 +130,9 @@ async fn throughput_holds_through_the_full_overload() {
     }
 }
 
-/// For each store, each load as a multiple of its capacity, that capacity, and what happened.
-type Results = [(&'static str, Vec<(f64, f64, Flood)>)];
+/// A store, and for each load its multiple of the capacity, that capacity, and what happened.
+type Floods = (&'static str, Vec<(f64, f64, Flood)>);
+type Results = [Floods];
 
 fn table(results: &Results) -> Table {
     let mut table = Table::new();

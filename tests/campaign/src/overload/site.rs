@@ -14,34 +14,58 @@ use crate::{backend::Backend, plan::StoreKind};
 
 const FAR: Duration = Duration::from_millis(50);
 
-/// Two cores cannot offer ten times what Redis takes, so its link is narrowed.
+/// How a store is slowed down, since two cores cannot offer ten times what a near one takes.
 const REDIS_BYTES_PER_SECOND: u64 = 300_000;
+const SLOW_POSTGRES: &str = "
+    CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_sleep(0.008); RETURN NULL; END';
+    CREATE TRIGGER slow AFTER INSERT OR UPDATE ON idempotency_records
+        FOR EACH ROW EXECUTE FUNCTION slow()";
+const SLOW_SQLITE: &str = "
+    CREATE TRIGGER slow BEFORE INSERT ON idempotency_records
+        BEGIN SELECT length(randomblob(300000)); END";
 
 pub(super) struct SiteKind {
     pub(super) name: &'static str,
     store: StoreKind,
     round_trip: Duration,
+    pub(super) is_slowed: bool,
 }
 
 pub(super) static SITES: [SiteKind; 5] = [
-    SiteKind::new("SQLite", StoreKind::Sqlite, Duration::ZERO),
-    SiteKind::new("PostgreSQL, near", StoreKind::Postgres, Duration::ZERO),
-    SiteKind::new("PostgreSQL, 50 ms away", StoreKind::Postgres, FAR),
-    SiteKind::new("Redis, near", StoreKind::RedisInMemory, Duration::ZERO),
-    SiteKind::new("Redis, 50 ms away", StoreKind::RedisInMemory, FAR),
+    SiteKind::slowed("SQLite", StoreKind::Sqlite, Duration::ZERO),
+    SiteKind::slowed("PostgreSQL, near", StoreKind::Postgres, Duration::ZERO),
+    SiteKind::slowed("PostgreSQL, 50 ms away", StoreKind::Postgres, FAR),
+    SiteKind::slowed("Redis, near", StoreKind::RedisInMemory, Duration::ZERO),
+    SiteKind::slowed("Redis, 50 ms away", StoreKind::RedisInMemory, FAR),
+];
+
+/// These compete with the load for the machine's cores.
+pub(super) static SITES_AT_FULL_SPEED: [SiteKind; 2] = [
+    SiteKind::at_full_speed("SQLite, full speed", StoreKind::Sqlite),
+    SiteKind::at_full_speed("PostgreSQL, full speed", StoreKind::Postgres),
 ];
 
 impl SiteKind {
-    const fn new(name: &'static str, store: StoreKind, round_trip: Duration) -> Self {
+    const fn slowed(name: &'static str, store: StoreKind, round_trip: Duration) -> Self {
         Self {
             name,
             store,
             round_trip,
+            is_slowed: true,
         }
     }
 
-    pub(super) fn is_slowed(&self) -> bool {
-        matches!(self.store, StoreKind::RedisInMemory) || !self.round_trip.is_zero()
+    const fn at_full_speed(name: &'static str, store: StoreKind) -> Self {
+        Self {
+            is_slowed: false,
+            ..Self::slowed(name, store, Duration::ZERO)
+        }
+    }
+
+    /// Whether the store spends its time waiting, and so can share the machine with others.
+    pub(super) fn is_mostly_idle(&self) -> bool {
+        self.is_slowed && !matches!(self.store, StoreKind::Sqlite)
     }
 }
 
@@ -52,17 +76,31 @@ pub(super) struct Site {
 }
 
 impl Site {
-    pub(super) fn start(kind: &SiteKind) -> Self {
+    pub(super) async fn start(kind: &SiteKind) -> Self {
         let servers = Backend::start(kind.store);
-        let url = match &servers {
-            Backend::Postgres(server, _) if !kind.is_slowed() => server.url(),
-            _ => servers.url(),
-        };
-        if let Backend::Postgres(_, proxy) | Backend::Redis(_, proxy) = &servers {
-            proxy.delay_requests(kind.round_trip);
-        }
-        if let Backend::Redis(_, proxy) = &servers {
-            proxy.limit_requests(REDIS_BYTES_PER_SECOND);
+        let mut url = servers.url();
+        match &servers {
+            Backend::Redis(_, proxy) => {
+                proxy.delay_requests(kind.round_trip);
+                proxy.limit_requests(REDIS_BYTES_PER_SECOND);
+            }
+            // The distance alone slows a store that has ten connections.
+            Backend::Postgres(_, proxy) if !kind.round_trip.is_zero() => {
+                proxy.delay_requests(kind.round_trip);
+            }
+            Backend::Postgres(server, _) => {
+                url = server.url();
+                if kind.is_slowed {
+                    server.psql(&url, &PostgresStore::builder().schema().unwrap());
+                    server.psql(&url, SLOW_POSTGRES);
+                }
+            }
+            _ if kind.is_slowed => {
+                SqliteStore::open(&url).await.unwrap();
+                let pool = sqlx::SqlitePool::connect(&url).await.unwrap();
+                sqlx::raw_sql(SLOW_SQLITE).execute(&pool).await.unwrap();
+            }
+            _ => {}
         }
         Self {
             name: kind.name,
@@ -86,8 +124,8 @@ impl Site {
     pub(super) async fn capacity(&self, time: Duration) -> f64 {
         const CALLERS: usize = 128;
         let store = self.connect().await;
-        // After as long again, so that its connections are open and its callers are out of step.
-        let start = Instant::now() + time;
+        // Once its connections are open and its callers are out of step.
+        let start = Instant::now() + time.min(Duration::from_secs(4));
         let callers = (0..CALLERS).map(|_| {
             let store = Arc::clone(&store);
             tokio::spawn(async move {
