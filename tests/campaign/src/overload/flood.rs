@@ -14,7 +14,7 @@ use tower_idempotency::{IdempotencyLayer, OnAbandoned, Scope};
 
 use super::{
     application::{Answer, Application, Handlers},
-    site::Site,
+    site::{CALLERS, Site},
 };
 
 const SLOW_HANDLERS: usize = 10;
@@ -108,6 +108,29 @@ pub(super) async fn run(site: &Site, load: &Load) -> Flood {
         left_refused: retries.iter().filter(|it| **it != Answer::Ran).count(),
         ..flood
     }
+}
+
+/// New keys a second that the layer serves to callers that each wait for their answer.
+pub(super) async fn capacity_with_layer(site: &Site, time: Duration) -> f64 {
+    let layer = IdempotencyLayer::new(site.connect().await, Scope::global());
+    let (application, end) = (Handlers::default().behind(layer), Instant::now() + time);
+    let callers = (0..CALLERS).map(|caller| {
+        let application = application.clone();
+        tokio::spawn(async move {
+            let mut served = 0_u32;
+            while Instant::now() < end {
+                let answer = application.send(&format!("{caller}-{served}"), "").await;
+                served += u32::from(answer == Answer::Ran);
+            }
+            served
+        })
+    });
+    let served: u32 = join_all(callers)
+        .await
+        .into_iter()
+        .map(Result::unwrap)
+        .sum();
+    f64::from(served) / time.as_secs_f64()
 }
 
 /// Counts only the successes that come before the end.

@@ -74,7 +74,11 @@ async fn throughput_holds_through_the_full_overload() {
     let _alone = MACHINE.lock().await;
     let measure = async |kind| {
         let loads = [(0.5, 5), (1.3, 60), (2.0, 60), (10.0, 60)];
-        floods(kind, Duration::from_secs(4), &loads).await
+        let capacity = Site::start(kind)
+            .await
+            .capacity(Duration::from_secs(4))
+            .await;
+        floods(kind, capacity, &loads).await
     };
     let (idle, busy): (Vec<_>, Vec<_>) = chosen(&SITES).partition(|kind| kind.is_mostly_idle());
     let mut results = join_all(idle.into_iter().map(measure)).await;
@@ -93,15 +97,17 @@ async fn throughput_holds_on_stores_at_full_speed() {
     let _alone = MACHINE.lock().await;
     let mut results = Vec::new();
     for kind in chosen(&SITES_AT_FULL_SPEED) {
-        // Their capacity falls as their tables grow, so it is measured for as long as a load lasts.
-        results.push(floods(kind, Duration::from_secs(60), &[(1.3, 60), (2.0, 60)]).await);
+        // Serving takes its share of the store's cores, and the store slows as its table grows. So
+        // the capacity is measured with the layer, and for as long as a load lasts.
+        let time = Duration::from_secs(60);
+        let capacity = flood::capacity_with_layer(&Site::start(kind).await, time).await;
+        results.push(floods(kind, capacity, &[(1.3, 60), (2.0, 60)]).await);
     }
     judge(&results);
 }
 
 /// Offers each load, a multiple of the capacity for so many seconds, to a new store.
-async fn floods(kind: &'static SiteKind, measuring: Duration, loads: &[(f64, u64)]) -> Floods {
-    let capacity = Site::start(kind).await.capacity(measuring).await;
+async fn floods(kind: &'static SiteKind, capacity: f64, loads: &[(f64, u64)]) -> Floods {
     let mut floods = Vec::new();
     for &(factor, seconds) in loads {
         let load = Load {

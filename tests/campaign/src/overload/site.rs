@@ -12,6 +12,9 @@ use tower_idempotency::{
 
 use crate::{backend::Backend, plan::StoreKind};
 
+/// Enough to keep any of the stores busy.
+pub(super) const CALLERS: usize = 128;
+
 const FAR: Duration = Duration::from_millis(50);
 
 /// How a store is slowed down, since two cores cannot offer ten times what a near one takes.
@@ -122,7 +125,6 @@ impl Site {
 
     /// New keys a second that the store takes with no layer in front, from callers that keep it busy.
     pub(super) async fn capacity(&self, time: Duration) -> f64 {
-        const CALLERS: usize = 128;
         let store = self.connect().await;
         // Once its connections are open and its callers are out of step.
         let start = Instant::now() + time.min(Duration::from_secs(4));
