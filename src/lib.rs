@@ -27,9 +27,12 @@
 //! While its record lives, a key starts the handler at most once in its [`Scope`]. A client that
 //! hangs up, a slow handler, a panic, a store outage and a killed process cause no second run. Only
 //! these allow one: the key was [released](IdempotencyLayer::store_if) or
-//! [forgotten](store::StoreAdmin::forget), the route chose [`OnAbandoned::Rerun`] or to
+//! [forgotten](store::StoreAdmin::forget), the route chose [`OnAbandoned::Rerun`], [steps](Steps) or to
 //! [run unprotected](IdempotencyLayer::run_unprotected_when_store_is_down), or the store itself
 //! lost the record.
+//!
+//! A handler with several effects can be made of [`Steps`]. After a crash, the client's retry then
+//! starts it again and resumes after the steps that had ended.
 //!
 //! Put authentication, timeouts and compression outside the layer, because a replay skips
 //! everything inside it, and call [`drain`](IdempotencyLayer::drain) at shutdown.
@@ -46,7 +49,7 @@
 //! | `client` | `client`, a layer that retries outgoing requests under one key |
 //! | `metrics` | Counters, gauges and a histogram, on `metrics` 0.25 |
 //! | `testkit` | `store::testkit`, the conformance suite for a store of your own |
-//! | `cli` | The `tower-idempotency` binary, which lists and forgets keys |
+//! | `cli` | The `tower-idempotency` binary, which lists, resolves and forgets keys |
 //!
 //! **Keep `axum` on in an axum application**, even with `default-features = false`. Without it the
 //! layer sees only the part of the path that `nest` leaves, so `/a/pay` could replay the response
@@ -66,13 +69,14 @@ mod protocol;
 mod server;
 pub mod store;
 
+pub use engine::{Once, Step, StepError, StepResult, Steps, StoredStep};
 pub use fingerprint::FingerprintRules;
 /// A network of addresses, for [`IdempotencyLayer::trusted_proxies`].
 pub use ipnet::IpNet;
 pub use protocol::{ErrorCode, IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED};
 pub use server::{
     Idempotency, IdempotencyLayer, IdempotencyService, KeySource, Rejection, ReleaseKey,
-    RequestBody, ResponseBody, ResponseFuture, Scope, StoredResponse,
+    RequestBody, ResponseBody, ResponseFuture, Scope, StoredResponse, resolve,
 };
 pub use store::{OnAbandoned, Store, memory::MemoryStore};
 

@@ -20,5 +20,6 @@ pages! {
     rust_client: "../docs/rust-client.md", "client";
     server: "../docs/server.md";
     sqlite: "../docs/sqlite.md", "sqlite";
+    steps: "../docs/steps.md";
     transactions: "../docs/transactions.md", "postgres";
 }

@@ -9,11 +9,14 @@ use super::{
     claimant::Claimant,
     queue::Turn,
     sharing::{self, Next, SharedClaim},
+    steps::{Recorded, open_all},
     work::{Work, unless_cancelled},
 };
 use crate::{
     protocol::ErrorCode,
-    store::{ClaimOutcome, OnAbandoned, Record, StoreError, StoreErrorKind},
+    store::{
+        Claim, ClaimOutcome, KeyState, OnAbandoned, Record, StepEntry, StoreError, StoreErrorKind,
+    },
 };
 
 /// A claim waits for its turn for one of this many slices of `store_timeout`.
@@ -24,6 +27,7 @@ pub(super) enum Asked {
     Acquired {
         attempt: u32,
         sent: Instant,
+        steps: Option<Recorded>,
     },
     Held(Record),
     /// This request's own claim met a store that is down or full. Only this permits an
@@ -118,7 +122,7 @@ async fn queue_up(claimant: &Claimant) -> Result<Turn<'_>, ErrorCode> {
     let (queue, settings) = (&claimant.engine.shared.queue, &claimant.engine.settings);
     let (answers, mut turn) = (queue.answers(), pin!(queue.turn(Call::Claim)));
     // Before a route runs unprotected, the store must have been silent for a whole timeout.
-    let slices = if settings.run_unprotected {
+    let slices = if settings.runs_unprotected() {
         WAIT_SLICES
     } else {
         1
@@ -148,9 +152,25 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, release: &mut ReleaseNeeded) 
         .send(turn, claimant.engine.shared.store.claim(claim))
         .await
     {
-        Ok(ClaimOutcome::Acquired { attempt }) => return Asked::Acquired { attempt, sent },
+        Ok(ClaimOutcome::Acquired { attempt, steps }) => match open_steps(claim, steps) {
+            Ok(steps) => {
+                return Asked::Acquired {
+                    attempt,
+                    sent,
+                    steps,
+                };
+            }
+            Err(error) => {
+                *release = ReleaseNeeded::UntilItLands;
+                error
+            }
+        },
         Ok(ClaimOutcome::Held(record)) => {
             *release = ReleaseNeeded::IfIdle;
+            if cautious.is_some() && record.state() == KeyState::Abandoned {
+                let running = Record::running(*record.fingerprint(), record.attempt());
+                return Asked::Held(running.with_route_tag(record.route_tag()));
+            }
             return Asked::Held(record);
         }
         Ok(ClaimOutcome::Settled) => StoreError::unreadable("an owner settled before it claimed"),
@@ -163,6 +183,20 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, release: &mut ReleaseNeeded) 
     }
     tracing::warn!(%error, "could not claim the key");
     Asked::StoreFailed
+}
+
+/// Work must not start as if it were new because a store or a wrapper left its steps out.
+fn open_steps(
+    claim: &Claim,
+    steps: Option<Vec<StepEntry>>,
+) -> Result<Option<Recorded>, StoreError> {
+    match (claim.is_resumable(), steps) {
+        (false, None) => Ok(None),
+        (true, Some(steps)) => open_all(claim.storage_key(), claim.fingerprint(), &steps).map(Some),
+        _ => Err(StoreError::unreadable(
+            "the store must give steps for a resumable claim, and for no other",
+        )),
+    }
 }
 
 pub(super) fn unreadable(error: &StoreError) -> ErrorCode {

@@ -8,6 +8,7 @@ use super::{
     envelope,
     metrics::{self, Gauge},
     state::Engine,
+    steps::{Journal, Recorded, Steps, Stop},
     writes::{Write, settle},
 };
 use crate::{
@@ -27,6 +28,8 @@ pub(crate) struct Attempt {
     pub(crate) number: u32,
     /// Present if the route has transactions. It begins when the work first uses it.
     pub(crate) transaction: Option<Arc<dyn StoreTransaction>>,
+    /// Present if the route is resumable.
+    pub(crate) steps: Option<Steps>,
     /// `None` if the store has no claim to settle: the work has no key, or runs unprotected.
     pub(super) claimant: Option<Claimant>,
     deadline: Option<Instant>,
@@ -39,9 +42,18 @@ pub(crate) enum Answer {
     Ran(Ran),
     /// The payload that the key's record holds.
     Replay(Bytes),
+    /// The key belongs to another request.
+    Reused(Option<Difference>),
     Refused(ErrorCode),
     /// The caller left before the work started.
     Cancelled,
+}
+
+/// Where two requests differ, if the record can tell.
+#[derive(Clone, Copy)]
+pub(crate) enum Difference {
+    MethodOrPath,
+    Elsewhere,
 }
 
 #[derive(Clone, Copy)]
@@ -49,22 +61,36 @@ pub(crate) enum Ran {
     /// Its completion has landed, is being retried, or found the key lost.
     Completed,
     Released,
+    Suspended,
     Unprotected,
     WithoutKey,
 }
 
 impl Attempt {
-    pub(super) fn acquired(engine: &Engine, claimant: Claimant, number: u32, now: Instant) -> Self {
-        if number > 1 {
-            metrics::abandoned_claim_seen();
-            tracing::warn!(attempt = number, "took over an abandoned claim");
+    pub(super) fn acquired(
+        engine: &Engine,
+        claimant: Claimant,
+        number: u32,
+        now: Instant,
+        recorded: Option<Recorded>,
+    ) -> Self {
+        match (number, &recorded) {
+            (1, _) => {}
+            (_, Some(steps)) => tracing::info!(attempt = number, steps = steps.len(), "resumed"),
+            (_, None) => {
+                metrics::abandoned_claim_seen();
+                tracing::warn!(attempt = number, "took over an abandoned claim");
+            }
         }
-        Self::new(
+        let steps = recorded.map(|recorded| Steps(Arc::new(Journal::new(&claimant, recorded))));
+        let mut attempt = Self::new(
             engine,
             Some((claimant.claim.clone(), now)),
             Some(claimant),
             number,
-        )
+        );
+        attempt.steps = steps;
+        attempt
     }
 
     pub(super) fn unprotected(engine: &Engine, claim: Claim) -> Self {
@@ -99,6 +125,7 @@ impl Attempt {
             claim,
             number,
             transaction,
+            steps: None,
             claimant,
         }
     }
@@ -106,6 +133,11 @@ impl Attempt {
     /// Whether the way the work ends will be recorded.
     pub(crate) fn is_recorded(&self) -> bool {
         self.claimant.is_some()
+    }
+
+    /// Whether a step has failed in a way that makes the work's own result void.
+    pub(crate) fn is_overruled(&self) -> bool {
+        (self.steps.as_ref()).is_some_and(|Steps(journal)| journal.is_stopped())
     }
 
     /// The future's output, or `None` once `max_run_time` has passed.
@@ -159,6 +191,9 @@ impl Drop for Attempt {
     fn drop(&mut self) {
         if let Some(transaction) = &self.transaction {
             transaction.close();
+        }
+        if let Some(Steps(journal)) = &self.steps {
+            journal.stop(Stop::Ended);
         }
     }
 }

@@ -11,6 +11,7 @@ use crate::{deadline::until, store::StoreError};
 pub(super) enum Call {
     Renew,
     Complete,
+    Step,
     RenewAgain,
     CompleteAgain,
     Release,
@@ -20,9 +21,10 @@ pub(super) enum Call {
 }
 
 impl Call {
-    pub(super) const ALL: [Self; 7] = [
+    pub(super) const ALL: [Self; 8] = [
         Self::Renew,
         Self::Complete,
+        Self::Step,
         Self::RenewAgain,
         Self::CompleteAgain,
         Self::Release,
@@ -35,6 +37,7 @@ impl Call {
             Self::Renew | Self::RenewAgain => "renew",
             Self::Complete | Self::CompleteAgain => "complete",
             Self::Release | Self::SpareRelease => "release",
+            Self::Step => "step",
             Self::Claim => "claim",
         }
     }

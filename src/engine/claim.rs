@@ -6,8 +6,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     ask::{Asked, Progress, ReleaseNeeded, ask, unreadable},
-    attempt::{Answer, Attempt},
-    claimant::Claimant,
+    attempt::{Answer, Attempt, Difference},
+    claimant::{Claimant, Identity},
     envelope, metrics, sharing,
     state::Engine,
     work::{Work, unless_cancelled},
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     protocol::ErrorCode,
-    store::{Claim, Fingerprint, KeyState, Record, ScopedKey, StoreError},
+    store::{Claim, KeyState, Record, StoreError},
 };
 
 /// The longest that a waiter goes without asking.
@@ -30,17 +30,16 @@ pub(super) enum Claimed {
 
 pub(super) async fn claim(
     engine: &Arc<Engine>,
-    key: ScopedKey,
-    fingerprint: Fingerprint,
+    identity: Identity,
     work: &mut impl Work,
 ) -> Claimed {
     let (settings, activity) = (&engine.settings, &engine.shared.activity);
     // A route that would run without the store must still ask it, since it may be back.
-    if activity.has_too_many_writes() && !settings.run_unprotected {
+    if activity.has_too_many_writes() && !settings.runs_unprotected() {
         tracing::warn!("too many writes are waiting for the store to send it another claim");
         return Claimed::Answer(Answer::Refused(ErrorCode::StoreUnavailable));
     }
-    let claimant = Claimant::new(engine, key, fingerprint);
+    let claimant = Claimant::new(engine, identity);
     // However many duplicates come, they leave half of `max_in_flight` to other keys. The owner
     // and this request are not counted.
     if !claimant.is_first && claimant.slot.users() > engine.in_flight.max / 2 + 2 {
@@ -52,10 +51,14 @@ pub(super) async fn claim(
         // A request that has waited knows that it is a duplicate.
         let has_waited = wait_until.is_some();
         let answer = match ask(&claimant, &mut progress, work).await {
-            Asked::Acquired { attempt, sent } => {
-                return Claimed::Run(Attempt::acquired(engine, claimant, attempt, sent));
+            Asked::Acquired {
+                attempt,
+                sent,
+                steps,
+            } => {
+                return Claimed::Run(Attempt::acquired(engine, claimant, attempt, sent, steps));
             }
-            Asked::StoreFailed if settings.run_unprotected && !has_waited => {
+            Asked::StoreFailed if settings.runs_unprotected() && !has_waited => {
                 let attempt = Attempt::unprotected(engine, claimant.claim.clone());
                 // With too many writes the release is skipped: the work does run, so a claim that
                 // is left abandoned is accurate.
@@ -119,9 +122,8 @@ async fn wait(
 fn answer_from_open(record: &Record, claimant: &Claimant) -> Answer {
     match answer_from(record, &claimant.claim) {
         Answer::Refused(ErrorCode::OutcomeUnknown) => {
-            // An owner in this process has yet to settle, so the key counts as running. That is also
-            // the only reason why a claim that may take over finds its own request abandoned.
-            if claimant.claim.takes_over() || claimant.slot.state.lock().is_unsettled() {
+            // An owner in this process has yet to settle, so the key counts as running.
+            if claimant.slot.state.lock().is_unsettled() {
                 return IN_PROGRESS;
             }
             metrics::abandoned_claim_seen();
@@ -141,9 +143,24 @@ pub(super) fn answer_from(record: &Record, claim: &Claim) -> Answer {
     // Opened first: a damaged record must not be reported as the client's mistake.
     Answer::Refused(match envelope::open(claim.storage_key(), record) {
         Err(error) => unreadable(&error),
-        Ok(_) if record.fingerprint() != claim.fingerprint() => ErrorCode::KeyReused,
+        Ok(_) if record.fingerprint() != claim.fingerprint() => {
+            return Answer::Reused(difference(record, claim));
+        }
         Ok(Some(payload)) => return Answer::Replay(payload),
         Ok(None) if record.state() == KeyState::Abandoned => ErrorCode::OutcomeUnknown,
         Ok(None) => ErrorCode::RequestInProgress,
     })
+}
+
+fn difference(record: &Record, claim: &Claim) -> Option<Difference> {
+    Some(
+        if record
+            .route_tag()?
+            .has_same_target(claim.owner().route_tag()?)
+        {
+            Difference::Elsewhere
+        } else {
+            Difference::MethodOrPath
+        },
+    )
 }

@@ -9,7 +9,16 @@ use super::{
     renewal::ensure_renewer,
     state::Engine,
 };
-use crate::store::{Claim, Fingerprint, ScopedKey, StoreError, error::within};
+use crate::store::{
+    Claim, Fingerprint, OnAbandoned, ScopedKey, StoreError, error::within, route::Route,
+};
+
+/// Which request a piece of work is for.
+pub(crate) struct Identity {
+    pub(crate) key: ScopedKey,
+    pub(crate) fingerprint: Fingerprint,
+    pub(crate) route: Option<Route>,
+}
 
 /// One request's dealings with the store, from before its claim until its last write has landed. It
 /// keeps one owner token however often it asks.
@@ -22,10 +31,21 @@ pub(super) struct Claimant {
 }
 
 impl Claimant {
-    pub(super) fn new(engine: &Arc<Engine>, key: ScopedKey, fingerprint: Fingerprint) -> Self {
-        let settings = &engine.settings;
-        let claim = Claim::new(key, fingerprint, settings.lock_timeout, settings.ttl)
-            .with_on_abandoned(settings.on_abandoned);
+    pub(super) fn new(engine: &Arc<Engine>, identity: Identity) -> Self {
+        let (
+            settings,
+            Identity {
+                key,
+                fingerprint,
+                route,
+            },
+        ) = (&engine.settings, identity);
+        let claim = Claim::on_route(key, fingerprint, route, settings.lock_timeout, settings.ttl);
+        let claim = if settings.is_resumable {
+            claim.resumable().with_on_abandoned(OnAbandoned::Rerun)
+        } else {
+            claim.with_on_abandoned(settings.on_abandoned)
+        };
         let (slot, is_first) = engine.shared.keys.enter(*claim.storage_key());
         Self {
             slot,

@@ -14,7 +14,7 @@ use tokio::{runtime, sync::Notify, time::Instant};
 
 use crate::{
     protocol::ErrorCode,
-    store::{Claim, Owner, Record, StorageKey},
+    store::{Claim, Fingerprint, Owner, Record, StorageKey},
 };
 
 /// What a key holds, or why the store did not say.
@@ -46,6 +46,8 @@ pub(super) struct LastAnswer {
     /// The claim's place among the key's `claims`.
     pub(super) number: u64,
     pub(super) found: Found,
+    /// If the claim asked to take over: its fingerprint, and whether it was resumable.
+    pub(super) refused_takeover: Option<(Fingerprint, bool)>,
     pub(super) next_claim: Option<Instant>,
 }
 
@@ -137,7 +139,8 @@ impl SlotState {
         let ends = |lease: &Lease| lease.until.min(lease.confirmed + lease.claim.lease());
         let is_certain = |lease: &&Lease| lease.is_running && Instant::now() < ends(lease);
         let lease = self.leases.iter().find(is_certain)?;
-        Some(Record::running(*lease.claim.fingerprint(), 1))
+        let record = Record::running(*lease.claim.fingerprint(), 1);
+        Some(record.with_route_tag(lease.claim.owner().route_tag()))
     }
 
     /// Whether anything has happened to the key since a request saw the answer numbered `seen`.

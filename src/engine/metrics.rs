@@ -23,7 +23,7 @@ pub(super) fn describe() {
             QUEUED_CALLS,
             "Store calls that wait for their turn, by operation."
         );
-        for operation in ["claim", "renew", "complete", "release"] {
+        for operation in ["claim", "renew", "complete", "step", "release"] {
             gauge!(QUEUED_CALLS, "operation" => operation).increment(0);
         }
         describe_histogram!(STORE_DURATION, Unit::Seconds, "Store calls, by operation.");

@@ -3,33 +3,32 @@ use std::sync::Arc;
 use super::{
     attempt::{Answer, Attempt},
     claim::{Claimed, claim},
+    claimant::Identity,
     envelope::FAILED,
+    resumable::settle_steps,
     state::Engine,
     transaction::{abandon_stuck, commit, roll_back},
     work::{Ended, Ending, Failure, Settlement, Work, watch},
 };
-use crate::{
-    protocol::ErrorCode,
-    store::{Fingerprint, ScopedKey, transaction::Rollback},
-};
+use crate::{protocol::ErrorCode, store::transaction::Rollback};
 
 /// The whole life of a key. Work without one runs only for its transaction, and leaves no record.
 ///
 /// Dropping this future after the claim was sent leaves the claim abandoned.
 pub(crate) async fn run(
     engine: &Arc<Engine>,
-    key: Option<(ScopedKey, Fingerprint)>,
+    identity: Option<Identity>,
     work: &mut impl Work,
 ) -> Answer {
     // Admit, and claim. With a key, the work starts only if the store gave it to this request, or
     // failed on a route that then runs unprotected.
-    let (_admission, mut attempt) = match key {
+    let (_admission, mut attempt) = match identity {
         None => (None, Attempt::without_key(engine)),
-        Some((key, fingerprint)) => {
+        Some(identity) => {
             let Some(admission) = engine.admit() else {
                 return Answer::Refused(ErrorCode::Overloaded);
             };
-            match claim(engine, key, fingerprint, work).await {
+            match claim(engine, identity, work).await {
                 Claimed::Run(attempt) => (Some(admission), attempt),
                 Claimed::Answer(answer) => return answer,
             }
@@ -56,9 +55,13 @@ pub(crate) async fn run(
     }
 
     // Settle. A release lets the work start again, and so does an unknown outcome under `Rerun`.
+    // Work with steps is suspended in both cases, and starts again after its recorded steps.
+    if let Some(steps) = attempt.steps.clone() {
+        return Box::pin(settle_steps(&mut attempt, steps, settlement, work)).await;
+    }
     match settlement {
         Settlement::Store(payload) => attempt.complete(payload).await,
         Settlement::Release => attempt.release().await,
-        Settlement::Unknown => attempt.abandon().await,
+        Settlement::Suspend | Settlement::Unknown => attempt.abandon().await,
     }
 }

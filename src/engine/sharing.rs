@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     protocol::ErrorCode,
-    store::{KeyState, Record},
+    store::{Claim, Fingerprint, KeyState, Record},
 };
 
 /// The least time between a claim that found its key busy, or failed, and the key's next one.
@@ -42,13 +42,14 @@ pub(super) async fn next<'a>(claimant: &'a Claimant, seen: &mut u64) -> Next<'a>
                 *seen = state.claims;
                 return Next::Known(Ok(record));
             }
-            // A request that would take an abandoned claim over has to ask for itself.
+            // A request that might take an abandoned claim over has to ask for itself, unless
+            // one just like it has been refused.
             let last = state.last.as_ref().filter(|last| {
                 !(last.found.as_ref()).is_ok_and(|record| {
                     record.state() == KeyState::Abandoned
                         && record.fingerprint() == claimant.claim.fingerprint()
                         && claimant.claim.takes_over()
-                        && !state.is_unsettled()
+                        && last.refused_takeover != Some(kind(&claimant.claim))
                 })
             });
             if let Some(last) = last.filter(|last| last.number > *seen) {
@@ -70,6 +71,10 @@ pub(super) async fn next<'a>(claimant: &'a Claimant, seen: &mut u64) -> Next<'a>
     }
 }
 
+fn kind(claim: &Claim) -> (Fingerprint, bool) {
+    (*claim.fingerprint(), claim.is_resumable())
+}
+
 impl<'a> SharedClaim<'a> {
     /// For the request that has set `is_claim_under_way`.
     pub(super) fn new(claimant: &'a Claimant) -> Self {
@@ -89,6 +94,7 @@ impl<'a> SharedClaim<'a> {
         self.answer = Some(LastAnswer {
             number,
             found: Err(code),
+            refused_takeover: None,
             next_claim: None,
         });
     }
@@ -100,6 +106,11 @@ impl<'a> SharedClaim<'a> {
         self.answer = (!is_final || slot.users() > 1).then(|| LastAnswer {
             number,
             found: found.cloned(),
+            refused_takeover: self
+                .claimant
+                .claim
+                .takes_over()
+                .then(|| kind(&self.claimant.claim)),
             next_claim: (!is_final).then(|| Instant::now() + GAP),
         });
         if !is_final {

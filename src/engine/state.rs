@@ -27,8 +27,18 @@ pub(crate) struct Settings {
     pub(crate) store_timeout: Duration,
     pub(crate) on_abandoned: OnAbandoned,
     pub(crate) run_unprotected: bool,
+    /// Whether the work has steps. It overrides the two settings above.
+    pub(crate) is_resumable: bool,
+    /// The limit for a response's body, and for the results of all steps together.
+    pub(crate) max_stored_bytes: usize,
     /// Whether each piece of work gets a transaction, and at which level.
     pub(crate) transaction: Option<Isolation>,
+}
+
+impl Settings {
+    pub(super) fn runs_unprotected(&self) -> bool {
+        self.run_unprotected && !self.is_resumable
+    }
 }
 
 pub(super) struct Shared {
@@ -53,6 +63,8 @@ impl Engine {
                 store_timeout: Duration::from_secs(5),
                 on_abandoned: OnAbandoned::Refuse,
                 run_unprotected: false,
+                is_resumable: false,
+                max_stored_bytes: 1 << 20,
                 transaction: None,
             },
             in_flight: Arc::new(InFlight::new(10_000)),
@@ -75,6 +87,10 @@ impl Engine {
     #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub(crate) fn has_transactions(&self) -> bool {
         self.shared.transactions.is_some()
+    }
+
+    pub(crate) fn has_steps(&self) -> bool {
+        self.shared.store.keeps_steps()
     }
 
     /// `None` at `max_in_flight`, and once the engine is draining.

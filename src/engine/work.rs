@@ -17,6 +17,9 @@ pub(crate) trait Work: Send {
 
     /// Makes `failure` the result, and says what becomes of the key.
     fn failed(&mut self, failure: Failure) -> Settlement;
+
+    /// Drops its result, since the engine's answer takes the place of that.
+    fn overruled(&mut self);
 }
 
 /// How the work asks to end.
@@ -34,6 +37,8 @@ pub(crate) enum Settlement {
     Store(Vec<u8>),
     /// Nothing happened, so a retry runs.
     Release,
+    /// Work with steps has failed, and a retry resumes it.
+    Suspend,
     /// Nobody can say what happened, so the claim is abandoned.
     Unknown,
 }

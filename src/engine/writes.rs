@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
@@ -18,7 +19,7 @@ use super::{
 };
 use crate::{
     deadline::until,
-    store::{Ownership, StoreError, StoreErrorKind},
+    store::{Ownership, Record, StoreError, StoreErrorKind},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -30,31 +31,35 @@ const LEAST_RETRY_TIME: Duration = Duration::from_hours(1);
 pub(super) enum Write {
     Complete(Bytes),
     Release,
+    Suspend,
 }
+
+/// A write for a resumable record did not find the key its own. This is what the key holds.
+pub(super) struct Lost(pub(super) Option<Record>);
 
 impl Write {
     fn call(&self) -> Call {
         match self {
             Self::Complete(_) => Call::Complete,
-            Self::Release => Call::Release,
+            Self::Release | Self::Suspend => Call::Release,
         }
     }
 
     fn bytes(&self) -> usize {
         match self {
             Self::Complete(record) => record.len(),
-            Self::Release => 0,
+            Self::Release | Self::Suspend => 0,
         }
     }
 }
 
 /// Returns when the write has landed or `store_timeout` has passed. Retries go on after that.
-pub(super) async fn settle(claimant: Claimant, write: Write) {
+pub(super) async fn settle(claimant: Claimant, write: Write) -> Option<Lost> {
     let started = Instant::now();
     let mut failure = None;
     if let Some(turn) = claimant.engine.shared.queue.try_turn(write.call()) {
         match send(&claimant, turn, &write).await {
-            Ok(()) => return,
+            Ok(lost) => return lost,
             Err(error) => failure = Some(error),
         }
     }
@@ -62,21 +67,27 @@ pub(super) async fn settle(claimant: Claimant, write: Write) {
     let deadline = started + engine.settings.store_timeout;
     // Such a route goes on claiming however many writes wait, so it must not add to them for good.
     let is_one_too_many =
-        engine.settings.run_unprotected && engine.shared.activity.has_too_many_writes();
+        engine.settings.runs_unprotected() && engine.shared.activity.has_too_many_writes();
     let rest = PendingWrite::new(claimant, write).finish(failure);
     let mut rest = tokio::spawn(rest.in_current_span());
-    if until(|| deadline, &mut rest).await.is_none() && is_one_too_many {
+    let ended = until(|| deadline, &mut rest).await;
+    if ended.is_none() && is_one_too_many {
         tracing::error!(
             "gave up settling a claim, since too many writes are waiting for the store"
         );
         rest.abort();
     }
+    ended?.ok()?
 }
 
 /// Releases a claim that went unanswered. If it landed, or lands yet, it would block the key.
 pub(super) fn release_in_background(claimant: Claimant) {
     claimant.list_lease(None, Instant::now());
-    start(PendingWrite::new(claimant, Write::Release).finish(None));
+    start(
+        PendingWrite::new(claimant, Write::Release)
+            .finish(None)
+            .map(drop),
+    );
 }
 
 /// Releases a claim that was refused, in case a copy of it is still on its way. That is so rare that
@@ -112,7 +123,7 @@ impl PendingWrite {
         claimant.stop_running();
         let gauge = match write {
             Write::Complete(_) => Gauge::PENDING_COMPLETIONS,
-            Write::Release => Gauge::PENDING_RELEASES,
+            Write::Release | Write::Suspend => Gauge::PENDING_RELEASES,
         };
         Self {
             claimant,
@@ -121,33 +132,35 @@ impl PendingWrite {
         }
     }
 
-    async fn finish(self, first_failure: Option<StoreError>) {
-        let Some(mut error) = (match first_failure {
-            None => self.send_in_turn(self.write.call()).await.err(),
-            failure => failure,
-        }) else {
-            return;
+    async fn finish(self, first_failure: Option<StoreError>) -> Option<Lost> {
+        let mut error = match first_failure {
+            Some(error) => error,
+            None => match self.send_in_turn(self.write.call()).await {
+                Ok(lost) => return lost,
+                Err(error) => error,
+            },
         };
         let operation = self.write.call().operation();
         tracing::warn!(operation, %error, "could not settle a claim");
         let give_up = Instant::now() + self.claimant.claim.ttl().max(LEAST_RETRY_TIME);
         let again = match self.write {
             Write::Complete(_) => Call::CompleteAgain,
-            Write::Release => Call::Release,
+            Write::Release | Write::Suspend => Call::Release,
         };
         let mut pause = FIRST_PAUSE;
         while error.kind() != StoreErrorKind::Unreadable && Instant::now() < give_up {
             sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
             match self.send_in_turn(again).await {
-                Ok(()) => return,
+                Ok(lost) => return lost,
                 Err(next) => error = next,
             }
         }
         tracing::error!(operation, %error, "gave up settling a claim");
+        None
     }
 
-    async fn send_in_turn(&self, call: Call) -> Result<(), StoreError> {
+    async fn send_in_turn(&self, call: Call) -> Result<Option<Lost>, StoreError> {
         let turn = self.claimant.engine.shared.queue.turn(call).await;
         send(&self.claimant, turn, &self.write).await
     }
@@ -163,15 +176,32 @@ impl Drop for PendingWrite {
     }
 }
 
-async fn send(claimant: &Claimant, turn: Turn<'_>, write: &Write) -> Result<(), StoreError> {
-    let (store, claim) = (&claimant.engine.shared.store, &claimant.claim);
-    let Write::Complete(record) = write else {
-        return (claimant.send(turn, store.release(claim))).await;
+async fn send(
+    claimant: &Claimant,
+    turn: Turn<'_>,
+    write: &Write,
+) -> Result<Option<Lost>, StoreError> {
+    let (shared, claim) = (&claimant.engine.shared, &claimant.claim);
+    let suspend = async |turn| claimant.send(turn, shared.store.suspend(claim)).await;
+    let complete = match write {
+        Write::Release => {
+            return claimant
+                .send(turn, shared.store.release(claim))
+                .await
+                .map(|()| None);
+        }
+        Write::Suspend => return Ok(suspend(turn).await?.map(|record| Lost(Some(record)))),
+        Write::Complete(record) => shared.store.complete(claim, record.clone()),
     };
-    let complete = store.complete(claim, record.clone());
-    if claimant.send(turn, complete).await? == Ownership::Lost {
-        metrics::lease_lost();
-        tracing::warn!("another attempt took the key; this response is not stored");
+    if claimant.send(turn, complete).await? == Ownership::Held {
+        return Ok(None);
     }
-    Ok(())
+    metrics::lease_lost();
+    tracing::warn!("another attempt took the key; this response is not stored");
+    if !claim.is_resumable() {
+        return Ok(None);
+    }
+    // The owner is settled, so this only asks what the key holds.
+    let found = Box::pin(suspend(shared.queue.force_turn(Call::Release))).await;
+    Ok(Some(Lost(found.ok().flatten())))
 }

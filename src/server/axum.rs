@@ -1,11 +1,11 @@
-//! What the `axum` feature adds: the extractor, and what axum knows about a request.
+//! What the `axum` feature adds: the extractors, and what axum knows about a request.
 
 use std::{borrow::Cow, convert::Infallible, net::SocketAddr};
 
 use axum::{
     body::Body,
     extract::{
-        ConnectInfo, FromRequestParts, OptionalFromRequestParts, OriginalUri,
+        ConnectInfo, FromRequestParts, MatchedPath, OptionalFromRequestParts, OriginalUri,
         connect_info::MockConnectInfo,
     },
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
@@ -14,9 +14,12 @@ use http::{Extensions, Uri, request};
 
 use super::{
     extension::{Idempotency, ReleaseKey},
-    rejection::Rejection,
+    rejection::{FromStep, Rejection},
 };
-use crate::protocol::ErrorCode;
+use crate::{
+    engine::{StepError, Steps},
+    protocol::ErrorCode,
+};
 
 /// The URI before `nest` stripped its prefix.
 pub(super) fn full_uri(head: &request::Parts) -> Option<Cow<'_, Uri>> {
@@ -29,6 +32,10 @@ pub(super) fn full_uri(head: &request::Parts) -> Option<Cow<'_, Uri>> {
     let [first, second] = [original, current].map(|uri| uri.query().unwrap_or_default());
     let both = format!("{}//{}?{first}&{second}", original.path(), current.path());
     both.parse().ok().map(Cow::Owned)
+}
+
+pub(super) fn matched_path(extensions: &Extensions) -> Option<&str> {
+    extensions.get().map(MatchedPath::as_str)
 }
 
 pub(super) fn peer(extensions: &Extensions) -> Option<SocketAddr> {
@@ -67,6 +74,24 @@ impl<S: Sync> OptionalFromRequestParts<S> for Idempotency {
         _: &S,
     ) -> Result<Option<Self>, Infallible> {
         Ok(head.extensions.get().cloned())
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Steps {
+    type Rejection = (ReleaseKey, StepError);
+
+    async fn from_request_parts(head: &mut request::Parts, _: &S) -> Result<Self, Self::Rejection> {
+        let missing = || (ReleaseKey, StepError::not_resumable());
+        head.extensions.get().cloned().ok_or_else(missing)
+    }
+}
+
+impl IntoResponse for StepError {
+    fn into_response(self) -> Response {
+        let rejection = Rejection::from_step(&self);
+        let mut response = rejection.to_problem().map(Body::from);
+        response.extensions_mut().insert(FromStep(rejection));
+        response
     }
 }
 

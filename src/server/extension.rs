@@ -39,7 +39,7 @@ impl Idempotency {
     }
 
     /// Which attempt this is, from 1. It is higher only after an abandoned claim was taken over
-    /// under [`OnAbandoned::Rerun`](crate::OnAbandoned::Rerun).
+    /// under [`OnAbandoned::Rerun`](crate::OnAbandoned::Rerun), or a resumable route resumed.
     #[must_use]
     pub fn attempt(&self) -> u32 {
         self.attempt
@@ -50,12 +50,13 @@ impl Idempotency {
     ///
     /// It is a UUID, a form that fits providers' length limits, and its derivation never changes.
     /// A handler that calls one provider twice must add a suffix for each call.
+    ///
+    /// A provider may remember it for longer than this layer's `ttl`. A client that uses its key
+    /// again after that then gets the provider's old answer, or its refusal. [`Step::key`](crate::Step::key)
+    /// differs for each request.
     #[must_use]
     pub fn downstream_key(&self) -> String {
-        let mut bytes = [0; 16];
-        bytes.copy_from_slice(&self.claim.storage_key().as_bytes()[..16]);
-        let uuid = uuid::Builder::from_custom_bytes(bytes).into_uuid();
-        uuid.to_string()
+        self.claim.storage_key().downstream_key()
     }
 }
 

@@ -37,6 +37,17 @@ pub(super) fn says_nothing_ran(headers: &HeaderMap) -> bool {
     matches!(code, Some(Code::Unauthenticated | Code::ResourceExhausted))
 }
 
+/// The statuses that stand for a 5xx.
+pub(super) fn is_server_error(headers: &HeaderMap) -> bool {
+    use Code::{DataLoss, DeadlineExceeded, Internal, Unavailable, Unimplemented, Unknown};
+    let status = headers.get(Status::GRPC_STATUS);
+    let code = status.map(|status| Code::from_bytes(status.as_bytes()));
+    matches!(
+        code,
+        Some(Unknown | DeadlineExceeded | Unimplemented | Internal | Unavailable | DataLoss)
+    )
+}
+
 pub(super) fn to_status(rejection: &Rejection) -> Response<Bytes> {
     let code = match rejection.code() {
         ErrorCode::RequestInProgress => Code::Aborted,

@@ -15,7 +15,7 @@ use super::{
     identify::keys_in_head,
     nesting::{Original, mark_if_misleading},
     options::Options,
-    rejection::Rejection,
+    rejection::{FromStep, Rejection},
     reply::{Delivery, Reply},
 };
 use crate::{
@@ -62,6 +62,9 @@ where
                 head_keys,
             });
         }
+        if let Some(steps) = &attempt.steps {
+            head.extensions.insert(steps.clone());
+        }
         #[cfg(feature = "postgres")]
         super::transaction::attach(attempt, &mut head.extensions);
         let method = head.method.clone();
@@ -72,6 +75,15 @@ where
             Ok(response) => response.into_parts(),
             Err(error) => return Ending::Settle(self.fail(Reply::Error(error))),
         };
+        // Decided before any of the response can reach the client.
+        if attempt.steps.is_some() && (attempt.is_overruled() || is_server_error(&head)) {
+            head.extensions.remove::<ReleaseKey>();
+            self.reply = Some(match head.extensions.remove() {
+                Some(FromStep(rejection)) => Reply::Rejection(rejection),
+                None => Reply::Response(Response::from_parts(head, ResponseBody::untouched(body))),
+            });
+            return Ending::Settle(Settlement::Suspend);
+        }
         let is_stored = attempt.is_recorded() && self.options.stores(&head);
         // A handler further out may return this response after work of its own.
         #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
@@ -112,12 +124,21 @@ where
         };
         self.fail(reply)
     }
+
+    fn overruled(&mut self) {
+        if let Some(Reply::Stream(client, _)) = self.reply.take() {
+            self.reply = Some(Reply::Stream(client, broken("the response was not stored")));
+        }
+    }
 }
 
 impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody, ResBody, E> {
     /// Every failure counts as a bare 500.
     fn fail(&mut self, reply: Reply<ResBody, E>) -> Settlement {
         self.reply = Some(reply);
+        if self.options.engine.settings.is_resumable {
+            return Settlement::Suspend;
+        }
         let (mut head, ()) = Response::new(()).into_parts();
         head.status = StatusCode::INTERNAL_SERVER_ERROR;
         if self.options.stores(&head) {
@@ -131,7 +152,7 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
     /// head and the data meanwhile, but nothing that would tell it that the response is whole.
     async fn record(&mut self, method: &Method, head: response::Parts, body: ResBody) -> Vec<u8> {
         let options = self.options;
-        let mut recorder = Recorder::new(method, &head, body, options.max_response_body);
+        let mut recorder = Recorder::new(method, &head, body, options.max_response_body());
         let end = match poll_fn(|cx| Poll::Ready(recorder.read_ready(cx))).await {
             Some(end) => end,
             // The head is all that the client will get, so the head has to wait.
@@ -170,6 +191,14 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         *last = recorder.finish(end, sent);
         payload
     }
+}
+
+fn is_server_error(head: &response::Parts) -> bool {
+    #[cfg(feature = "grpc")]
+    if super::grpc::is_server_error(&head.headers) {
+        return true;
+    }
+    head.status.is_server_error()
 }
 
 fn broken<B>(cause: &'static str) -> Recorded<B> {

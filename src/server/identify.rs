@@ -14,9 +14,10 @@ use super::{
     extension::Idempotency, key_source::KeySource, options::Options, rejection::Rejection,
 };
 use crate::{
+    engine::Identity,
     fingerprint::is_quick_to_parse,
     protocol::{ErrorCode, key},
-    store::{Fingerprint, ScopedKey},
+    store::{ScopedKey, route::Route},
 };
 
 /// Where a request goes, as far as its head can tell.
@@ -66,14 +67,14 @@ fn warn_of_uncovered_key(options: &Options, head: &request::Parts) {
     }
 }
 
-/// The request's key and fingerprint, unless it turns out to have no key. `key` is the one in its
+/// The request's key, fingerprint and route, unless it turns out to have no key. `key` is the one in its
 /// head.
 pub(super) async fn identify(
     options: &Arc<Options>,
     head: &request::Parts,
     body: &Bytes,
     mut key: Option<ScopedKey>,
-) -> Result<Option<(ScopedKey, Fingerprint)>, Rejection> {
+) -> Result<Option<Identity>, Rejection> {
     let fingerprint = || {
         parse(options, head, body, |options, head, body| {
             (options.fingerprint).fingerprint(&head.method, &full_uri(head), &head.headers, body)
@@ -92,7 +93,21 @@ pub(super) async fn identify(
         key = scoped_key(options, head, lookup.await?)?;
     }
     let Some(key) = key else { return Ok(None) };
-    Ok(Some((key, fingerprint().await?)))
+    Ok(Some(Identity {
+        key,
+        fingerprint: fingerprint().await?,
+        route: Some(route(head)),
+    }))
+}
+
+/// A path can hold a secret, so the pattern that it matched is kept if there is one.
+fn route(head: &request::Parts) -> Route {
+    let uri = full_uri(head);
+    #[cfg(feature = "axum")]
+    let pattern = super::axum::matched_path(&head.extensions).unwrap_or(uri.path());
+    #[cfg(not(feature = "axum"))]
+    let pattern = uri.path();
+    Route::new(head.method.as_str(), pattern, uri.path())
 }
 
 /// Each key in the head, unless there is only one place to look.
@@ -143,7 +158,7 @@ fn scoped_key(
                 .place(&key, namespace, head, proxies)
                 .map(Some)
         }
-        _ if options.require_key && head.extensions.get::<Idempotency>().is_none() => {
+        _ if options.requires_key() && head.extensions.get::<Idempotency>().is_none() => {
             let place = options.key_sources[0].describe();
             let cause = format_args!("This request needs an idempotency key, such as in {place}.");
             Err(Rejection::because(ErrorCode::KeyMissing, cause))

@@ -18,6 +18,9 @@ use crate::{
 /// Longer durations are cut to this, so that adding one to the clock cannot overflow.
 const CENTURY: Duration = Duration::from_hours(100 * 365 * 24);
 
+const NOT_BOTH: &str = "a route cannot have both `resumable` and the request `transaction`, whose \
+    rollback would undo writes that a recorded step depends on: use `Steps::transaction`";
+
 /// Runs the handler once for each idempotency key, and replays its response to retries.
 ///
 /// Clones share the store and one [`drain`](Self::drain). To give a route its own options, call
@@ -143,6 +146,36 @@ impl IdempotencyLayer {
         self.with_settings(|settings| settings.on_abandoned = on_abandoned)
     }
 
+    /// Gives each request [`Steps`](crate::Steps), so that its retry resumes after a crash.
+    ///
+    /// A 5xx, a panic or an `Err` *suspends* the key: its steps stay, and the next retry resumes at
+    /// once. So does a response that would release a key that has steps. After a crash a retry resumes
+    /// once the lease has lapsed. A record is resumed only if it was claimed as resumable, and only
+    /// within one [`ttl`](Self::ttl) of its first claim; else the answer is `outcome_unknown`.
+    ///
+    /// Such a route always requires a key, ignores [`on_abandoned`](Self::on_abandoned) and never
+    /// [runs unprotected](Self::run_unprotected_when_store_is_down).
+    ///
+    /// # Panics
+    ///
+    /// If the store does not [keep steps](Store::keeps_steps), or the layer has the request
+    /// transaction.
+    #[track_caller]
+    pub fn resumable(self) -> Self {
+        assert!(
+            self.options.engine.has_steps(),
+            "`IdempotencyLayer::resumable` needs a store that keeps steps: on PostgreSQL, create the \
+             `_steps` table from `PostgresStoreBuilder::schema` and let the role SELECT, INSERT, \
+             UPDATE and DELETE in it; in a wrapper, forward `Store::keeps_steps`, `record_step` \
+             and `suspend`"
+        );
+        assert!(
+            self.options.engine.settings.transaction.is_none(),
+            "{NOT_BOTH}"
+        );
+        self.with_settings(|settings| settings.is_resumable = true)
+    }
+
     /// Gives each request a [`Transaction`](crate::Transaction), whose writes commit only together with the stored
     /// response. With [`OnAbandoned::Rerun`](crate::OnAbandoned::Rerun) they then happen exactly
     /// once, through any crash.
@@ -178,7 +211,7 @@ impl IdempotencyLayer {
     /// # Panics
     ///
     /// If the layer's store is not a [`PostgresStore`](crate::PostgresStore), or a wrapper that
-    /// forwards [`Store::transactions`] to one.
+    /// forwards [`Store::transactions`] to one, or if the layer is [resumable](Self::resumable).
     #[cfg(feature = "postgres")]
     #[track_caller]
     pub fn transaction(self, isolation: crate::Isolation) -> Self {
@@ -188,6 +221,7 @@ impl IdempotencyLayer {
              response is stored in the handler's own transaction; a wrapper around one must \
              forward `Store::transactions`"
         );
+        assert!(!self.options.engine.settings.is_resumable, "{NOT_BOTH}");
         self.with_settings(|settings| settings.transaction = Some(isolation))
     }
 
@@ -230,9 +264,9 @@ impl IdempotencyLayer {
     }
 
     /// The largest response body to store. The default is 1 MiB. A larger one is delivered whole,
-    /// and its retries get `response_not_stored`.
+    /// and its retries get `response_not_stored`. It also limits the results of a request's steps together.
     pub fn max_response_body(self, bytes: usize) -> Self {
-        self.with(|options| options.max_response_body = bytes)
+        self.with_settings(|settings| settings.max_stored_bytes = bytes)
     }
 
     /// How long the handler and its response body may take, from the claim. The default is 15

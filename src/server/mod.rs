@@ -19,6 +19,7 @@ mod rejection;
 #[cfg(feature = "axum")]
 mod release_on_rejection;
 mod reply;
+mod resolve;
 mod respond;
 mod scope;
 mod serve;
@@ -38,6 +39,7 @@ pub use layer::IdempotencyLayer;
 pub use rejection::Rejection;
 #[cfg(feature = "axum")]
 pub use release_on_rejection::ReleaseOnRejection;
+pub use resolve::resolve;
 pub use scope::Scope;
 pub use service::IdempotencyService;
 pub use stored::StoredResponse;

@@ -44,7 +44,6 @@ pub(super) struct Options {
     pub(super) buffered: Budget,
     pub(super) max_buffered_bytes: usize,
     pub(super) body_stall_timeout: Duration,
-    pub(super) max_response_body: usize,
     pub(super) store_if: Option<Arc<StoreIf>>,
     pub(super) replay_cookies: bool,
     pub(super) replayed_header: HeaderName,
@@ -69,13 +68,20 @@ impl Options {
             buffered: Budget::default(),
             max_buffered_bytes: 512 << 20,
             body_stall_timeout: Duration::from_secs(30),
-            max_response_body: 1 << 20,
             store_if: None,
             replay_cookies: false,
             replayed_header: IDEMPOTENCY_REPLAYED,
             retry_after: Duration::from_secs(1),
             on_rejection: None,
         }
+    }
+
+    pub(super) fn requires_key(&self) -> bool {
+        self.require_key || self.engine.settings.is_resumable
+    }
+
+    pub(super) fn max_response_body(&self) -> usize {
+        self.engine.settings.max_stored_bytes
     }
 
     pub(super) fn read_limits(&self) -> ReadLimits<'_> {

@@ -4,7 +4,10 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use serde::Serialize;
 
-use crate::protocol::{ErrorCode, key::InvalidKey};
+use crate::{
+    engine::Difference,
+    protocol::{ErrorCode, key::InvalidKey},
+};
 
 const PROBLEM_TYPES: &str =
     "https://docs.rs/tower-idempotency/latest/tower_idempotency/enum.ErrorCode.html";
@@ -21,6 +24,10 @@ pub struct Rejection {
     /// Set only when no handler can have started under the layer that holds the key further out.
     pub(super) frees_outer_key: bool,
 }
+
+/// A response extension: the response is only the default rendering of a step's error.
+#[derive(Clone)]
+pub(super) struct FromStep(pub(super) Rejection);
 
 impl Rejection {
     /// Which error this is.
@@ -96,6 +103,32 @@ impl Rejection {
     pub(super) fn invalid_key(invalid: InvalidKey) -> Self {
         let cause = format_args!("The idempotency key {invalid}.");
         Self::because(ErrorCode::KeyInvalid, cause)
+    }
+
+    /// It says where the requests differ, and nothing of what the first one held.
+    pub(super) fn key_reused(difference: Option<Difference>) -> Self {
+        let cause = match difference {
+            None => return Self::new(ErrorCode::KeyReused),
+            Some(Difference::MethodOrPath) => {
+                "The method or path differs from the first request's."
+            }
+            Some(Difference::Elsewhere) => {
+                "The query or body differs from the first request's, or a header that counts, such \
+                 as Content-Type. JSON numbers are compared as written, so 20.0 is not 20."
+            }
+        };
+        Self::because(ErrorCode::KeyReused, format_args!("{cause}"))
+    }
+
+    #[cfg(feature = "axum")]
+    pub(super) fn from_step(error: &crate::engine::StepError) -> Self {
+        let mut rejection = Self::new(error.code());
+        // The code's own advice says that nothing ran, but earlier steps may have.
+        if error.code() == ErrorCode::Misconfigured {
+            let advice = "Tell its operator, then retry with the same key.";
+            rejection.detail = format!("The server is set up wrongly: {error}. {advice}").into();
+        }
+        rejection
     }
 
     pub(super) fn not_stored(status: StatusCode) -> Self {

@@ -20,9 +20,8 @@ use super::{
     telemetry::Report,
 };
 use crate::{
-    engine::{self, Answer, Ran},
+    engine::{self, Answer, Identity, Ran},
     protocol::ErrorCode,
-    store::{Fingerprint, ScopedKey},
 };
 
 /// If the future is dropped, a claim that is with the store and a handler that has started go on. A
@@ -56,7 +55,7 @@ where
         let response = inner.call(Request::from_parts(*head, body)).await?;
         return Ok(response.map(ResponseBody::untouched));
     }
-    if let Some((key, _)) = key.as_ref().filter(|_| !report.span.is_disabled()) {
+    if let Some(Identity { key, .. }) = key.as_ref().filter(|_| !report.span.is_disabled()) {
         report.span.record("key", key.key());
     }
 
@@ -91,11 +90,7 @@ where
 }
 
 /// A body, its key if it has one, and its part of the budget.
-type Read<B> = (
-    RequestBody<B>,
-    Option<(ScopedKey, Fingerprint)>,
-    Option<Charge>,
-);
+type Read<B> = (RequestBody<B>, Option<Identity>, Option<Charge>);
 
 /// Buffers the body if it bears on the key or the fingerprint.
 async fn read<B: Body<Error: Into<BoxError>>>(
@@ -156,6 +151,7 @@ fn translate<B, E>(
         (Reply::Rejection(rejection), outcome)
     };
     Some(match (answer, own) {
+        (Answer::Ran(Ran::Suspended), Some(own)) => (own, "suspended"),
         (Answer::Ran(_), Some(Reply::Rejection(rejection))) => rejected(rejection),
         (Answer::Ran(Ran::Unprotected), Some(own)) => (own, "unprotected"),
         (Answer::Ran(Ran::WithoutKey), Some(own)) => (own, "unkeyed"),
@@ -166,6 +162,8 @@ fn translate<B, E>(
         (Answer::Ran(Ran::Completed), Some(own)) => (own, "executed"),
         (Answer::Ran(_), None) => rejected(Rejection::new(ErrorCode::HandlerFailed)),
         (Answer::Refused(code), Some(stream @ Reply::Stream(..))) => (stream, code.as_str()),
+        (_, Some(stream @ Reply::Stream(..))) => (stream, ErrorCode::ResponseNotStored.as_str()),
+        (Answer::Reused(difference), _) => rejected(Rejection::key_reused(difference)),
         (Answer::Refused(code), _) => rejected(Rejection::new(code)),
         (Answer::Replay(payload), _) => (replay(options, payload))
             .map_or_else(rejected, |response| (Reply::Response(response), "replayed")),

@@ -1,11 +1,13 @@
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
 use super::{
-    Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin, StoreError,
-    machine::{self, Micros, Operation, Outcome, Row, Unreadable, layout, store_by_apply},
+    Cursor, Entry, Filter, Page, StorageKey, StoreError,
+    backend::{Backend, store_on_backend},
+    machine::{self, Micros, Operation, Outcome, Row, Unreadable, layout},
+    route_names::RouteNames,
     swap::{self, CompareAndSwap},
 };
 
@@ -43,7 +45,7 @@ pub trait VersionedBackend: Send + Sync + 'static {
     }
 
     /// Up to `limit` of the keys that follow `after`, in any fixed order; none at the end. Only
-    /// [`StoreAdmin::list`] needs it, and fails by default.
+    /// [`StoreAdmin::list`](super::StoreAdmin::list) needs it, and fails by default.
     async fn keys(
         &self,
         _after: Option<&StorageKey>,
@@ -54,27 +56,28 @@ pub trait VersionedBackend: Send + Sync + 'static {
     }
 }
 
-/// A [`Store`](super::Store) and a [`StoreAdmin`] on any [`VersionedBackend`], with the rules of the
+/// A [`Store`](super::Store) and a [`StoreAdmin`](super::StoreAdmin) on any [`VersionedBackend`], with the rules of the
 /// built-in stores.
 ///
 /// A first request costs two reads and two writes, and a replay one read.
 #[derive(Clone, Debug)]
 pub struct Adapter<B> {
     backend: B,
+    route_names: Arc<RouteNames>,
 }
 
 impl<B: VersionedBackend> Adapter<B> {
     /// A store that keeps its records in `backend`.
     pub fn new(backend: B) -> Self {
-        Self { backend }
-    }
-
-    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        swap::apply(self, &operation).await
+        let route_names = Arc::default();
+        Self {
+            backend,
+            route_names,
+        }
     }
 }
 
-store_by_apply!(impl<B: VersionedBackend> for Adapter<B> {});
+store_on_backend!(impl<B: VersionedBackend> for Adapter<B> {});
 
 /// A value is the row's bytes, its expiry in Unix microseconds, and a CRC-32 of both.
 impl<B: VersionedBackend> CompareAndSwap for Adapter<B> {
@@ -122,28 +125,28 @@ impl<B: VersionedBackend> CompareAndSwap for Adapter<B> {
     }
 }
 
-#[async_trait]
-impl<B: VersionedBackend> StoreAdmin for Adapter<B> {
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
+impl<B: VersionedBackend> Backend for Adapter<B> {
+    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        swap::apply(self, &operation).await
+    }
+
+    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
         let after = cursor.map(Cursor::to_key).transpose()?;
         let keys = (self.backend.keys(after.as_ref(), filter.page_size())).await?;
         let next = keys.last().map(|last| Cursor::new(last.to_string()));
         let mut page = Page::new(Vec::new(), next);
         for key in keys {
-            page.add(filter, key, self.get(&key).await)?;
+            page.add(filter, key, self.entry(&key).await)?;
         }
         Ok(page)
     }
 
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
         let (snapshot, now) = self.read(key).await?;
         Self::decode(&snapshot)?.entry(now)
     }
 
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        Ok(self
-            .apply(Operation::Forget(*key, when))
-            .await?
-            .is_applied())
+    fn route_names(&self) -> &RouteNames {
+        &self.route_names
     }
 }

@@ -1,10 +1,13 @@
 use std::{fmt, num::NonZeroUsize, sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 
-use super::{Caller, KeyState, Record, ScopedKey, StorageKey, StoreError, StoreErrorKind};
+use super::{
+    Caller, KeyState, Record, ScopedKey, StepEntry, StorageKey, StoreError, StoreErrorKind,
+};
 
-/// Lists and forgets keys, for operators. Requests never use it.
+/// Lists, [resolves](crate::resolve) and forgets keys, for operators. Requests never use it.
 ///
 /// ```
 /// use tower_idempotency::store::{Filter, Forget, KeyState, StoreAdmin, StoreError};
@@ -39,6 +42,21 @@ pub trait StoreAdmin: Send + Sync + 'static {
     /// Deletes the record at `key`, so that **the next request with that key runs the handler**.
     /// Checking `when` and deleting are one atomic step. Returns whether a record was deleted.
     async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError>;
+
+    /// What a store does for [`resolve`](crate::resolve), which is the one to call.
+    ///
+    /// In one atomic step: if the record is still abandoned, with the fingerprint, the attempt, the
+    /// time of claim and the number of steps of `seen`, it is completed with `response` for its TTL
+    /// from now, and its owner loses the key. Returns whether it was. By default it fails.
+    async fn complete_abandoned(
+        &self,
+        _seen: &Entry,
+        _response: Bytes,
+    ) -> Result<bool, StoreError> {
+        Err(StoreError::unavailable(
+            "the store does not implement `complete_abandoned`",
+        ))
+    }
 }
 
 /// When [`StoreAdmin::forget`] deletes.
@@ -75,10 +93,14 @@ pub struct Entry {
     pub claimed_at: SystemTime,
     /// When the key becomes new again, unless its lease is renewed.
     pub expires_at: SystemTime,
+    /// The request's method and route, such as `POST /orders/{id}`, if the store knows them.
+    pub route: Option<String>,
+    /// Present if the record is resumable. [`StoredStep`](crate::StoredStep) decodes them.
+    pub steps: Option<Vec<StepEntry>>,
 }
 
 impl Entry {
-    /// An entry from its parts.
+    /// An entry with no route and no steps.
     #[must_use]
     pub fn new(
         key: ScopedKey,
@@ -91,7 +113,23 @@ impl Entry {
             record,
             claimed_at,
             expires_at,
+            route: None,
+            steps: None,
         }
+    }
+
+    /// What the handler got from [`Idempotency::downstream_key`](crate::Idempotency::downstream_key).
+    #[must_use]
+    pub fn downstream_key(&self) -> String {
+        self.key.storage_key().downstream_key()
+    }
+
+    /// What the step of this name gets from [`Step::key`](crate::Step::key), whether or not it has run.
+    #[must_use]
+    pub fn step_key(&self, name: &str) -> String {
+        self.key
+            .storage_key()
+            .step_key(self.record.fingerprint().digest(), name)
     }
 }
 
@@ -273,6 +311,14 @@ macro_rules! forward_admin {
 
             async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
                 (**self).forget(key, when).await
+            }
+
+            async fn complete_abandoned(
+                &self,
+                seen: &Entry,
+                response: Bytes,
+            ) -> Result<bool, StoreError> {
+                (**self).complete_abandoned(seen, response).await
             }
         }
     };

@@ -1,6 +1,9 @@
 use std::{sync::Arc, time::Duration};
 
-use super::{Fingerprint, ScopedKey, StorageKey};
+use super::{
+    Fingerprint, ScopedKey, StorageKey,
+    route::{Route, RouteTag},
+};
 
 /// What a retry does when the key's claim is abandoned: its process died, or could not reach the
 /// store for a whole lock timeout.
@@ -33,6 +36,25 @@ impl Owner {
         &self.0
     }
 
+    /// A new token: all random, or for a route 64 random bits and its tag.
+    pub(super) fn new(tag: Option<RouteTag>) -> Self {
+        let mut bytes: [u8; 16] = rand::random();
+        if let Some(RouteTag(tag)) = tag {
+            bytes[8..].copy_from_slice(&tag);
+        }
+        Self(bytes)
+    }
+
+    pub(crate) fn route_tag(&self) -> Option<RouteTag> {
+        RouteTag::read(*self.0.last_chunk()?)
+    }
+
+    /// A token that no attempt has, with the same tag.
+    pub(super) fn retired(mut self) -> Self {
+        self.0[..8].fill(0);
+        self
+    }
+
     /// Reads tokens that are stored one after another.
     pub(crate) fn list(bytes: &[u8]) -> Option<Vec<Self>> {
         let (tokens, rest) = bytes.as_chunks();
@@ -50,6 +72,7 @@ pub struct Claim {
     lease_ms: u64,
     ttl_ms: u64,
     on_abandoned: OnAbandoned,
+    is_resumable: bool,
 }
 
 #[derive(Debug)]
@@ -57,22 +80,35 @@ struct Request {
     key: ScopedKey,
     storage_key: StorageKey,
     fingerprint: Fingerprint,
+    route: Option<Route>,
 }
 
 impl Claim {
     /// A claim with a new random owner, which does not take over abandoned records.
     #[must_use]
     pub fn new(key: ScopedKey, fingerprint: Fingerprint, lease: Duration, ttl: Duration) -> Self {
+        Self::on_route(key, fingerprint, None, lease, ttl)
+    }
+
+    pub(crate) fn on_route(
+        key: ScopedKey,
+        fingerprint: Fingerprint,
+        route: Option<Route>,
+        lease: Duration,
+        ttl: Duration,
+    ) -> Self {
         Self {
+            owner: Owner::new(route.as_ref().map(|route| route.tag)),
             request: Arc::new(Request {
                 storage_key: key.storage_key(),
                 key,
                 fingerprint,
+                route,
             }),
-            owner: Owner(rand::random()),
             lease_ms: whole_millis(lease),
             ttl_ms: whole_millis(ttl),
             on_abandoned: OnAbandoned::Refuse,
+            is_resumable: false,
         }
     }
 
@@ -87,6 +123,14 @@ impl Claim {
     #[must_use]
     pub fn with_on_abandoned(mut self, on_abandoned: OnAbandoned) -> Self {
         self.on_abandoned = on_abandoned;
+        self
+    }
+
+    /// The same claim for a record with steps. Only a store that
+    /// [keeps steps](super::Store::keeps_steps) is given one.
+    #[must_use]
+    pub fn resumable(mut self) -> Self {
+        self.is_resumable = true;
         self
     }
 
@@ -130,6 +174,16 @@ impl Claim {
     #[must_use]
     pub fn takes_over(&self) -> bool {
         self.on_abandoned == OnAbandoned::Rerun
+    }
+
+    /// Whether the claim's record has steps.
+    #[must_use]
+    pub fn is_resumable(&self) -> bool {
+        self.is_resumable
+    }
+
+    pub(super) fn route(&self) -> Option<&Route> {
+        self.request.route.as_ref()
     }
 }
 

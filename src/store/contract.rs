@@ -1,9 +1,9 @@
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Claim, Record, StoreError, Transactions};
+use super::{Claim, Record, StepEntry, StoreError, Transactions};
 
 /// How many settled owners a store must remember for each key; see [`Store`].
 pub const SETTLED_OWNERS_KEPT: usize = 32;
@@ -68,10 +68,44 @@ pub trait Store: Send + Sync + 'static {
     fn transactions(&self) -> Option<Transactions> {
         None
     }
+
+    /// Whether the store follows the rules below, which [resumable](crate::IdempotencyLayer::resumable)
+    /// routes need. A wrapper forwards this, `record_step` and `suspend`.
+    ///
+    /// - A record is resumable if the claim that made it [is](Claim::is_resumable). It stays so, and
+    ///   keeps its steps, until it expires or is forgotten, also once it is completed.
+    /// - A claim takes a record over only if both are resumable or neither is, and a resumable one
+    ///   only within [`Claim::ttl`] of its first claim.
+    /// - A resumable claim that gets the key is answered with [`ClaimOutcome::resumable`] and every
+    ///   step that was recorded before.
+    /// - `release` never deletes a record that has steps: for attempt 1 it then acts as `suspend`.
+    fn keeps_steps(&self) -> bool {
+        false
+    }
+
+    /// Adds `step` to a resumable record, provided that this owner holds the key and is not settled.
+    /// The lease stays as it is, and may have lapsed.
+    ///
+    /// If the record has a step of that name already, nothing changes and it is [`Ownership::Held`].
+    async fn record_step(&self, _claim: &Claim, _step: StepEntry) -> Result<Ownership, StoreError> {
+        Err(StoreError::unavailable(
+            "the store does not implement `record_step`",
+        ))
+    }
+
+    /// Settles this owner. If it holds the key, the lease lapses now, the record stays for
+    /// [`Claim::ttl`] with its steps and its attempt count, and the answer is `None`.
+    ///
+    /// Otherwise the answer is the key's record, if it has one.
+    async fn suspend(&self, _claim: &Claim) -> Result<Option<Record>, StoreError> {
+        Err(StoreError::unavailable(
+            "the store does not implement `suspend`",
+        ))
+    }
 }
 
 /// The answer to [`Store::claim`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ClaimOutcome {
     /// The key is this owner's.
@@ -79,6 +113,8 @@ pub enum ClaimOutcome {
     Acquired {
         /// Which run of the handler this is, from 1.
         attempt: u32,
+        /// What earlier attempts recorded, if the record is resumable.
+        steps: Option<Vec<StepEntry>>,
     },
     /// The key holds this record, which the claim did not change.
     Held(Record),
@@ -90,7 +126,15 @@ impl ClaimOutcome {
     /// The key is this owner's, for the given attempt.
     #[must_use]
     pub fn acquired(attempt: u32) -> Self {
-        Self::Acquired { attempt }
+        let steps = None;
+        Self::Acquired { attempt, steps }
+    }
+
+    /// The same for a resumable record, which has these steps.
+    #[must_use]
+    pub fn resumable(attempt: u32, steps: Vec<StepEntry>) -> Self {
+        let steps = Some(steps);
+        Self::Acquired { attempt, steps }
     }
 
     /// The key holds `record`.
@@ -106,7 +150,24 @@ impl ClaimOutcome {
     }
 }
 
-/// The answer to [`Store::renew`] and [`Store::complete`].
+impl fmt::Debug for ClaimOutcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Acquired { attempt, steps } => {
+                let mut acquired = f.debug_struct("Acquired");
+                acquired.field("attempt", attempt);
+                if let Some(steps) = steps {
+                    acquired.field("steps", steps);
+                }
+                acquired.finish()
+            }
+            Self::Held(record) => f.debug_tuple("Held").field(record).finish(),
+            Self::Settled => f.write_str("Settled"),
+        }
+    }
+}
+
+/// The answer to [`Store::renew`], [`Store::complete`] and [`Store::record_step`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ownership {
@@ -142,6 +203,22 @@ macro_rules! forward_store {
 
             fn transactions(&self) -> Option<Transactions> {
                 (**self).transactions()
+            }
+
+            fn keeps_steps(&self) -> bool {
+                (**self).keeps_steps()
+            }
+
+            async fn record_step(
+                &self,
+                claim: &Claim,
+                step: StepEntry,
+            ) -> Result<Ownership, StoreError> {
+                (**self).record_step(claim, step).await
+            }
+
+            async fn suspend(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
+                (**self).suspend(claim).await
             }
         }
     };

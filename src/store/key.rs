@@ -163,6 +163,24 @@ impl StorageKey {
     pub fn from_hex(digits: &str) -> Option<Self> {
         hex::FromHex::from_hex(digits).ok().map(Self)
     }
+
+    /// Providers have been sent these, so neither this derivation nor the next ever changes.
+    pub(crate) fn downstream_key(&self) -> String {
+        as_uuid(&self.0)
+    }
+
+    /// `digest` is the request's, and always of one length.
+    pub(crate) fn step_key(&self, digest: &[u8], name: &str) -> String {
+        let hash = Sha256::digest([b"step", &self.0[..], digest, name.as_bytes()].concat());
+        as_uuid(&hash.into())
+    }
+}
+
+fn as_uuid(hash: &[u8; 32]) -> String {
+    let first_half = std::array::from_fn(|index| hash[index]);
+    uuid::Builder::from_custom_bytes(first_half)
+        .into_uuid()
+        .to_string()
 }
 
 impl fmt::Display for StorageKey {

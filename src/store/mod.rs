@@ -1,11 +1,12 @@
 //! Where claims and responses are kept, and what it takes to write a store of your own.
 //!
 //! The built-in stores are exported at the crate root. Applications need this module only to
-//! [list and forget keys](StoreAdmin) or to add a store: implement
+//! [list, resolve and forget keys](StoreAdmin) or to add a store: implement
 //! [`VersionedBackend`] for an [`Adapter`], or else [`Store`] itself.
 
 mod adapter;
 mod admin;
+mod backend;
 #[cfg(feature = "sqlite")]
 mod batcher;
 mod claim;
@@ -21,10 +22,13 @@ pub(crate) mod postgres;
 mod record;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
+pub(crate) mod route;
+mod route_names;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
 pub(crate) mod sqlite;
+mod step;
 mod swap;
 #[cfg(feature = "testkit")]
 pub mod testkit;
@@ -43,6 +47,7 @@ pub use contract::{ClaimOutcome, Ownership, SETTLED_OWNERS_KEPT, Store};
 pub use error::{StoreError, StoreErrorKind};
 pub use key::{Caller, ScopedKey, StorageKey};
 pub use record::{Fingerprint, KeyState, Record};
+pub use step::StepEntry;
 pub use transaction::Transactions;
 
 /// The attribute that implementations of [`Store`] and [`StoreAdmin`] need.

@@ -2,7 +2,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::StoreError;
+use super::{StoreError, route::RouteTag};
 
 /// What identifies a request: a version byte and a SHA-256 digest. Stores only keep and compare it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -38,6 +38,10 @@ impl Fingerprint {
     pub(crate) fn version(&self) -> u8 {
         self.0[0]
     }
+
+    pub(crate) fn digest(&self) -> &[u8] {
+        &self.0[1..]
+    }
 }
 
 impl fmt::Debug for Fingerprint {
@@ -59,12 +63,13 @@ pub enum KeyState {
 }
 
 /// What a key holds.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Record {
     fingerprint: Fingerprint,
     attempt: u32,
     state: KeyState,
     response: Option<Bytes>,
+    route_tag: Option<RouteTag>,
 }
 
 impl Record {
@@ -76,6 +81,7 @@ impl Record {
             attempt,
             state: KeyState::Running,
             response: None,
+            route_tag: None,
         }
     }
 
@@ -96,6 +102,7 @@ impl Record {
             attempt,
             state: KeyState::Completed,
             response: Some(response),
+            route_tag: None,
         }
     }
 
@@ -122,7 +129,30 @@ impl Record {
     pub fn response(&self) -> Option<&Bytes> {
         self.response.as_ref()
     }
+
+    pub(crate) fn with_route_tag(self, route_tag: Option<RouteTag>) -> Self {
+        Self { route_tag, ..self }
+    }
+
+    pub(crate) fn route_tag(&self) -> Option<RouteTag> {
+        self.route_tag
+    }
 }
+
+/// The route's tag does not count, since no caller can see or set it.
+impl PartialEq for Record {
+    fn eq(&self, other: &Self) -> bool {
+        (self.fingerprint, self.attempt, self.state, &self.response)
+            == (
+                other.fingerprint,
+                other.attempt,
+                other.state,
+                &other.response,
+            )
+    }
+}
+
+impl Eq for Record {}
 
 impl fmt::Debug for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

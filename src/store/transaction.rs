@@ -10,7 +10,7 @@ use std::{any::Any, fmt, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Claim, Record, StoreError};
+use super::{Claim, Record, StepEntry, StoreError};
 
 /// The isolation level of a [request transaction](crate::IdempotencyLayer::transaction).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,15 +25,18 @@ pub enum Isolation {
     Serializable,
 }
 
-/// A store's ability to commit a response in the handler's own transaction; see
+/// A store's ability to commit a response or a step in the handler's own transaction; see
 /// [`Store::transactions`](super::Store::transactions).
 #[derive(Clone)]
-pub struct Transactions(Arc<dyn Fn(TransactionOptions) -> Arc<dyn StoreTransaction> + Send + Sync>);
+pub struct Transactions {
+    prepare: Arc<dyn Fn(TransactionOptions) -> Arc<dyn StoreTransaction> + Send + Sync>,
+    pub(crate) steps: Option<Arc<dyn StepTransactions>>,
+}
 
 impl Transactions {
     /// A transaction that has not begun yet.
     pub(crate) fn prepare(&self, options: TransactionOptions) -> Arc<dyn StoreTransaction> {
-        self.0(options)
+        (self.prepare)(options)
     }
 }
 
@@ -46,7 +49,31 @@ impl fmt::Debug for Transactions {
 pub fn made_by<T: StoreTransaction>(
     prepare: impl Fn(TransactionOptions) -> T + Send + Sync + 'static,
 ) -> Transactions {
-    Transactions(Arc::new(move |options| Arc::new(prepare(options))))
+    Transactions {
+        prepare: Arc::new(move |options| Arc::new(prepare(options))),
+        steps: None,
+    }
+}
+
+pub fn with_steps(transactions: Transactions, steps: Arc<dyn StepTransactions>) -> Transactions {
+    let steps = Some(steps);
+    Transactions {
+        steps,
+        ..transactions
+    }
+}
+
+/// Records a step in a transaction that the handler runs with a driver of its own.
+#[async_trait]
+pub trait StepTransactions: Send + Sync {
+    /// One statement with one text parameter. It fails unless the claim holds the key and the record
+    /// has no such step, and a takeover waits for its transaction.
+    fn sql(&self) -> &str;
+
+    fn parameter(&self, claim: &Claim, step: &StepEntry) -> String;
+
+    /// The value of the step, if it has committed.
+    async fn committed(&self, claim: &Claim, name: &[u8]) -> Result<Option<Bytes>, StoreError>;
 }
 
 #[derive(Clone, Copy)]

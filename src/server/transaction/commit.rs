@@ -62,7 +62,7 @@ impl<'a> Commit<'a> {
                 Ending::Settle(Settlement::Release),
             ));
         }
-        let mut recorder = Recorder::new(method, &head, body, options.max_response_body);
+        let mut recorder = Recorder::new(method, &head, body, options.max_response_body());
         let end = attempt.in_time(Box::pin(recorder.read_all(|_| ()))).await;
         let end = end.ok_or("the response's body took longer than `max_run_time`")?;
         let failed_late = match &end {

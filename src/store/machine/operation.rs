@@ -1,6 +1,11 @@
+use std::time::{Duration, SystemTime};
+
 use bytes::Bytes;
 
-use crate::store::{Claim, ClaimOutcome, Forget, Ownership, Record, StorageKey};
+use crate::store::{
+    Claim, ClaimOutcome, Entry, Fingerprint, Forget, Owner, Ownership, Record, StepEntry,
+    StorageKey,
+};
 
 #[derive(Clone)]
 pub(crate) enum Operation {
@@ -8,16 +13,36 @@ pub(crate) enum Operation {
     Renew(Claim),
     Complete(Claim, Bytes),
     Release(Claim),
+    RecordStep(Claim, Box<StepEntry>),
+    Suspend(Claim),
     Forget(StorageKey, Forget),
+    Resolve(Box<Resolution>),
+    /// Keeps a text for this long at least, under a key that no record has.
+    WriteText(StorageKey, String, Duration),
+    ReadText(StorageKey),
+}
+
+/// An operator's answer for an abandoned record, and what the operator saw of that.
+#[derive(Clone)]
+pub(crate) struct Resolution {
+    key: StorageKey,
+    pub(super) fingerprint: Fingerprint,
+    pub(super) attempt: u32,
+    pub(super) claimed_at: SystemTime,
+    pub(super) steps: Option<usize>,
+    /// A token of its own, by which a second copy of the operation knows the first.
+    pub(super) owner: Owner,
+    pub(super) response: Bytes,
 }
 
 pub(crate) enum Outcome {
-    /// The claim has the key, as this attempt.
-    Acquired(u32),
+    /// The claim has the key, as this attempt, and with these steps if its record is resumable.
+    Acquired(u32, Option<Vec<StepEntry>>),
     /// Another operation took effect, now or when it first arrived.
     Applied,
     /// This record stands in the way.
     Found(Record),
+    Text(String),
     /// There is nothing to act on, or the owner is settled.
     Ignored,
 }
@@ -28,8 +53,25 @@ impl Operation {
             Self::Claim(claim)
             | Self::Renew(claim)
             | Self::Complete(claim, _)
-            | Self::Release(claim) => claim.storage_key(),
-            Self::Forget(key, _) => key,
+            | Self::Release(claim)
+            | Self::RecordStep(claim, _)
+            | Self::Suspend(claim) => claim.storage_key(),
+            Self::Resolve(resolution) => &resolution.key,
+            Self::Forget(key, _) | Self::WriteText(key, ..) | Self::ReadText(key) => key,
+        }
+    }
+}
+
+impl Resolution {
+    pub(crate) fn new(seen: &Entry, response: Bytes) -> Self {
+        Self {
+            key: seen.key.storage_key(),
+            fingerprint: *seen.record.fingerprint(),
+            attempt: seen.record.attempt(),
+            claimed_at: seen.claimed_at,
+            steps: seen.steps.as_ref().map(Vec::len),
+            owner: Owner::new(seen.record.route_tag()),
+            response,
         }
     }
 }
@@ -38,14 +80,21 @@ impl Outcome {
     pub(crate) fn is_applied(&self) -> bool {
         matches!(self, Self::Applied)
     }
+
+    pub(crate) fn into_record(self) -> Option<Record> {
+        match self {
+            Self::Found(record) => Some(record),
+            _ => None,
+        }
+    }
 }
 
 impl From<Outcome> for ClaimOutcome {
     fn from(outcome: Outcome) -> Self {
         match outcome {
-            Outcome::Acquired(attempt) => Self::acquired(attempt),
+            Outcome::Acquired(attempt, steps) => Self::Acquired { attempt, steps },
             Outcome::Found(record) => Self::held(record),
-            Outcome::Applied | Outcome::Ignored => Self::settled(),
+            _ => Self::settled(),
         }
     }
 }
@@ -58,36 +107,3 @@ impl From<Outcome> for Ownership {
         }
     }
 }
-
-/// Implements `Store` for a type with `async fn apply(&self, Operation)`. Any further methods of
-/// the implementation go in the braces.
-macro_rules! store_by_apply {
-    (impl$(<$generic:ident: $bound:path>)? for $store:ty { $($more:item)* }) => {
-        const _: () = {
-            use $crate::store::{self, Bytes, Claim, ClaimOutcome, Ownership, StoreError};
-            use $crate::store::machine::Operation;
-
-            #[store::async_trait]
-            impl$(<$generic: $bound>)? store::Store for $store {
-                async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-                    Ok(self.apply(Operation::Claim(claim.clone())).await?.into())
-                }
-
-                async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-                    Ok(self.apply(Operation::Renew(claim.clone())).await?.into())
-                }
-
-                async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-                    Ok(self.apply(Operation::Complete(claim.clone(), response)).await?.into())
-                }
-
-                async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-                    self.apply(Operation::Release(claim.clone())).await.map(drop)
-                }
-
-                $($more)*
-            }
-        };
-    };
-}
-pub(crate) use store_by_apply;

@@ -3,7 +3,8 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 
 use crate::store::{
-    Claim, Entry, Fingerprint, KeyState, Owner, Record, SETTLED_OWNERS_KEPT, ScopedKey, StoreError,
+    Claim, Entry, Fingerprint, KeyState, Owner, Record, SETTLED_OWNERS_KEPT, ScopedKey, StepEntry,
+    StoreError,
 };
 
 /// Microseconds since the Unix epoch, on the store's clock.
@@ -13,6 +14,8 @@ pub(crate) type Micros = i64;
 #[derive(Clone, Default)]
 pub(crate) struct Row<'a> {
     pub(crate) record: Option<StoredRecord<'a>>,
+    /// Present if the record is resumable, oldest first.
+    pub(crate) steps: Option<Vec<Step<'a>>>,
     /// Meaningful only while the record has no response.
     pub(crate) lease_ends_at: Micros,
     pub(crate) expires_at: Micros,
@@ -30,6 +33,12 @@ pub(crate) struct StoredRecord<'a> {
     /// Who gets the key back if the owner releases its takeover.
     pub(crate) previous_owner: Option<Owner>,
     pub(crate) response: Option<&'a [u8]>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Step<'a> {
+    pub(crate) name: &'a [u8],
+    pub(crate) value: &'a [u8],
 }
 
 /// Why stored data is no [`Row`].
@@ -68,22 +77,35 @@ impl Row<'_> {
         };
         let key = ScopedKey::from_bytes(stored.scoped_key)?;
         let (claimed_at, expires_at) = (to_time(stored.claimed_at)?, to_time(self.expires_at)?);
-        Ok(Some(Entry::new(key, record, claimed_at, expires_at)))
+        let mut entry = Entry::new(key, record, claimed_at, expires_at);
+        entry.steps = self.step_entries();
+        Ok(Some(entry))
+    }
+
+    pub(super) fn step_entries(&self) -> Option<Vec<StepEntry>> {
+        let copy = Bytes::copy_from_slice;
+        let entry = |step: &Step<'_>| StepEntry::new(copy(step.name), copy(step.value));
+        Some(self.steps.as_ref()?.iter().map(entry).collect())
     }
 
     pub(super) fn live_record(&self, now: Micros) -> Option<Record> {
         let (record, state) = (self.record?, self.state(now)?);
         let (fingerprint, attempt) = (record.fingerprint, record.attempt);
-        Some(match record.response.map(Bytes::copy_from_slice) {
+        let live = match record.response.map(Bytes::copy_from_slice) {
             Some(response) => Record::completed(fingerprint, attempt, response),
             None if state == KeyState::Running => Record::running(fingerprint, attempt),
             None => Record::abandoned(fingerprint, attempt),
-        })
+        };
+        Some(live.with_route_tag(record.owner.and_then(|owner| owner.route_tag())))
     }
 
     pub(super) fn start_lease(&mut self, claim: &Claim, now: Micros) {
         self.lease_ends_at = after(now, claim.lease());
         self.expires_at = after(self.lease_ends_at, claim.ttl());
+    }
+
+    pub(super) fn remove_record(&mut self) {
+        (self.record, self.steps) = (None, None);
     }
 
     /// False if the owner is settled already, or the record is completed and so never changes.

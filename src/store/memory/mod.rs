@@ -9,11 +9,11 @@ use std::{
     time::Duration,
 };
 
-use async_trait::async_trait;
-
 use super::{
-    Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin, StoreError, StoreErrorKind,
-    machine::{Operation, Outcome, store_by_apply},
+    Cursor, Entry, Filter, Page, StorageKey, StoreError, StoreErrorKind,
+    backend::{Backend, store_on_backend},
+    machine::{Operation, Outcome},
+    route_names::RouteNames,
 };
 use table::Table;
 
@@ -26,6 +26,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct MemoryStore {
     table: Arc<Table>,
+    route_names: Arc<RouteNames>,
     has_sweeper: Arc<AtomicBool>,
     max_bytes: usize,
 }
@@ -36,6 +37,7 @@ impl MemoryStore {
     pub fn new() -> Self {
         Self {
             table: Arc::new(Table::new()),
+            route_names: Arc::default(),
             has_sweeper: Arc::default(),
             max_bytes: 256 << 20,
         }
@@ -55,17 +57,6 @@ impl MemoryStore {
     #[must_use]
     pub fn used_bytes(&self) -> usize {
         self.table.used_bytes()
-    }
-
-    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        self.start_sweeper();
-        match self.table.apply(&operation, self.max_bytes) {
-            Err(error) if error.kind() == StoreErrorKind::Full => {
-                self.table.sweep().for_each(drop);
-                self.table.apply(&operation, self.max_bytes)
-            }
-            result => result,
-        }
     }
 
     /// Not done in `new`, which may be called outside a runtime.
@@ -97,12 +88,22 @@ impl Drop for SweeperRunning {
     }
 }
 
-store_by_apply!(impl for MemoryStore {});
+store_on_backend!(impl for MemoryStore {});
 
-#[async_trait]
-impl StoreAdmin for MemoryStore {
+impl Backend for MemoryStore {
+    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        self.start_sweeper();
+        match self.table.apply(&operation, self.max_bytes) {
+            Err(error) if error.kind() == StoreErrorKind::Full => {
+                self.table.sweep().for_each(drop);
+                self.table.apply(&operation, self.max_bytes)
+            }
+            result => result,
+        }
+    }
+
     /// Lists in the order of storage keys; the cursor is the last one listed.
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
+    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
         let after = cursor.map(Cursor::to_key).transpose()?;
         let mut page = Page::default();
         for shard in &self.table.shards[after.map_or(0, |key| key.as_bytes()[0].into())..] {
@@ -110,7 +111,7 @@ impl StoreAdmin for MemoryStore {
             keys.retain(|key| Some(*key) > after);
             keys.sort_unstable();
             for key in keys {
-                page.add(filter, key, self.get(&key).await)?;
+                page.add(filter, key, self.entry(&key).await)?;
                 if page.entries.len() == filter.page_size() {
                     page.next = Some(Cursor::new(key.to_string()));
                     return Ok(page);
@@ -121,16 +122,13 @@ impl StoreAdmin for MemoryStore {
         Ok(page)
     }
 
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
         let shard = self.table.shard(key).lock();
         (shard.get(key)).map_or(Ok(None), |row| row.decode()?.entry(self.table.now()))
     }
 
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        Ok(self
-            .apply(Operation::Forget(*key, when))
-            .await?
-            .is_applied())
+    fn route_names(&self) -> &RouteNames {
+        &self.route_names
     }
 }
 

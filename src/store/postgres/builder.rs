@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use sqlx::{
-    ConnectOptions, Connection, PgConnection, PgPool,
+    ConnectOptions, PgPool,
     postgres::{PgConnectOptions, PgPoolOptions},
 };
 use tower::BoxError;
@@ -10,35 +10,18 @@ use url::Url;
 use super::{
     PostgresStore,
     connections::Connections,
-    database::{Database, at_key},
-    error::connect_error_kind,
-    statements::{SCHEMA, Statements},
+    database::Database,
+    set_up::{Failure, SetUp},
+    statements::SCHEMA,
+    steps,
 };
 use crate::store::{
     ConnectError,
-    ConnectErrorKind::{self, InvalidOptions, Unreachable, Unusable},
-    StorageKey,
+    ConnectErrorKind::{InvalidOptions, Unreachable},
     sql::{DEFAULT_TABLE, PURGE_INTERVAL, Purger, Table},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Concurrent `CREATE TABLE`s collide in the catalogue, even with `IF NOT EXISTS`. The lock's number
-/// spells `idempote`.
-const BEGIN_SET_UP: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
-    SET LOCAL idle_in_transaction_session_timeout = '5s'; \
-    SELECT pg_advisory_xact_lock(x'6964656d706f7465'::bigint)";
-
-const EXISTS: &str = r#"SELECT to_regclass('"idempotency_records"') IS NOT NULL"#;
-
-const WRITABLE: &str = r#"
-    SELECT bool_and(has_table_privilege(name, privilege))
-        AND current_setting('transaction_read_only') = 'off'
-    FROM unnest(ARRAY['"idempotency_records"', '"idempotency_records_leases"']) AS name,
-        unnest(ARRAY['INSERT', 'UPDATE', 'DELETE']) AS privilege"#;
-
-const DURABLE: &str =
-    "SELECT 'off' NOT IN (current_setting('fsync'), current_setting('synchronous_commit'))";
 
 /// Sets up a [`PostgresStore`] with other than the default options.
 ///
@@ -72,7 +55,7 @@ impl Default for PostgresStoreBuilder {
 
 impl PostgresStoreBuilder {
     /// The table of records, as `name` or `schema.name`; by default `idempotency_records`. Leases are
-    /// kept beside it, in `name_leases`.
+    /// kept beside it, in `name_leases`, and steps in `name_steps`.
     ///
     /// Each part is up to 56 lowercase letters, digits and underscores. Connecting refuses others.
     pub fn table(mut self, name: &str) -> Self {
@@ -120,7 +103,9 @@ impl PostgresStoreBuilder {
     ///
     /// If the table's name is invalid.
     pub fn schema(&self) -> Result<String, ConnectError> {
-        Ok(self.parse_table()?.rename(SCHEMA))
+        Ok(self
+            .parse_table()?
+            .rename(&[SCHEMA, steps::SCHEMA].join("\n")))
     }
 
     /// Connects to the database at `url`, as [`PostgresStore::connect`] does.
@@ -155,70 +140,31 @@ impl PostgresStoreBuilder {
 
     async fn set_up(self, connections: Connections) -> Result<PostgresStore, ConnectError> {
         let table = self.parse_table()?;
-        let sql = Statements::new(&table);
+        let set_up = SetUp {
+            table: &table,
+            name: &self.table,
+            may_create: self.create,
+        };
         let target = target(&connections.pool.connect_options());
         let ready = tokio::time::timeout(CONNECT_TIMEOUT, async {
             let mut connection = connections.open().await?;
-            self.prepare(&mut connection, &table, &sql).await?;
-            Ok(connection)
+            let statements = set_up.run(&mut connection).await?;
+            Ok((connection, statements))
         });
         let silent = |_| Err(Failure(Unreachable, "no answer in 10 seconds".into()));
-        match ready.await.unwrap_or_else(silent) {
-            Ok(connection) => connections.keep(connection),
-            Err(Failure(kind, cause)) => return Err(ConnectError::new(kind, target, cause)),
-        }
+        let (connection, (sql, steps)) = (ready.await.unwrap_or_else(silent))
+            .map_err(|Failure(kind, cause)| ConnectError::new(kind, target, cause))?;
+        connections.keep(connection);
         Ok(PostgresStore {
-            database: Arc::new(Database { connections, sql }),
+            database: Arc::new(Database {
+                connections,
+                sql,
+                steps,
+            }),
             purger: Arc::new(Purger::new(self.purge_interval)),
+            route_names: Arc::default(),
             table: self.table.into(),
         })
-    }
-
-    async fn prepare(
-        &self,
-        connection: &mut PgConnection,
-        table: &Table,
-        sql: &Statements,
-    ) -> Result<(), Failure> {
-        let ask = |question| sqlx::query_scalar::<_, bool>(table.statement(question));
-        if self.create {
-            let mut transaction = connection.begin_with(BEGIN_SET_UP).await?;
-            if !ask(EXISTS).fetch_one(&mut *transaction).await? {
-                let schema = sqlx::raw_sql(table.statement(SCHEMA));
-                schema.execute(&mut *transaction).await?;
-            }
-            transaction.commit().await?;
-        }
-        // It names every column that is read, so it fails on a table that is somebody else's.
-        let probe = at_key(&sql.read, &StorageKey::from_bytes([0; 32]));
-        probe.execute(&mut *connection).await?;
-        if self.create && !ask(WRITABLE).fetch_one(&mut *connection).await? {
-            let cause = format!(
-                "the server is read-only, or the role may not INSERT, UPDATE and DELETE in {0} \
-                 and {0}_leases",
-                self.table
-            );
-            return Err(Failure(Unusable, cause.into()));
-        }
-        if self.create && !ask(DURABLE).fetch_one(connection).await? {
-            tracing::warn!(
-                "PostgreSQL has fsync or synchronous_commit off: a crash of the server can lose \
-                 records, and their retries then run again"
-            );
-        }
-        Ok(())
-    }
-}
-
-struct Failure(ConnectErrorKind, BoxError);
-
-impl From<sqlx::Error> for Failure {
-    fn from(error: sqlx::Error) -> Self {
-        let kind = connect_error_kind(&error);
-        match error {
-            sqlx::Error::Database(error) => Self(kind, error.message().into()),
-            other => Self(kind, other.into()),
-        }
     }
 }
 

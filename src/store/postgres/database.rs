@@ -1,29 +1,30 @@
-//! The operations, on two tables.
+//! The operations, on the tables of records, leases and steps.
 //!
 //! Each common case is one statement, which does nothing unless it applies. Every other case goes
 //! through the state machine, under the lock of the lease's row.
 
 use std::{
+    mem,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
+use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::FutureExt;
-use sqlx::{
-    Connection, PgConnection, Postgres, Row as _, SqlStr,
-    postgres::{PgArguments, PgRow},
-    query::Query,
-};
+use sqlx::{Connection, PgConnection, Row as _, postgres::PgRow};
 
 use super::{
     connections::Connections,
     error::is_serialization_failure,
-    statements::{IDLE_TIME, Statements},
+    statements::{IDLE_TIME, Statement, Statements, as_owner, at_key},
+    steps::{self, StepsTable},
 };
 use crate::store::{
-    Claim, Entry, StorageKey, StoreError,
-    machine::{self, Micros, Operation, Outcome, Row},
+    Claim, Entry, StepEntry, StorageKey, StoreError,
+    machine::{self, Micros, Operation, Outcome, Row, steps::pack},
     sql::{PURGE_BATCH, Purge, Scan, Scanned, columns},
+    transaction::StepTransactions,
 };
 
 /// The limits keep a frozen process from holding a key's lock. They are local, as is the isolation
@@ -31,28 +32,22 @@ use crate::store::{
 pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
     SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '5s'";
 
-type Statement<'q> = Query<'q, Postgres, PgArguments>;
-
 /// What a connection that works gave. The error is that of an unreadable record.
 type Answer = Result<Outcome, StoreError>;
 
 pub(super) struct Database {
     pub(super) connections: Connections,
     pub(super) sql: Statements,
+    pub(super) steps: StepsTable,
 }
 
-pub(super) fn at_key<'q>(sql: &SqlStr, key: &StorageKey) -> Statement<'q> {
-    sqlx::query(sql.clone()).bind(key.as_bytes())
-}
-
-pub(super) fn as_owner<'q>(sql: &SqlStr, claim: &Claim) -> Statement<'q> {
-    at_key(sql, claim.storage_key()).bind(claim.owner().as_bytes())
-}
-
-fn entry(found: &PgRow) -> sqlx::Result<Result<Option<Entry>, StoreError>> {
+/// `step_rows` may be left empty for a record that only has to be matched against a filter.
+fn entry(found: &PgRow, step_rows: &[PgRow]) -> sqlx::Result<Result<Option<Entry>, StoreError>> {
     let now = found.try_get("now")?;
-    let row = columns::decode(found, now).map_err(StoreError::from);
-    Ok(row.and_then(|row| row.entry(now)))
+    Ok(match columns::decode(found, now) {
+        Ok(mut row) => steps::fill(&mut row, step_rows).map(|()| row.entry(now))?,
+        Err(unreadable) => Err(unreadable.into()),
+    })
 }
 
 /// The outcome of an operation that needs no write to the key as it was found.
@@ -106,19 +101,29 @@ impl Database {
     ) -> sqlx::Result<Option<Answer>> {
         let statement = match operation {
             Operation::Claim(claim) => return self.claim(connection, operation, claim).await,
-            Operation::Renew(claim) => as_owner(&self.sql.renew, claim)
+            Operation::Renew(claim) => as_owner(&self.sql.of(claim).renew, claim)
                 .bind(claim.lease())
                 .bind(claim.ttl()),
-            Operation::Complete(claim, response) => as_owner(&self.sql.complete, claim)
+            Operation::Complete(claim, response) => as_owner(&self.sql.of(claim).complete, claim)
                 .bind(claim.ttl())
                 .bind(&response[..]),
-            Operation::Release(claim) => as_owner(&self.sql.settle, claim),
-            Operation::Forget(..) => return Ok(None),
+            Operation::Release(claim) => as_owner(&self.sql.of(claim).settle, claim),
+            Operation::RecordStep(claim, step) => self.steps.record(claim, step),
+            Operation::ReadText(_) => return self.by_reading(connection, operation).await,
+            _ => return Ok(None),
         };
         let result = unless_raced(statement.execute(&mut *connection).await)?;
         if result.is_some_and(|result| result.rows_affected() == 1) {
             return Ok(Some(Ok(Outcome::Applied)));
         }
+        self.by_reading(connection, operation).await
+    }
+
+    async fn by_reading(
+        &self,
+        connection: &mut PgConnection,
+        operation: &Operation,
+    ) -> sqlx::Result<Option<Answer>> {
         let read = at_key(&self.sql.read, operation.key()).fetch_one(connection);
         unless_raced(read.await)?.map_or(Ok(None), |found| without_writing(&found, operation))
     }
@@ -129,18 +134,20 @@ impl Database {
         operation: &Operation,
         claim: &Claim,
     ) -> sqlx::Result<Option<Answer>> {
+        let scoped_key = pack(claim.key().as_bytes(), claim.is_resumable().then_some(&[]));
         // The loser of a race to insert sees the winner's rows only on its second try.
         for _ in 0..2 {
-            let statement = as_owner(&self.sql.claim, claim)
+            let statement = as_owner(&self.sql.of(claim).claim, claim)
                 .bind(claim.lease())
                 .bind(claim.ttl())
                 .bind(claim.fingerprint().as_bytes())
-                .bind(claim.key().as_bytes());
+                .bind(&scoped_key[..]);
             let Some(found) = unless_raced(statement.fetch_one(&mut *connection).await)? else {
                 continue;
             };
             if found.try_get("acquired")? {
-                return Ok(Some(Ok(Outcome::Acquired(1))));
+                let steps = claim.is_resumable().then(Vec::new);
+                return Ok(Some(Ok(Outcome::Acquired(1, steps))));
             }
             if found.try_get::<Option<i16>, _>(0)?.is_some() {
                 return without_writing(&found, operation);
@@ -159,12 +166,21 @@ impl Database {
         let mut transaction = connection.begin_with(BEGIN).await?;
         let lock = at_key(&self.sql.lock_lease, key);
         lock.execute(&mut *transaction).await?;
+        let mut is_record_locked = false;
         loop {
             let read = at_key(&self.sql.read, key);
             let found = read.fetch_one(&mut *transaction).await?;
             let now = found.try_get("now")?;
-            let before = columns::decode(&found, now);
+            let mut before = columns::decode(&found, now);
+            let step_rows = self
+                .steps
+                .of(before.as_ref().ok(), key, &mut transaction)
+                .await?;
+            if let Ok(row) = &mut before {
+                steps::fill(row, &step_rows)?;
+            }
             let live_record = before.as_ref().ok().and_then(|row| row.record);
+            let was_resumable = before.as_ref().is_ok_and(|row| row.steps.is_some());
             let (row, outcome) = match machine::apply(before, operation, now) {
                 Ok((Some(row), outcome)) => (row, outcome),
                 unchanged => {
@@ -175,14 +191,32 @@ impl Database {
             // The record's row is left alone if it can be, since a request transaction may need it.
             let had_record = found.try_get::<Option<i64>, _>("attempt")?.is_some();
             if row.record != live_record || (had_record && row.record.is_none()) {
+                // A step's transaction may be about to commit, so wait for it and read again.
+                if was_resumable && !mem::replace(&mut is_record_locked, true) {
+                    let lock = at_key(&self.sql.lock_steps, key);
+                    lock.execute(&mut *transaction).await?;
+                    continue;
+                }
                 let write = self.write_record(key, &row, found.try_get("record_expires_at")?);
                 if write.execute(&mut *transaction).await?.rows_affected() == 0 {
                     // A request transaction completed the record meanwhile, or it was purged.
                     continue;
                 }
             }
+            // A resumable record that ends or begins has no steps.
+            if was_resumable != row.steps.is_some() {
+                at_key(&self.steps.delete, key)
+                    .execute(&mut *transaction)
+                    .await?;
+            }
             let write = self.write_lease(key, &row);
             write.execute(&mut *transaction).await?;
+            if let Operation::RecordStep(claim, step) = operation {
+                self.steps
+                    .record(claim, step)
+                    .execute(&mut *transaction)
+                    .await?;
+            }
             transaction.commit().await?;
             return Ok(Ok(outcome));
         }
@@ -200,12 +234,12 @@ impl Database {
         };
         at_key(&self.sql.write_record, key)
             .bind(expiry_read)
-            .bind(columns::FORMAT)
+            .bind(columns::format(row))
             .bind(i64::from(record.attempt))
             .bind(record.fingerprint.as_bytes())
             .bind(columns::token(record.owner))
             .bind(columns::token(record.previous_owner))
-            .bind(record.scoped_key)
+            .bind(&pack(record.scoped_key, row.steps.as_ref().map(|_| &[][..]))[..])
             .bind(record.response)
             .bind(record.claimed_at)
             .bind(record.response.map(|_| row.expires_at))
@@ -216,7 +250,7 @@ impl Database {
             return at_key(&self.sql.delete_lease, key);
         }
         at_key(&self.sql.write_lease, key)
-            .bind(columns::FORMAT)
+            .bind(columns::format(row))
             .bind(columns::token(row.holder()))
             .bind(columns::settled_owners(row))
             .bind(columns::lease_ends_at(row))
@@ -225,7 +259,13 @@ impl Database {
 
     pub(super) async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
         let found = self.fetch_one(|| at_key(&self.sql.read, key)).await?;
-        entry(&found).map_err(StoreError::unavailable)?
+        let with = |step_rows| entry(&found, step_rows).map_err(StoreError::unavailable)?;
+        match with(&[])? {
+            Some(entry) if entry.steps.is_some() => {
+                with(&self.fetch(|| self.steps.read_all(key)).await?)
+            }
+            ordinary => Ok(ordinary),
+        }
     }
 
     pub(super) async fn scan(&self, scan: &Scan) -> Result<Vec<Scanned>, StoreError> {
@@ -235,7 +275,7 @@ impl Database {
         };
         let rows = self.fetch(statement).await?;
         (rows.iter())
-            .map(|found| Ok((found.try_get("storage_key")?, entry(found)?)))
+            .map(|found| Ok((found.try_get("storage_key")?, entry(found, &[])?)))
             .collect::<sqlx::Result<_>>()
             .map_err(StoreError::unavailable)
     }
@@ -282,8 +322,38 @@ impl Database {
 
 impl Purge for Database {
     async fn purge(&self) -> Result<u64, StoreError> {
-        let statement = || sqlx::query(self.sql.purge.clone()).bind(PURGE_BATCH);
-        let deleted = self.fetch_one(statement).await?.try_get::<i64, _>(0);
-        Ok(deleted.map_err(StoreError::unavailable)?.unsigned_abs())
+        let steps = self.steps.is_usable.then_some(&self.steps.purge);
+        let mut most = 0;
+        for sql in [&self.sql.purge].into_iter().chain(steps) {
+            let deleted = self
+                .fetch_one(|| sqlx::query(sql.clone()).bind(PURGE_BATCH))
+                .await?;
+            most = most.max(
+                deleted
+                    .try_get::<i64, _>(0)
+                    .map_err(StoreError::unavailable)?,
+            );
+        }
+        Ok(most.unsigned_abs())
+    }
+}
+
+#[async_trait]
+impl StepTransactions for Database {
+    fn sql(&self) -> &str {
+        &self.steps.commit
+    }
+
+    fn parameter(&self, claim: &Claim, step: &StepEntry) -> String {
+        steps::parameter(claim, step)
+    }
+
+    async fn committed(&self, claim: &Claim, name: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        let read = || at_key(&self.steps.read_one, claim.storage_key()).bind(name);
+        let value = (self.fetch(read).await?.pop()).map(|row| row.try_get::<Vec<u8>, _>(0));
+        Ok(value
+            .transpose()
+            .map_err(StoreError::unavailable)?
+            .map(Bytes::from))
     }
 }

@@ -4,29 +4,32 @@ mod builder;
 mod connections;
 mod database;
 mod error;
+mod set_up;
 mod statements;
+mod steps;
 mod transaction;
 
 use std::{fmt, sync::Arc};
 
-use async_trait::async_trait;
 use sqlx::PgPool;
 
 pub use self::builder::PostgresStoreBuilder;
 use self::database::Database;
 pub(crate) use self::transaction::PostgresTransaction;
 use super::{
-    ConnectError, Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin, StoreError,
+    ConnectError, Cursor, Entry, Filter, Page, StorageKey, StoreError,
+    backend::{Backend, store_on_backend},
     error::{ADMIN_TIMEOUT, within},
-    machine::{Operation, Outcome, store_by_apply},
+    machine::{Operation, Outcome},
+    route_names::RouteNames,
     sql::{Purger, Scan},
-    transaction::{Transactions, made_by},
+    transaction::{Transactions, made_by, with_steps},
 };
 
 /// Keeps records in PostgreSQL, for any number of servers to share.
 ///
 /// A first request costs two statements, and a replay one that writes nothing. The store creates its
-/// two tables if they are missing, and deletes expired rows in the background. Clones share their
+/// tables if they are missing, and deletes expired rows in the background. Clones share their
 /// connections.
 ///
 /// ```no_run
@@ -38,6 +41,7 @@ use super::{
 pub struct PostgresStore {
     database: Arc<Database>,
     purger: Arc<Purger>,
+    route_names: Arc<RouteNames>,
     table: Arc<str>,
 }
 
@@ -77,38 +81,44 @@ impl PostgresStore {
     pub fn pool(&self) -> &PgPool {
         &self.database.connections.pool
     }
+}
 
+store_on_backend!(impl for PostgresStore {
+    fn transactions(&self) -> Option<Transactions> {
+        let database = Arc::clone(&self.database);
+        let prepare = move |options| PostgresTransaction::new(Arc::clone(&database), options);
+        Some(with_steps(made_by(prepare), self.database.clone()))
+    }
+});
+
+impl Backend for PostgresStore {
     async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
         if let Operation::Claim(_) = operation {
             self.purger.start(&self.database);
         }
         self.database.apply(&operation).await
     }
-}
 
-store_by_apply!(impl for PostgresStore {
-    fn transactions(&self) -> Option<Transactions> {
-        let database = Arc::clone(&self.database);
-        let prepare = move |options| PostgresTransaction::new(Arc::clone(&database), options);
-        Some(made_by(prepare))
+    async fn apply_for_operator(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        within(ADMIN_TIMEOUT, self.apply(operation)).await
     }
-});
 
-#[async_trait]
-impl StoreAdmin for PostgresStore {
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
+    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
         let scan = Scan::new(filter, cursor)?;
         let rows = within(ADMIN_TIMEOUT, self.database.scan(&scan)).await?;
         scan.page(self, filter, rows).await
     }
 
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
         within(ADMIN_TIMEOUT, self.database.get(key)).await
     }
 
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        let forget = self.apply(Operation::Forget(*key, when));
-        Ok(within(ADMIN_TIMEOUT, forget).await?.is_applied())
+    fn route_names(&self) -> &RouteNames {
+        &self.route_names
+    }
+
+    fn has_steps(&self) -> bool {
+        self.database.steps.is_usable
     }
 }
 

@@ -1,8 +1,14 @@
-//! Every statement that the store sends. `$1` is the storage key wherever there is one.
+//! The statements on records and leases. `$1` is the storage key wherever there is one.
 
-use sqlx::SqlStr;
+use sqlx::{Postgres, SqlStr, postgres::PgArguments, query::Query};
 
-use crate::store::{SETTLED_OWNERS_KEPT, sql::Table};
+use crate::store::{
+    Claim, SETTLED_OWNERS_KEPT, StorageKey,
+    sql::{
+        Table,
+        columns::{ORDINARY, RESUMABLE},
+    },
+};
 
 pub(super) const SCHEMA: &str = include_str!("sql/schema-v1.sql");
 
@@ -17,6 +23,11 @@ const SCAN: &str = r#"
     LEFT JOIN "idempotency_records_leases" l ON l.storage_key = r.storage_key AND l.storage_key > $1
     WHERE r.storage_key > $1 AND ($2 OR r.response IS NULL OR r.format <> 1)
     ORDER BY r.storage_key LIMIT $3"#;
+
+/// Part of a resumable claim. The steps of the key's last record may not have been purged yet.
+const STALE_STEPS: &str = r#", stale AS (
+    DELETE FROM "idempotency_records_steps" WHERE storage_key = $1 AND EXISTS (SELECT FROM record)
+)"#;
 
 const RENEW: &str = r#"
     UPDATE "idempotency_records_leases"
@@ -98,6 +109,9 @@ const LOCK_RECORD: &str = r#"
     VALUES ($1, 1, 0, now(), '', '')
     ON CONFLICT (storage_key) DO UPDATE SET format = 1 WHERE false"#;
 
+/// Waits for any step's transaction that has passed its check of the owner.
+const LOCK_STEPS: &str = r#"SELECT FROM "idempotency_records" WHERE storage_key = $1 FOR UPDATE"#;
+
 /// A record that never completed goes with its lease. Other instances' batches are skipped.
 const PURGE: &str = r#"
     WITH leases AS (
@@ -116,11 +130,27 @@ const PURGE: &str = r#"
     )
     SELECT greatest((SELECT count(*) FROM leases), (SELECT count(*) FROM completed))"#;
 
-pub(super) struct Statements {
+pub(super) type Statement<'q> = Query<'q, Postgres, PgArguments>;
+
+pub(super) fn at_key<'q>(sql: &SqlStr, key: &StorageKey) -> Statement<'q> {
+    sqlx::query(sql.clone()).bind(key.as_bytes())
+}
+
+pub(super) fn as_owner<'q>(sql: &SqlStr, claim: &Claim) -> Statement<'q> {
+    at_key(sql, claim.storage_key()).bind(claim.owner().as_bytes())
+}
+
+/// The common cases, for the rows of one format.
+pub(super) struct FastPaths {
     pub(super) claim: SqlStr,
     pub(super) renew: SqlStr,
     pub(super) complete: SqlStr,
     pub(super) settle: SqlStr,
+}
+
+pub(super) struct Statements {
+    ordinary: FastPaths,
+    resumable: FastPaths,
     pub(super) read: SqlStr,
     pub(super) scan: SqlStr,
     pub(super) lock_lease: SqlStr,
@@ -130,28 +160,45 @@ pub(super) struct Statements {
     pub(super) delete_record: SqlStr,
     pub(super) stage: SqlStr,
     pub(super) lock_record: SqlStr,
+    pub(super) lock_steps: SqlStr,
     pub(super) purge: SqlStr,
 }
 
 impl Statements {
     pub(super) fn new(table: &Table) -> Self {
-        let with_response = |sql: &str, response| {
+        let expand = |sql: &str, response, format: i16| {
             let sql = sql
                 .replace("{columns}", include_str!("sql/columns.sql"))
                 .replace("{open}", include_str!("sql/open.sql"))
                 .replace("{settled_bytes}", &(16 * SETTLED_OWNERS_KEPT).to_string())
                 .replace("{is_open}", IS_OPEN)
-                .replace("{response}", response);
+                .replace("{response}", response)
+                .replace("{format}", &format.to_string())
+                .replace(
+                    "{stale_steps}",
+                    if format == RESUMABLE { STALE_STEPS } else { "" },
+                );
             table.statement(&sql)
         };
-        let statement = |sql| with_response(sql, "r.response");
+        let statement = |sql| expand(sql, "r.response", ORDINARY);
+        let fast_paths = |format| {
+            let statement = |sql| expand(sql, "r.response", format);
+            FastPaths {
+                claim: statement(include_str!("sql/claim.sql")),
+                renew: statement(RENEW),
+                complete: statement(include_str!("sql/complete.sql")),
+                settle: statement(SETTLE),
+            }
+        };
         Self {
-            claim: statement(include_str!("sql/claim.sql")),
-            renew: statement(RENEW),
-            complete: statement(include_str!("sql/complete.sql")),
-            settle: statement(SETTLE),
+            ordinary: fast_paths(ORDINARY),
+            resumable: fast_paths(RESUMABLE),
             read: statement(READ),
-            scan: with_response(SCAN, "CASE WHEN r.response IS NOT NULL THEN bytea '' END"),
+            scan: expand(
+                SCAN,
+                "CASE WHEN r.response IS NOT NULL THEN bytea '' END",
+                ORDINARY,
+            ),
             lock_lease: statement(LOCK_LEASE),
             write_lease: statement(WRITE_LEASE),
             delete_lease: statement(DELETE_LEASE),
@@ -159,7 +206,16 @@ impl Statements {
             delete_record: statement(DELETE_RECORD),
             stage: statement(STAGE),
             lock_record: statement(LOCK_RECORD),
+            lock_steps: statement(LOCK_STEPS),
             purge: statement(PURGE),
+        }
+    }
+
+    pub(super) fn of(&self, claim: &Claim) -> &FastPaths {
+        if claim.is_resumable() {
+            &self.resumable
+        } else {
+            &self.ordinary
         }
     }
 }

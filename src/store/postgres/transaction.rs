@@ -32,14 +32,14 @@ use tokio::{
 };
 
 use super::{
-    database::{BEGIN, Database, as_owner, at_key},
+    database::{BEGIN, Database},
     error::{is_aborted, is_disconnect, is_missing_savepoint},
-    statements::IS_OPEN,
+    statements::{IS_OPEN, as_owner, at_key},
 };
 use crate::store::{
     Claim, Record, StoreError,
     error::within,
-    machine::{Operation, Outcome},
+    machine::Operation,
     transaction::{Commit, Isolation, Rollback, Staged, StoreTransaction, TransactionOptions},
 };
 
@@ -342,9 +342,6 @@ impl StoreTransaction for PostgresTransaction {
             }
             .boxed()
         });
-        Ok(match abandon.await?? {
-            Outcome::Found(record) => Some(record),
-            _ => None,
-        })
+        Ok(abandon.await??.into_record())
     }
 }

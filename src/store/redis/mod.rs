@@ -13,7 +13,6 @@ mod url;
 
 use std::{fmt, sync::Arc};
 
-use async_trait::async_trait;
 use redis::{RedisError, aio::ConnectionLike};
 
 use self::{
@@ -23,10 +22,11 @@ use self::{
     url::{DEFAULT_PREFIX, RedisUrl},
 };
 use super::{
-    ConnectError, ConnectErrorKind, Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin,
-    StoreError,
+    ConnectError, ConnectErrorKind, Cursor, Entry, Filter, Page, StorageKey, StoreError,
+    backend::{Backend, store_on_backend},
     error::{ADMIN_TIMEOUT, within},
-    machine::{Operation, Outcome, store_by_apply},
+    machine::{Operation, Outcome},
+    route_names::RouteNames,
 };
 
 /// A store on Redis 7.0 or later, or Valkey: one server, Sentinel or Cluster.
@@ -46,6 +46,7 @@ use super::{
 #[derive(Clone)]
 pub struct RedisStore {
     records: Records,
+    route_names: Arc<RouteNames>,
     is_cluster: bool,
 }
 
@@ -97,6 +98,7 @@ impl RedisStore {
     #[must_use]
     pub fn prefix(mut self, prefix: &str) -> Self {
         self.records.prefix = prefix.into();
+        self.route_names = Arc::default();
         self
     }
 
@@ -108,31 +110,34 @@ impl RedisStore {
         };
         Ok(Self {
             records,
+            route_names: Arc::default(),
             is_cluster,
         })
     }
+}
 
+store_on_backend!(impl for RedisStore {});
+
+impl Backend for RedisStore {
     async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
         self.records.apply(&operation).await
     }
-}
 
-store_by_apply!(impl for RedisStore {});
+    async fn apply_for_operator(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        within(ADMIN_TIMEOUT, self.apply(operation)).await
+    }
 
-#[async_trait]
-impl StoreAdmin for RedisStore {
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
+    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
         let page = self.records.list(filter, cursor, self.is_cluster);
         within(ADMIN_TIMEOUT, page).await
     }
 
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
         within(ADMIN_TIMEOUT, self.records.get(key)).await
     }
 
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        let forget = self.apply(Operation::Forget(*key, when));
-        Ok(within(ADMIN_TIMEOUT, forget).await?.is_applied())
+    fn route_names(&self) -> &RouteNames {
+        &self.route_names
     }
 }
 

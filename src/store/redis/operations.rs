@@ -36,6 +36,8 @@ impl Records {
     pub(super) async fn apply(&self, operation: &Operation) -> Result<Outcome, StoreError> {
         let resends_before = self.connection.resends();
         let answered = match operation {
+            // A resumable record needs the time of its claim from the server's clock.
+            Operation::Claim(claim) | Operation::Complete(claim, _) if claim.is_resumable() => None,
             Operation::Claim(_) => self.claim_new_key(operation).await?,
             Operation::Complete(claim, _) => self.complete_own_claim(operation, claim).await?,
             _ => None,
@@ -63,7 +65,7 @@ impl Records {
             &[b"NX", b"GET", b"PX", digits.format(life).as_bytes()],
         );
         match self.connection.send(&set).await {
-            Ok(Value::Nil) => Ok(Some(Outcome::Acquired(1))),
+            Ok(Value::Nil) => Ok(Some(Outcome::Acquired(1, None))),
             Ok(Value::BulkString(found)) => {
                 // Only a completed record means the same whatever its expiry.
                 let row = layout::decode(&found, Micros::MAX)?;

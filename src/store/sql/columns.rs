@@ -4,12 +4,13 @@ use sqlx::{Decode, Type};
 
 use crate::store::{
     Fingerprint, Owner,
-    machine::{Micros, Row, StoredRecord, Unreadable},
+    machine::{Micros, Row, StoredRecord, Unreadable, steps},
 };
 
-/// The format of the rows that this version writes, and the only one that it reads. Whatever a
-/// later format changes, `storage_key`, `format` and `expires_at` keep their meaning.
-pub(crate) const FORMAT: i16 = 1;
+/// The formats of a row. Whatever a later one changes, `storage_key`, `format` and `expires_at` keep
+/// their meaning.
+pub(crate) const ORDINARY: i16 = 1;
+pub(crate) const RESUMABLE: i16 = 2;
 
 /// Reads a result that starts with the columns `format`, `expires_at`, `attempt`, `claimed_at`,
 /// `lease_ends_at`, `fingerprint`, `owner`, `previous_owner`, `settled_owners`, `scoped_key` and
@@ -29,11 +30,11 @@ where
         Ok(token.or(Err(Damaged))?.map(Owner::from_bytes))
     };
 
-    let expires_at = match (columns.try_get(0).or(Err(Damaged))?, number(1)?) {
+    let (format, expires_at) = match (columns.try_get(0).or(Err(Damaged))?, number(1)?) {
         (None::<i16>, _) => return Ok(Row::default()),
         (_, Some(expires_at)) if expires_at <= now => return Ok(Row::default()),
-        (Some(FORMAT), Some(expires_at)) => expires_at,
-        (Some(format), _) if format > FORMAT => return Err(Newer),
+        (Some(format @ (ORDINARY | RESUMABLE)), Some(expires_at)) => (format, expires_at),
+        (Some(format), _) if format > RESUMABLE => return Err(Newer),
         _ => return Err(Damaged),
     };
     let mut row = Row {
@@ -57,7 +58,14 @@ where
         }
         _ => return Err(Damaged),
     }
+    if format == RESUMABLE {
+        steps::unpack(&mut row).ok_or(Damaged)?;
+    }
     Ok(row)
+}
+
+pub(crate) fn format(row: &Row<'_>) -> i16 {
+    row.steps.as_ref().map_or(ORDINARY, |_| RESUMABLE)
 }
 
 /// The `lease_ends_at` column, which only an open record fills.

@@ -1,4 +1,6 @@
-use crate::store::{Cursor, Entry, Filter, KeyState, Page, StorageKey, StoreAdmin, StoreError};
+use crate::store::{
+    Cursor, Entry, Filter, KeyState, Page, StorageKey, StoreError, backend::Backend,
+};
 
 /// What the query behind one page of a listing reads: rows in the order of their storage keys, with
 /// their responses left empty.
@@ -21,10 +23,10 @@ impl Scan {
         })
     }
 
-    /// Loads only the responses of the records that match.
-    pub(crate) async fn page(
+    /// Loads only the responses and steps of the records that match.
+    pub(in crate::store) async fn page(
         &self,
-        store: &impl StoreAdmin,
+        store: &impl Backend,
         filter: &Filter,
         rows: Vec<Scanned>,
     ) -> Result<Page, StoreError> {
@@ -39,9 +41,9 @@ impl Scan {
             let key = StorageKey::from_bytes(key.try_into().map_err(damaged)?);
             if let Ok(Some(entry)) = &found
                 && filter.accepts(entry)
-                && entry.record.response().is_some()
+                && (entry.record.response().is_some() || entry.steps.is_some())
             {
-                found = store.get(&key).await;
+                found = store.entry(&key).await;
             }
             page.add(filter, key, found)?;
             last = Some(key);

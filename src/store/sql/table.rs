@@ -33,6 +33,14 @@ impl Table {
         Ok(Self { opening })
     }
 
+    /// The same table, whatever the search path. `schema` is as the server quoted it.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn in_schema(&self, schema: &str) -> Self {
+        let name = self.opening.rsplit('.').next().unwrap_or_default();
+        let opening = format!("{schema}.{name}");
+        Self { opening }
+    }
+
     /// `sql` with this table in place of the default one.
     pub(crate) fn rename(&self, sql: &str) -> String {
         sql.replace(&format!("\"{DEFAULT_TABLE}"), &self.opening)

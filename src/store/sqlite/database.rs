@@ -7,7 +7,7 @@ use sqlx::{Row as _, SqlStr, SqliteConnection, SqlitePool, sqlite::SqliteRow};
 use super::lock;
 use crate::store::{
     Entry, StorageKey, StoreError,
-    machine::{self, Micros, Operation, Outcome, Row, Transition},
+    machine::{self, Micros, Operation, Outcome, Row, Transition, steps},
     sql::{PURGE_BATCH, Purge, Scan, Scanned, Table, columns},
 };
 
@@ -129,11 +129,12 @@ impl Database {
     ) -> sqlx::Result<()> {
         let at_key = |sql: &SqlStr| sqlx::query(sql.clone()).bind(&key.as_bytes()[..]);
         let record = row.record.as_ref();
+        let scoped_key = record.map(|it| steps::pack(it.scoped_key, row.steps.as_deref()));
         let statement = if row.is_empty() {
             at_key(&self.delete)
         } else {
             at_key(&self.write)
-                .bind(columns::FORMAT)
+                .bind(columns::format(row))
                 .bind(row.expires_at)
                 .bind(record.map(|it| it.attempt))
                 .bind(record.map(|it| it.claimed_at))
@@ -142,7 +143,7 @@ impl Database {
                 .bind(columns::token(record.and_then(|it| it.owner)))
                 .bind(columns::token(record.and_then(|it| it.previous_owner)))
                 .bind(columns::settled_owners(row))
-                .bind(record.map(|it| it.scoped_key))
+                .bind(scoped_key.as_deref())
                 .bind(record.and_then(|it| it.response))
         };
         statement.execute(connection).await.map(drop)

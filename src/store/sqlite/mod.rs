@@ -6,7 +6,6 @@ mod lock;
 
 use std::{fmt, path::Path, sync::Arc};
 
-use async_trait::async_trait;
 use sqlx::SqlitePool;
 
 pub use self::builder::SqliteStoreBuilder;
@@ -15,9 +14,11 @@ use self::{
     lock::store_error,
 };
 use super::{
-    ConnectError, Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin, StoreError,
+    ConnectError, Cursor, Entry, Filter, Page, StorageKey, StoreError,
+    backend::{Backend, store_on_backend},
     batcher::Batcher,
-    machine::{Operation, Outcome, store_by_apply},
+    machine::{Operation, Outcome},
+    route_names::RouteNames,
     sql::{Purger, Scan},
 };
 
@@ -42,6 +43,7 @@ pub struct SqliteStore {
     reads: Arc<Batcher<Operation, Option<Outcome>>>,
     writes: Arc<Batcher<Operation, Outcome>>,
     purger: Arc<Purger>,
+    route_names: Arc<RouteNames>,
     table: Arc<str>,
 }
 
@@ -89,41 +91,40 @@ impl SqliteStore {
             reads: Arc::new(reads),
             writes: Arc::new(writes),
             purger: Arc::new(purger),
+            route_names: Arc::default(),
             table: table.into(),
         }
     }
+}
 
+store_on_backend!(impl for SqliteStore {});
+
+impl Backend for SqliteStore {
     async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        // A replay must not wait for the file's one write lock.
         if let Operation::Claim(_) = operation {
             self.purger.start(&self.database);
-            if let Some(outcome) = self.reads.submit(operation.clone()).await? {
-                return Ok(outcome);
-            }
+        }
+        // A replay or a listing must not wait for the file's one write lock.
+        if let Operation::Claim(_) | Operation::ReadText(_) = operation
+            && let Some(outcome) = self.reads.submit(operation.clone()).await?
+        {
+            return Ok(outcome);
         }
         self.writes.submit(operation).await
     }
-}
 
-store_by_apply!(impl for SqliteStore {});
-
-#[async_trait]
-impl StoreAdmin for SqliteStore {
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
+    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
         let scan = Scan::new(filter, cursor)?;
         let rows = self.database.scan(&scan).await.map_err(store_error)?;
         scan.page(self, filter, rows).await
     }
 
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
         self.database.get(key).await.map_err(store_error)?
     }
 
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        Ok(self
-            .apply(Operation::Forget(*key, when))
-            .await?
-            .is_applied())
+    fn route_names(&self) -> &RouteNames {
+        &self.route_names
     }
 }
 

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tower_idempotency::{
     IdempotencyLayer, MemoryStore, Scope, Store,
-    store::{Claim, ClaimOutcome, Ownership, StoreError, async_trait},
+    store::{Claim, ClaimOutcome, Ownership, Record, StepEntry, StoreError, async_trait},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +13,8 @@ pub(crate) enum Operation {
     Renew,
     Complete,
     Release,
+    Step,
+    Suspend,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +73,7 @@ impl FaultyStore {
 
     pub(crate) fn cut_off(&self) {
         use Operation::*;
-        for operation in [Claim, Renew, Complete, Release] {
+        for operation in [Claim, Renew, Complete, Release, Step, Suspend] {
             self.set(operation, Fault::Fail);
         }
     }
@@ -146,5 +148,19 @@ impl Store for FaultyStore {
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         let call = async |store: MemoryStore, claim| store.release(&claim).await;
         self.call(Operation::Release, claim, call).await
+    }
+
+    fn keeps_steps(&self) -> bool {
+        self.memory.keeps_steps()
+    }
+
+    async fn record_step(&self, claim: &Claim, step: StepEntry) -> Result<Ownership, StoreError> {
+        let call = async move |store: MemoryStore, claim| store.record_step(&claim, step).await;
+        self.call(Operation::Step, claim, call).await
+    }
+
+    async fn suspend(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
+        let call = async |store: MemoryStore, claim| store.suspend(&claim).await;
+        self.call(Operation::Suspend, claim, call).await
     }
 }

@@ -1,4 +1,4 @@
-format = 1 AND expires_at > clock_timestamp() AND EXISTS (
+format = {format} AND expires_at > clock_timestamp() AND EXISTS (
         SELECT FROM "idempotency_records" r
-        WHERE r.storage_key = $1 AND r.format = 1 AND r.response IS NULL
+        WHERE r.storage_key = $1 AND r.format = {format} AND r.response IS NULL
     )

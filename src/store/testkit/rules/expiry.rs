@@ -83,7 +83,7 @@ async fn a_repeated_claim_keeps_the_record_past_its_first_expiry(kit: Kit) -> Ve
 async fn a_takeover_keeps_the_record_past_its_first_expiry(kit: Kit) -> Verdict {
     let first = kit.timed_owner(Duration::ZERO, SHORT);
     let written = Written::by(kit.acquires(&first, 1)).await?;
-    let ClaimOutcome::Acquired { attempt } = kit.claim(&kit.successor()).await? else {
+    let ClaimOutcome::Acquired { attempt, .. } = kit.claim(&kit.successor()).await? else {
         return Err("the lapsed lease was not taken over".into());
     };
     written.outlive(SHORT).await;

@@ -1,0 +1,218 @@
+//! What one attempt knows of its record's steps, and its calls to the store for them.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use hashbrown::{HashMap, HashSet};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::{
+    error::{Cause, LONGEST_NAME, MOST_STEPS},
+    stored::{self, Recorded},
+};
+use crate::{
+    engine::{call::Call, claimant::Claimant, envelope, keys::KeySlot, state::Engine},
+    store::{
+        Claim, Ownership, StepEntry, StoreError, StoreErrorKind, transaction::StepTransactions,
+    },
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+
+pub(in crate::engine) struct Journal {
+    pub(super) claim: Claim,
+    engine: Arc<Engine>,
+    slot: Arc<KeySlot>,
+    state: Mutex<State>,
+    /// Concurrent writes to one record would only make each other start again.
+    writing: tokio::sync::Mutex<()>,
+}
+
+struct State {
+    /// Every step of the record's or of this attempt's, with what the record had at the claim.
+    steps: HashMap<String, Found>,
+    /// The names that this attempt has asked for.
+    used: HashSet<String>,
+    result_bytes: usize,
+    stop: Option<Stop>,
+}
+
+#[derive(Clone)]
+pub(super) enum Found {
+    Nothing,
+    Start,
+    Result(Bytes),
+}
+
+/// Why no more steps start.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::engine) enum Stop {
+    /// A step may be missing from the record, or the key may be another attempt's.
+    Interrupted,
+    /// A transaction may have committed without its step, so no attempt may follow.
+    FailedForGood,
+    /// The work has ended.
+    Ended,
+}
+
+impl Journal {
+    pub(in crate::engine) fn new(claimant: &Claimant, recorded: Recorded) -> Self {
+        let results = recorded.iter().filter_map(|(_, result)| result.as_ref());
+        let result_bytes = results.map(Bytes::len).sum();
+        let found =
+            |(name, result): (_, Option<_>)| (name, result.map_or(Found::Start, Found::Result));
+        Self {
+            claim: claimant.claim.clone(),
+            engine: Arc::clone(&claimant.engine),
+            slot: Arc::clone(&claimant.slot),
+            state: Mutex::new(State {
+                steps: recorded.into_iter().map(found).collect(),
+                used: HashSet::new(),
+                result_bytes,
+                stop: None,
+            }),
+            writing: tokio::sync::Mutex::default(),
+        }
+    }
+
+    /// Keeps any more steps from starting. Returns the first reason for that, or the gravest.
+    pub(in crate::engine) fn stop(&self, reason: Stop) -> Stop {
+        let stop = &mut self.state.lock().stop;
+        stop.take_if(|_| reason == Stop::FailedForGood);
+        *stop.get_or_insert(reason)
+    }
+
+    pub(in crate::engine) fn is_stopped(&self) -> bool {
+        self.state.lock().stop.is_some()
+    }
+
+    /// Whether any attempt may have started a step.
+    pub(in crate::engine) fn has_steps(&self) -> bool {
+        !self.state.lock().steps.is_empty()
+    }
+
+    /// Uses up `name` for this attempt.
+    pub(super) fn look_up(&self, name: &str) -> Result<Found, Cause> {
+        self.unless_stopped()?;
+        let mut state = self.state.lock();
+        if !(1..=LONGEST_NAME).contains(&name.len()) {
+            return Err(Cause::InvalidName);
+        }
+        if !state.steps.contains_key(name) && state.steps.len() >= MOST_STEPS {
+            return Err(Cause::TooMany);
+        }
+        if !state.used.insert(name.to_owned()) {
+            return Err(Cause::NameReused);
+        }
+        Ok(state
+            .steps
+            .entry_ref(name)
+            .or_insert(Found::Nothing)
+            .clone())
+    }
+
+    /// Counts a result against the limit, in place of one of `replaced` bytes that was not recorded.
+    pub(super) fn make_room(&self, bytes: usize, replaced: usize) -> Result<(), Cause> {
+        let mut state = self.state.lock();
+        let total = state.result_bytes - replaced + bytes;
+        if total > self.engine.settings.max_stored_bytes {
+            return Err(Cause::TooLarge);
+        }
+        state.result_bytes = total;
+        Ok(())
+    }
+
+    /// Call it before a step starts. It costs nothing while the lease is being renewed.
+    pub(super) async fn confirm_lease(&self) -> Result<(), Cause> {
+        let confirmed = (self.slot.state.lock().lease(self.claim.owner()))
+            .and_then(|lease| lease.is_running.then_some(lease.confirmed));
+        let confirmed = confirmed.ok_or_else(|| self.interrupt())?;
+        if confirmed.elapsed() >= self.claim.lease() / 2 {
+            let (store, sent) = (&self.engine.shared.store, Instant::now());
+            self.held(self.call(Call::Renew, || store.renew(&self.claim)).await?)?;
+            if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
+                lease.confirmed = lease.confirmed.max(sent);
+            }
+        }
+        self.unless_stopped()
+    }
+
+    pub(super) async fn record(&self, step: StepEntry) -> Result<(), Cause> {
+        let (store, _only_writer) = (&self.engine.shared.store, self.writing.lock().await);
+        let write = || store.record_step(&self.claim, step.clone());
+        self.held(self.call(Call::Step, write).await?)
+    }
+
+    pub(super) fn transactions(&self) -> Result<&dyn StepTransactions, Cause> {
+        let transactions = self.engine.shared.transactions.as_ref();
+        (transactions.and_then(|it| it.steps.as_deref())).ok_or(Cause::NoTransactions)
+    }
+
+    /// The result that the step's transaction has committed.
+    pub(super) async fn committed(&self, name: &str) -> Result<Bytes, Cause> {
+        let (transactions, name) = (self.transactions()?, stored::result_name(name));
+        let read = || transactions.committed(&self.claim, &name);
+        let Some(value) = self.call(Call::Step, read).await? else {
+            self.stop(Stop::FailedForGood);
+            return Err(Cause::NotCommitted);
+        };
+        let (key, fingerprint) = (self.claim.storage_key(), self.claim.fingerprint());
+        envelope::open_part(key, fingerprint, &name, &value).map_err(|error| self.failed(&error))
+    }
+
+    pub(super) fn unless_stopped(&self) -> Result<(), Cause> {
+        match self.state.lock().stop {
+            None => Ok(()),
+            Some(Stop::Interrupted) => Err(Cause::Interrupted),
+            Some(Stop::FailedForGood | Stop::Ended) => Err(Cause::Ended),
+        }
+    }
+
+    /// Sends `call` again after a failure, for `store_timeout` in all.
+    async fn call<T, F>(&self, kind: Call, call: impl Fn() -> F) -> Result<T, Cause>
+    where
+        F: Future<Output = Result<T, StoreError>> + Unpin,
+    {
+        let (settings, queue) = (&self.engine.settings, &self.engine.shared.queue);
+        let (give_up, mut pause) = (Instant::now() + settings.store_timeout, FIRST_PAUSE);
+        loop {
+            let Ok(turn) = timeout_at(give_up, queue.turn(kind)).await else {
+                return Err(self.failed(&StoreError::unavailable("the call's turn did not come")));
+            };
+            match turn
+                .send(settings.store_timeout, settings.lock_timeout, call())
+                .await
+            {
+                Ok(answer) => return Ok(answer),
+                Err(error)
+                    if error.kind() == StoreErrorKind::Unreadable
+                        || Instant::now() + pause >= give_up =>
+                {
+                    return Err(self.failed(&error));
+                }
+                Err(_) => sleep(pause).await,
+            }
+            pause *= 2;
+        }
+    }
+
+    fn held(&self, ownership: Ownership) -> Result<(), Cause> {
+        match ownership {
+            Ownership::Held => Ok(()),
+            Ownership::Lost => Err(self.interrupt()),
+        }
+    }
+
+    fn failed(&self, error: &StoreError) -> Cause {
+        tracing::warn!(%error, "could not reach the store for a step");
+        self.interrupt()
+    }
+
+    fn interrupt(&self) -> Cause {
+        match self.stop(Stop::Interrupted) {
+            Stop::Ended => Cause::Ended,
+            _ => Cause::Interrupted,
+        }
+    }
+}

@@ -1,0 +1,192 @@
+use tokio::time::sleep;
+use tower_idempotency::store::Forget;
+
+use super::*;
+
+/// Runs `charge`, pauses for a minute, runs `receipt`, and makes a success of any error.
+fn careless(started: &Started, layer: IdempotencyLayer) -> App {
+    started.app(layer, async |_, steps, started| {
+        let _ = started.run(&steps, "charge").await;
+        sleep(60 * SECOND).await;
+        let _ = started.run(&steps, "receipt").await;
+        Ok("careless")
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_that_cannot_be_recorded_gives_503_and_no_later_step_starts() {
+    for fault in Fault::ALL {
+        let (store, started) = (FaultyStore::default(), Started::default());
+        store.set(Operation::Step, fault);
+        let answer = careless(&started, store.layer()).send(payment()).await;
+        answer.assert_error(503, "store_unavailable");
+        assert_eq!(started.names(), ["charge"]);
+
+        let retry = started
+            .checkout(store.other_process())
+            .send(payment())
+            .await;
+        let has_landed = matches!(fault, Fault::LoseReply);
+        retry.assert_fresh(if has_landed { "1 Done(2)" } else { "2 Done(3)" });
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_layers_answer_replaces_a_panic_over_a_step_error() {
+    let store = FaultyStore::default();
+    store.set(Operation::Step, Fault::Fail);
+    let app = Started::default().app(store.layer(), async |_, steps, started| {
+        Ok(started.run(&steps, "charge").await.unwrap().to_string())
+    });
+    app.send(payment())
+        .await
+        .assert_error(503, "store_unavailable");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_outlasts_a_brief_outage() {
+    let store = FaultyStore::default();
+    store.set(Operation::Step, Fault::LoseReply);
+    let first = Started::default()
+        .checkout(store.layer())
+        .begin(payment())
+        .await;
+    sleep(SECOND).await;
+    store.heal();
+    first.await.unwrap().assert_fresh("1 Done(2)");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_once_step_whose_start_is_not_recorded_does_not_run() {
+    let (store, started) = (FaultyStore::default(), Started::default());
+    started
+        .failing_checkout(store.layer())
+        .send(payment())
+        .await;
+    store.set(Operation::Step, Fault::Fail);
+    let answer = started.checkout(store.layer()).send(payment()).await;
+    answer.assert_error(503, "store_unavailable");
+    assert_eq!(started.names(), ["charge"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_lost_its_key_starts_no_step_and_gives_the_records_answer() {
+    let (store, started) = (FaultyStore::default(), Started::default());
+    let cut_off = careless(&started, store.layer()).begin(payment()).await;
+    store.cut_off();
+    // Between two renewals, so that the attempt has to find out for itself.
+    sleep(59 * SECOND).await;
+    let successor = started.checkout(store.other_process());
+    successor.send(payment()).await.assert_fresh("1 Done(2)");
+    store.heal();
+    cut_off.await.unwrap().assert_replay("1 Done(2)");
+    assert_eq!(started.names(), ["charge", "receipt"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_whose_lease_lapsed_goes_on_only_once_it_has_renewed() {
+    for is_healed in [false, true] {
+        let (store, started) = (FaultyStore::default(), Started::default());
+        let first = careless(&started, store.layer()).begin(payment()).await;
+        store.set(Operation::Renew, Fault::Fail);
+        sleep(61 * SECOND).await;
+        assert_eq!(started.names(), ["charge"]);
+        if is_healed {
+            store.heal();
+        }
+        let outcome = (first.await.unwrap().status.as_u16(), started.names().len());
+        assert_eq!(outcome, if is_healed { (200, 2) } else { (503, 1) });
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_lost_its_key_after_its_last_step_gives_the_records_answer() {
+    let (store, started) = (FaultyStore::default(), Started::default());
+    let pausing = |layer, seconds: u32| {
+        started.app(layer, move |_, _, _| async move {
+            sleep(seconds * SECOND).await;
+            Ok(seconds.to_string())
+        })
+    };
+    store.set(Operation::Renew, Fault::Fail);
+    let first = pausing(store.layer(), 40).begin(payment()).await;
+    sleep(35 * SECOND).await;
+    let second = pausing(store.other_process(), 10).begin(payment()).await;
+    first
+        .await
+        .unwrap()
+        .assert_error(409, "request_in_progress");
+    second.await.unwrap().assert_fresh("10");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_whose_record_is_gone_gives_503() {
+    let (store, started) = (FaultyStore::default(), Started::default());
+    let first = careless(&started, store.layer()).begin(payment()).await;
+    let key = only_entry(&store.memory).await.key.storage_key();
+    store.memory.forget(&key, Forget::Always).await.unwrap();
+    first.await.unwrap().assert_error(503, "store_unavailable");
+    assert_eq!(started.names(), ["charge"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_renewal_does_not_undo_a_suspension() {
+    let (store, started) = (FaultyStore::default(), Started::default());
+    store.set(Operation::Renew, Fault::Delay(3 * SECOND));
+    let failing = started.app(store.layer(), async |_, _, _| {
+        sleep(7 * SECOND).await;
+        Err::<(), _>(Failure::Provider)
+    });
+    failing.send(payment()).await;
+    sleep(3 * SECOND).await;
+    assert!(store.calls().contains(&Operation::Renew));
+    let retry = started
+        .checkout(store.other_process())
+        .send(payment())
+        .await;
+    retry.assert_fresh("1 Done(2)");
+}
+
+#[tokio::test(start_paused = true)]
+async fn past_max_run_time_the_answer_invites_the_retry_that_resumes() {
+    let (layer, started) = (layer().max_run_time(SECOND), Started::default());
+    let answer = careless(&started, layer.clone()).send(payment()).await;
+    answer.assert_error(503, "store_unavailable");
+    started
+        .checkout(layer)
+        .send(payment())
+        .await
+        .assert_fresh("1 Done(2)");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resumable_route_never_runs_unprotected() {
+    let store = FaultyStore::default();
+    store.cut_off();
+    let app = Started::default().checkout(store.layer().run_unprotected_when_store_is_down(true));
+    app.send(payment())
+        .await
+        .assert_error(503, "store_unavailable");
+    assert_eq!(app.starts(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_whose_step_was_not_recorded_breaks_off_and_is_not_stored() {
+    let (store, started) = (FaultyStore::default(), Started::default());
+    store.set(Operation::Step, Fault::Fail);
+    let streaming =
+        started.app(store.layer(), async |_, steps, started| {
+            Ok(axum::body::Body::from_stream(futures_util::stream::once(
+                async move {
+                    Ok::<_, StepError>(format!("{:?}", started.run(&steps, "charge").await.ok()))
+                },
+            )))
+        });
+    let body = streaming.head(payment()).await.into_body();
+    assert!(axum::body::to_bytes(body, 99).await.is_err());
+    let retry = started
+        .checkout(store.other_process())
+        .send(payment())
+        .await;
+    retry.assert_fresh("2 Done(3)");
+}

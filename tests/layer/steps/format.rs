@@ -1,0 +1,118 @@
+//! The stored form of steps, and their keys, which every later version must keep.
+
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use tower_idempotency::{
+    Scope, Store, StoredStep,
+    store::{Claim, StepEntry},
+};
+
+use super::*;
+
+async fn entry_of_a_checkout(started: &Started) -> Entry {
+    let store = FaultyStore::default();
+    started.checkout(store.layer()).send(payment()).await;
+    only_entry(&store.memory).await
+}
+
+#[tokio::test]
+async fn a_steps_key_never_changes() {
+    let started = Started::default();
+    let entry = entry_of_a_checkout(&started).await;
+    let key = entry.key.storage_key();
+    let parts = [
+        b"step",
+        &key.as_bytes()[..],
+        &entry.record.fingerprint().as_bytes()[1..],
+        b"charge",
+    ];
+    let hash = hex::encode(Sha256::digest(parts.concat()));
+    // The first half of that hash, with the bits of a version 8 UUID.
+    assert!(started.keys()[0].starts_with(&hash[..8]));
+    assert_eq!(started.keys()[0], "029a60f7-1607-8ad7-bd72-9faca315f107");
+    assert_eq!(entry.step_key("charge"), started.keys()[0]);
+}
+
+#[tokio::test]
+async fn each_kind_of_step_has_its_golden_bytes() {
+    let entry = entry_of_a_checkout(&Started::default()).await;
+    let key = entry.key.storage_key();
+    let expected = [
+        ("=charge", "\x011"),
+        (">receipt", "\x01"),
+        ("=receipt", "\x012"),
+    ]
+    .map(|(name, value)| {
+        let (name, value) = (name.as_bytes(), value.as_bytes());
+        let covered = [
+            key.as_bytes(),
+            entry.record.fingerprint().as_bytes(),
+            name,
+            value,
+        ]
+        .concat();
+        StepEntry::new(
+            name.into(),
+            [value, &crc32fast::hash(&covered).to_be_bytes()]
+                .concat()
+                .into(),
+        )
+    });
+    assert_eq!(entry.steps.unwrap(), expected);
+}
+
+#[tokio::test]
+async fn an_operator_sees_each_step_with_its_key_and_result() {
+    let started = Started::default();
+    let steps = StoredStep::from_entry(&entry_of_a_checkout(&started).await).unwrap();
+    let seen: Vec<_> = (steps.into_iter())
+        .map(|step| (step.name, step.key, step.result.unwrap()))
+        .collect();
+    let keys = started.keys();
+    assert_eq!(
+        seen,
+        [
+            ("charge".into(), keys[0].clone(), "1".into()),
+            ("receipt".into(), keys[1].clone(), "2".into())
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_with_any_byte_changed_gives_503_and_no_run() {
+    let entry = entry_of_a_checkout(&Started::default()).await;
+    let sound = entry.steps.as_ref().unwrap()[0].clone();
+    let bytes = [&sound.name[..], &sound.value].concat();
+    for index in 0..=bytes.len() {
+        let mut name = bytes.clone();
+        name.get_mut(index).into_iter().for_each(|byte| *byte ^= 3);
+        let value = name.split_off(sound.name.len());
+        let store = MemoryStore::new();
+        let claim = Claim::new(
+            entry.key.clone(),
+            *entry.record.fingerprint(),
+            Duration::ZERO,
+            99 * SECOND,
+        )
+        .resumable();
+        store.claim(&claim).await.unwrap();
+        store
+            .record_step(&claim, StepEntry::new(name.into(), value.into()))
+            .await
+            .unwrap();
+
+        let app =
+            Started::default().checkout(IdempotencyLayer::new(store.clone(), Scope::global()));
+        let answer = app.send(payment()).await;
+        if index == bytes.len() {
+            answer.assert_fresh("1 Done(1)");
+        } else {
+            answer.assert_error(503, "store_unavailable");
+            assert_eq!(
+                (app.starts(), only_entry(&store).await.record.attempt()),
+                (0, 1)
+            );
+        }
+    }
+}

@@ -1,0 +1,236 @@
+use axum::{Router, routing::post};
+use tower::ServiceExt;
+use tower_idempotency::{
+    ErrorCode, Scope, Store,
+    store::{Bytes, Claim, ClaimOutcome, Ownership, StoreError, async_trait},
+};
+
+use super::*;
+
+#[track_caller]
+fn assert_mistake(answer: &Answer, words: &str) {
+    let problem = answer.assert_error(500, "misconfigured");
+    assert!(
+        problem["detail"].as_str().unwrap().contains(words),
+        "{problem}"
+    );
+}
+
+#[tokio::test]
+async fn a_name_used_twice_is_an_error_that_names_the_step() {
+    let started = Started::default();
+    let app = started.app(layer(), async |_, steps, started| {
+        started.run(&steps, "charge").await?;
+        Ok(started.once(&steps, "charge").await?.known()?.to_string())
+    });
+    for _ in 0..2 {
+        assert_mistake(
+            &app.send(payment()).await,
+            r#"step "charge" failed: its name was used twice"#,
+        );
+    }
+    assert_eq!(started.names(), ["charge"]);
+}
+
+#[tokio::test]
+async fn a_result_that_no_longer_decodes_is_an_error_and_resumes_after_a_fix() {
+    let (layer, started) = (layer(), Started::default());
+    started
+        .failing_checkout(layer.clone())
+        .send(payment())
+        .await;
+    let changed = started.app(layer.clone(), async |_, steps, started| {
+        let charge = async |step| Ok::<_, Failure>(started.note("charge", &step).to_string());
+        steps.run("charge", charge).await
+    });
+    assert_mistake(
+        &changed.send(payment()).await,
+        r#"step "charge" failed: its recorded result does not decode"#,
+    );
+    started
+        .checkout(layer)
+        .send(payment())
+        .await
+        .assert_fresh("1 Done(2)");
+}
+
+#[tokio::test]
+async fn a_record_has_a_hundred_steps_at_most_across_its_attempts() {
+    let started = Started::default();
+    let app = started.app(layer(), async |start, steps, started| {
+        for index in 0..60 {
+            let work = async |step| Ok::<_, Failure>(started.note("", &step));
+            steps.run(&format!("{start}.{index}"), work).await?;
+        }
+        Err::<(), _>(Failure::Provider)
+    });
+    app.send(payment()).await;
+    assert_mistake(
+        &app.send(payment()).await,
+        r#"step "2.40" failed: a record may have 100 steps"#,
+    );
+    assert_eq!(started.names().len(), 100);
+}
+
+#[tokio::test]
+async fn a_name_has_1_to_255_bytes() {
+    for (length, status) in [(0, 500), (1, 200), (255, 200), (256, 500)] {
+        let app = Started::default().app(layer(), move |_, steps, _| async move {
+            steps.run(&"x".repeat(length), async |_| Ok(())).await
+        });
+        assert_eq!(app.send(payment()).await.status, status);
+    }
+}
+
+#[tokio::test]
+async fn results_past_max_response_body_together_are_not_recorded_and_give_503() {
+    let store = FaultyStore::default();
+    let app = Started::default().app(store.layer().max_response_body(20), async |_, steps, _| {
+        let step = async |name, length| {
+            steps
+                .run(name, async |_| Ok::<_, StepError>("x".repeat(length)))
+                .await
+        };
+        step("first", 8).await?;
+        step("second", 8).await?;
+        let error = step("third", 0).await.unwrap_err().to_string();
+        assert!(
+            error.contains("third") && error.contains("max_response_body"),
+            "{error}"
+        );
+        Ok("ignored")
+    });
+    for _ in 0..2 {
+        app.send(payment())
+            .await
+            .assert_error(503, "store_unavailable");
+    }
+    assert_eq!(only_entry(&store.memory).await.steps.unwrap().len(), 2);
+}
+
+#[tokio::test]
+async fn a_result_that_would_not_decode_is_not_recorded() {
+    let store = FaultyStore::default();
+    let app = Started::default().app(store.layer(), async |_, steps, _| {
+        steps.run("rate", async |_| Ok(f64::NAN)).await.map(drop)
+    });
+    app.send(payment())
+        .await
+        .assert_error(503, "store_unavailable");
+    assert_eq!(only_entry(&store.memory).await.steps.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_transaction_step_on_another_store_fails_before_its_closure_runs() {
+    let started = Started::default();
+    let app = started.app(layer(), async |_, steps, started| {
+        let order = steps.transaction("order", async |step| {
+            step.result(started.note("order", &step))
+        });
+        Ok(order.await?.to_string())
+    });
+    assert_mistake(&app.send(payment()).await, "needs a `PostgresStore`");
+    assert_eq!(started.names(), [""; 0]);
+}
+
+#[tokio::test]
+async fn only_a_transaction_step_makes_a_statement() {
+    let app = Started::default().app(layer(), async |_, steps, _| {
+        Ok(steps
+            .run("order", async |step| step.result(1).map(drop))
+            .await?)
+    });
+    assert_mistake(&app.send(payment()).await, "only for `Steps::transaction`");
+}
+
+#[tokio::test]
+async fn no_step_starts_after_its_request_was_answered() {
+    let (started, kept) = (Started::default(), Arc::new(Mutex::new(None)));
+    let keep = Arc::clone(&kept);
+    let app = started.app(layer(), move |_, steps, _| {
+        *keep.lock() = Some(steps);
+        async { Ok(()) }
+    });
+    app.send(payment()).await;
+    let steps = kept.lock().take().unwrap();
+    let error = started.run(&steps, "late").await.unwrap_err();
+    assert_eq!(
+        (error.code(), started.names().len()),
+        (ErrorCode::StoreUnavailable, 0)
+    );
+}
+
+#[tokio::test]
+async fn a_step_error_is_rendered_as_the_route_renders_refusals() {
+    let layer = layer().on_rejection(|rejection| Response::new(rejection.code().as_str()));
+    let app = Started::default().app(layer, async |_, _, _| Ok(Once::<()>::Unknown.known()?));
+    app.send(payment()).await.assert_fresh("outcome_unknown");
+    app.send(payment()).await.assert_fresh("outcome_unknown");
+}
+
+#[tokio::test]
+async fn the_extractor_on_another_route_names_the_fix_and_frees_the_key() {
+    let route = |layer| Router::new().route("/", post(async |_: Steps| "ran").layer(layer));
+    let layer = layer();
+    let send = async |layer| Answer::read(route(layer).oneshot(payment()).await.unwrap()).await;
+    assert_mistake(&send(layer.clone()).await, "IdempotencyLayer::resumable");
+    send(layer.resumable()).await.assert_fresh("ran");
+}
+
+/// A wrapper written for the first release, which drops a claim's steps.
+struct Old {
+    memory: MemoryStore,
+    says_it_keeps_steps: bool,
+}
+
+#[async_trait]
+impl Store for Old {
+    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        Ok(match self.memory.claim(claim).await? {
+            ClaimOutcome::Acquired { attempt, .. } => ClaimOutcome::acquired(attempt),
+            other => other,
+        })
+    }
+
+    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
+        self.memory.renew(claim).await
+    }
+
+    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
+        self.memory.complete(claim, response).await
+    }
+
+    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.memory.release(claim).await
+    }
+
+    fn keeps_steps(&self) -> bool {
+        self.says_it_keeps_steps
+    }
+}
+
+fn on_old_store(says_it_keeps_steps: bool) -> IdempotencyLayer {
+    let memory = MemoryStore::new();
+    IdempotencyLayer::new(
+        Old {
+            memory,
+            says_it_keeps_steps,
+        },
+        Scope::global(),
+    )
+}
+
+#[test]
+#[should_panic(expected = "needs a store that keeps steps")]
+fn a_store_without_steps_is_refused_at_set_up() {
+    drop(on_old_store(false).resumable());
+}
+
+#[tokio::test]
+async fn nothing_runs_on_a_store_that_leaves_the_steps_out() {
+    let app = Started::default().checkout(on_old_store(true));
+    app.send(payment())
+        .await
+        .assert_error(503, "store_unavailable");
+    assert_eq!(app.starts(), 0);
+}

@@ -1,0 +1,113 @@
+//! Resumable routes. "Once" is a count of a step's starts.
+
+mod faults;
+mod format;
+mod mistakes;
+mod resuming;
+
+use std::sync::Arc;
+
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use parking_lot::Mutex;
+use tower_idempotency::{
+    IdempotencyLayer, MemoryStore, Once, Step, StepError, Steps,
+    store::{Entry, Filter, StoreAdmin},
+};
+
+use crate::support::*;
+
+enum Failure {
+    Step(StepError),
+    Provider,
+}
+
+impl From<StepError> for Failure {
+    fn from(error: StepError) -> Self {
+        Self::Step(error)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        match self {
+            Self::Step(error) => error.into_response(),
+            Self::Provider => (StatusCode::BAD_GATEWAY, "provider").into_response(),
+        }
+    }
+}
+
+/// The name and the key of each step that has started, in any process.
+#[derive(Clone, Default)]
+struct Started(Arc<Mutex<Vec<(&'static str, String)>>>);
+
+impl Started {
+    /// Returns how many steps have started, with this one.
+    fn note(&self, name: &'static str, step: &Step) -> usize {
+        let mut started = self.0.lock();
+        started.push((name, step.key().to_owned()));
+        started.len()
+    }
+
+    async fn run(&self, steps: &Steps, name: &'static str) -> Result<usize, StepError> {
+        steps
+            .run(name, async |step| Ok(self.note(name, &step)))
+            .await
+    }
+
+    async fn once(&self, steps: &Steps, name: &'static str) -> Result<Once<usize>, StepError> {
+        steps
+            .once(name, async |step| Ok(self.note(name, &step)))
+            .await
+    }
+
+    fn names(&self) -> Vec<&'static str> {
+        self.0.lock().iter().map(|(name, _)| *name).collect()
+    }
+
+    fn keys(&self) -> Vec<String> {
+        self.0.lock().iter().map(|(_, key)| key.clone()).collect()
+    }
+
+    /// `handler` gets the number of its start in this app, from 1.
+    fn app<F, Fut, T>(&self, layer: IdempotencyLayer, handler: F) -> App
+    where
+        F: Fn(usize, Steps, Started) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = Result<T, Failure>> + Send + 'static,
+        T: IntoResponse,
+    {
+        let started = self.clone();
+        App::new(layer.resumable(), move |start, mut request| {
+            handler(
+                start,
+                request.extensions_mut().remove().unwrap(),
+                started.clone(),
+            )
+        })
+    }
+
+    /// Runs `charge` and `receipt`, and answers with their results.
+    fn checkout(&self, layer: IdempotencyLayer) -> App {
+        self.app(layer, async |_, steps, started| {
+            let charge = started.run(&steps, "charge").await?;
+            Ok(format!(
+                "{charge} {:?}",
+                started.once(&steps, "receipt").await?
+            ))
+        })
+    }
+
+    /// Runs `charge`, and then fails.
+    fn failing_checkout(&self, layer: IdempotencyLayer) -> App {
+        self.app(layer, async |_, steps, started| {
+            started.run(&steps, "charge").await?;
+            Err::<(), _>(Failure::Provider)
+        })
+    }
+}
+
+async fn only_entry(store: &MemoryStore) -> Entry {
+    let page = store.list(&Filter::new(), None).await.unwrap();
+    let [entry] = page.entries.try_into().unwrap();
+    entry
+}
