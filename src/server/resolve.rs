@@ -1,5 +1,5 @@
 use bytes::Bytes;
-use http::Response;
+use http::{HeaderMap, Response};
 
 use super::stored::encode_whole;
 use crate::{
@@ -12,6 +12,8 @@ use crate::{
 ///
 /// `entry` is the record as the operator saw it. If it has changed since, because its owner completed
 /// after all or a retry took it over, nothing is stored and the answer is `false`.
+///
+/// For gRPC, give `grpc-status` as a header. After a message it is sent as a trailer.
 ///
 /// ```
 /// use tower_idempotency::store::{Bytes, StorageKey, StoreAdmin};
@@ -38,8 +40,21 @@ pub async fn resolve(
     let (mut head, body) = response.map(Into::into).into_parts();
     // A wrong length would break every replay, and a server sets the right one.
     head.headers.remove(http::header::CONTENT_LENGTH);
-    let payload = encode_whole(head.status, &head.headers, &body, None, true);
+    let trailers = (!body.is_empty())
+        .then(|| take_grpc_status(&mut head.headers))
+        .flatten();
+    let payload = encode_whole(head.status, &head.headers, &body, trailers.as_ref(), true);
     store
         .complete_abandoned(entry, envelope::wrap_for(entry, payload))
         .await
+}
+
+fn take_grpc_status(headers: &mut HeaderMap) -> Option<HeaderMap> {
+    let mut trailers = HeaderMap::new();
+    for name in ["grpc-status", "grpc-message", "grpc-status-details-bin"] {
+        if let Some(value) = headers.remove(name) {
+            trailers.insert(name, value);
+        }
+    }
+    (!trailers.is_empty()).then_some(trailers)
 }

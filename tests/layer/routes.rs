@@ -195,3 +195,26 @@ async fn resolving_loses_to_an_owner_that_completes_first() {
     );
     app.send(payment()).await.assert_replay("charge 1");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_resolved_grpc_status_follows_its_message() {
+    for message in ["", "\0\0\0\0\0"] {
+        let store = MemoryStore::new();
+        let app = shop(&store);
+        send(&app, "POST", "/slow", "").await;
+        let answer = http::Response::builder()
+            .header("grpc-status", "0")
+            .body(message);
+        resolve(&store, &entries(&store).await[0], answer.unwrap())
+            .await
+            .unwrap();
+        let Answer {
+            headers, trailers, ..
+        } = send(&app, "POST", "/slow", "").await;
+        assert_eq!(headers.contains_key("grpc-status"), message.is_empty());
+        assert_eq!(
+            trailers,
+            (!message.is_empty()).then(|| fields(&[("grpc-status", "0")]))
+        );
+    }
+}

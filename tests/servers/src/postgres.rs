@@ -37,6 +37,17 @@ impl Postgres {
         Self::start_with(&[])
     }
 
+    /// Starts a server whose password takes one SCRAM iteration. The usual 4096 make an unoptimised
+    /// build slow to connect.
+    pub fn start_with_quick_logins() -> Self {
+        const VERIFIER: &str = "SCRAM-SHA-256$1:c2FsdA==$ZMHbe0ufyI6hsfO2Uo0DmZsgbo1I1wwJ90WJYbKcBYk=:\
+            pKVwte7ADydWirHdkyiszLUS9KO+7RrFq9LnQlOkUV8=";
+        let server = Self::start();
+        let sql = format!("ALTER ROLE postgres PASSWORD '{VERIFIER}'");
+        server.psql(&server.url(), &sql);
+        server
+    }
+
     /// Starts a server with extra settings, each as `name=value`.
     pub fn start_with(settings: &[&str]) -> Self {
         Self::create(settings, None)

@@ -1,0 +1,100 @@
+use tower::BoxError;
+use tower_idempotency::{ErrorCode, StepError, StepResult};
+
+use crate::shop::{Shop, commit};
+
+type Ended = Result<StepResult<String>, BoxError>;
+
+#[tokio::test]
+async fn a_step_that_committed_gives_its_result_to_the_next_attempt() {
+    let test = async |shop: &Shop| {
+        let first = shop.attempt().await;
+        assert_eq!(shop.order(&first, "first").await, "first");
+        assert_eq!(first.end(502).await, 502);
+        let second = shop.attempt().await;
+        assert_eq!(shop.order(&second, "second").await, "first");
+        assert_eq!((second.end(201).await, shop.answer().await.0), (201, 201));
+        assert_eq!(shop.orders().await, "first");
+    };
+    Shop::open().await.in_every_way(test).await;
+}
+
+#[tokio::test]
+async fn a_step_that_fails_after_its_statement_runs_again_unless_it_had_committed() {
+    for (ending, survivor) in [("ROLLBACK", "second"), ("COMMIT", "first")] {
+        let test = async |shop: &Shop| {
+            let first = shop.attempt().await;
+            let failed = first.steps.transaction("order", async |step| -> Ended {
+                let mut session = shop.write("first").await?;
+                session.record(&step.result("first".to_owned())?).await?;
+                session.execute(ending).await?;
+                Err("on purpose".into())
+            });
+            assert_eq!(failed.await.unwrap_err().to_string(), "on purpose");
+            first.end(502).await;
+            assert_eq!(shop.order(&shop.attempt().await, "second").await, survivor);
+            assert_eq!(shop.orders().await, survivor);
+        };
+        Shop::open().await.in_every_way(test).await;
+    }
+}
+
+#[tokio::test]
+async fn a_closure_may_try_its_transaction_again_but_commits_it_once() {
+    let test = async |shop: &Shop| {
+        let attempt = shop.attempt().await;
+        let order = attempt.steps.transaction("order", async |step| -> Ended {
+            let mut lost = shop.write("lost").await?;
+            lost.record(&step.result("lost".to_owned())?).await?;
+            lost.execute("ROLLBACK").await?;
+            let result = commit(shop.write("kept").await?, &step, "kept").await;
+            assert!(
+                commit(shop.write("again").await?, &step, "again")
+                    .await
+                    .is_err()
+            );
+            result
+        });
+        assert_eq!(
+            (order.await.unwrap(), shop.orders().await),
+            ("kept".into(), "kept".into())
+        );
+    };
+    Shop::open().await.in_every_way(test).await;
+}
+
+#[tokio::test]
+async fn ok_without_the_statement_fails_the_key_for_good() {
+    let shop = Shop::open().await;
+    let attempt = shop.attempt().await;
+    let order = attempt.steps.transaction("order", async |step| -> Ended {
+        shop.write("alone").await?.execute("COMMIT").await?;
+        Ok(step.result("alone".to_owned())?)
+    });
+    let error = order.await.unwrap_err().downcast::<StepError>().unwrap();
+    assert_eq!(error.code(), ErrorCode::HandlerFailed);
+    assert!(error.to_string().contains("did not commit"), "{error}");
+    let next = attempt
+        .steps
+        .run("charge", async |_| Ok::<_, StepError>(()));
+    assert!(next.await.is_err());
+    assert_eq!(attempt.end(201).await, 500);
+    assert!(shop.answer().await.1.contains("handler_failed"));
+}
+
+#[tokio::test]
+async fn a_name_and_a_result_stay_text() {
+    let (shop, text) = (
+        Shop::open().await,
+        "'); DROP TABLE orders; -- $1 \0 \\x \"é\" ?",
+    );
+    for ending in [502, 201] {
+        let attempt = shop.attempt().await;
+        let order = attempt.steps.transaction(text, async |step| {
+            commit(shop.write("one").await?, &step, text).await
+        });
+        assert_eq!(order.await.unwrap(), text);
+        attempt.end(ending).await;
+    }
+    assert_eq!(shop.orders().await, "one");
+}

@@ -1,0 +1,172 @@
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use test_servers::Proxy;
+use tower_idempotency::{
+    IdempotencyLayer, Isolation, PostgresStore, Scope, StepError, Store,
+    store::{Filter, Forget, StoreAdmin},
+};
+
+use crate::shop::{SERVER, Shop, commit, send};
+
+const STEPS: &str = "SELECT count(*) FROM idempotency_records_steps";
+
+fn grant_in_the_manual() -> &'static str {
+    let manual = include_str!("../../../../docs/step-transactions.md");
+    let (_, grant) = manual.split_once("```sql").unwrap();
+    grant.split_once("```").unwrap().0
+}
+
+fn resumable(store: impl Store) -> IdempotencyLayer {
+    IdempotencyLayer::new(store, Scope::global()).resumable()
+}
+
+#[tokio::test]
+async fn the_manuals_grant_serves_another_role_with_another_search_path() {
+    let shop = Shop::open().await;
+    shop.execute("CREATE ROLE tenant; CREATE SCHEMA own; REVOKE ALL ON SCHEMA public FROM PUBLIC")
+        .await;
+    shop.execute(grant_in_the_manual()).await;
+    let test = async |shop: &Shop| {
+        let attempt = shop.attempt().await;
+        let order = attempt.steps.transaction("order", async |step| {
+            let mut session = shop.write("first").await?;
+            session
+                .execute("SET LOCAL ROLE tenant; SET LOCAL search_path = own")
+                .await?;
+            commit(session, &step, "first").await
+        });
+        assert_eq!(
+            (order.await.unwrap(), attempt.end(201).await),
+            ("first".into(), 201)
+        );
+        for secret in [
+            "response FROM idempotency_records",
+            "value FROM idempotency_records_steps",
+        ] {
+            let read = format!("SET LOCAL ROLE tenant; SELECT {secret}");
+            assert!(shop.write("").await.unwrap().execute(&read).await.is_err());
+        }
+    };
+    shop.in_every_way(test).await;
+}
+
+#[tokio::test]
+async fn steps_go_beside_the_records_whatever_their_schema_is_called() {
+    let shop = Shop::open().await;
+    let schema = r#""Odd. ""name""""#;
+    shop.execute(&format!("CREATE SCHEMA {schema}; CREATE SCHEMA first"))
+        .await;
+    let connect = async |path: &str| {
+        let database = shop.url.rsplit('/').next().unwrap();
+        shop.execute(&format!(
+            "ALTER DATABASE {database} SET search_path = {path}, public"
+        ))
+        .await;
+        PostgresStore::builder()
+            .table("keys")
+            .connect(&shop.url)
+            .await
+            .unwrap()
+    };
+    connect(schema).await;
+    shop.execute(&format!("DROP TABLE {schema}.keys_steps"))
+        .await;
+    let store = Arc::new(connect(&format!("first, {schema}")).await);
+    shop.order(&send(resumable(store)).await.unwrap(), "first")
+        .await;
+    assert_eq!(
+        shop.select(&format!("SELECT count(*) FROM {schema}.keys_steps"))
+            .await,
+        "1"
+    );
+}
+
+#[tokio::test]
+async fn steps_and_the_request_transaction_are_refused_together() {
+    let layer = IdempotencyLayer::new(Shop::open().await.store, Scope::global());
+    let orders: [fn(IdempotencyLayer) -> IdempotencyLayer; 2] = [
+        |layer| layer.resumable().transaction(Isolation::ReadCommitted),
+        |layer| layer.transaction(Isolation::ReadCommitted).resumable(),
+    ];
+    for both in orders {
+        let panic = std::panic::catch_unwind(AssertUnwindSafe(|| both(layer.clone()))).unwrap_err();
+        assert!(
+            panic
+                .downcast_ref::<String>()
+                .unwrap()
+                .contains("Steps::transaction")
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_run_step_takes_one_round_trip_and_a_once_step_two() {
+    let (shop, proxy) = (Shop::open().await, Proxy::start(SERVER.port()));
+    let builder = PostgresStore::builder()
+        .max_connections(1)
+        .purge_interval(Duration::from_hours(1));
+    let store = builder.connect(proxy.reroute(&shop.url)).await.unwrap();
+    let attempt = send(resumable(store).lock_timeout(Duration::from_hours(1)))
+        .await
+        .unwrap();
+    let work = async |_| Ok::<_, StepError>(());
+    // By then the statement is prepared, and the first purge has had its turns.
+    for name in ["a", "b", "c", "d"] {
+        attempt.steps.run(name, work).await.unwrap();
+    }
+    let before = proxy.round_trips();
+    attempt.steps.run("run", work).await.unwrap();
+    assert_eq!(proxy.round_trips() - before, 1);
+    attempt
+        .steps
+        .once("once", work)
+        .await
+        .unwrap()
+        .known()
+        .unwrap();
+    assert_eq!(proxy.round_trips() - before, 3);
+}
+
+#[tokio::test]
+async fn forgetting_a_key_deletes_its_steps() {
+    let shop = Shop::open().await;
+    let attempt = shop.attempt().await;
+    shop.order(&attempt, "first").await;
+    attempt.end(201).await;
+    let entry = shop
+        .store
+        .list(&Filter::new(), None)
+        .await
+        .unwrap()
+        .entries
+        .remove(0);
+    assert_eq!(entry.steps.unwrap().len(), 1);
+    assert!(
+        shop.store
+            .forget(&entry.key.storage_key(), Forget::Always)
+            .await
+            .unwrap()
+    );
+    assert_eq!(shop.select(STEPS).await, "0");
+}
+
+#[tokio::test]
+async fn steps_are_purged_only_once_their_record_has_gone() {
+    let shop = Shop::open().await;
+    let builder = PostgresStore::builder().purge_interval(Duration::from_millis(10));
+    let attempt = send(resumable(builder.connect(&shop.url).await.unwrap()))
+        .await
+        .unwrap();
+    shop.order(&attempt, "first").await;
+    shop.execute(
+        "UPDATE idempotency_records_steps SET purge_after = now();
+         INSERT INTO idempotency_records_steps VALUES (now(), now(), 'orphan', '', '')",
+    )
+    .await;
+    shop.until(&format!("({STEPS} WHERE storage_key = 'orphan') = 0"))
+        .await;
+    assert_eq!(shop.select(STEPS).await, "1");
+    shop.execute("UPDATE idempotency_records_leases SET expires_at = now()")
+        .await;
+    shop.until(&format!("({STEPS}) = 0")).await;
+}
