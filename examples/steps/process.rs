@@ -1,0 +1,76 @@
+//! Scaffolding: the shop as a process of its own, so that it can really be killed.
+
+use std::{
+    env, io,
+    path::Path,
+    process::{self, Stdio},
+    thread,
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::TcpListener,
+    process::{Child, Command},
+};
+use tower::BoxError;
+use tower_idempotency::{IdempotencyLayer, Scope, SqliteStore};
+
+use crate::{checkout, say, shop::Shop};
+
+/// The shop's `main`. Its first line of output is its URL.
+pub(crate) async fn serve(folder: &Path, provider: &str) -> Result<(), BoxError> {
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(io::stderr)
+        .init();
+    // Its input closes when the story ends, however that happens.
+    thread::spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        process::exit(0);
+    });
+
+    let store = SqliteStore::open(folder.join("idempotency.db")).await?;
+    // This shop has no accounts; with them, use `Scope::user`. The lease is short for the story's sake.
+    let idempotent =
+        IdempotencyLayer::new(store, Scope::global()).lock_timeout(Duration::from_secs(2));
+    let app = checkout::routes(idempotent, Shop::open(folder, provider).await?);
+
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    println!("http://{}", listener.local_addr()?);
+    Ok(axum::serve(listener, app).await?)
+}
+
+pub(crate) struct ShopProcess {
+    child: Child,
+    pub(crate) url: String,
+}
+
+impl ShopProcess {
+    /// Runs this program again, to [`serve`].
+    pub(crate) async fn start(folder: &Path, provider: &str) -> Result<Self, BoxError> {
+        let mut child = Command::new(env::current_exe()?)
+            .arg("shop")
+            .arg(folder)
+            .arg(provider)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
+        let mut lines = BufReader::new(child.stdout.take().ok_or("no output")?).lines();
+        let url = lines.next_line().await?.ok_or("the shop did not start")?;
+        let id = child.id().ok_or("the shop has ended")?;
+        say("shop", format!("starts as process {id}"));
+        tokio::spawn(async move {
+            while let Ok(Some(line)) = lines.next_line().await {
+                say("shop", line);
+            }
+        });
+        Ok(Self { child, url })
+    }
+
+    /// With SIGKILL, so that it can tidy nothing up.
+    pub(crate) async fn kill(mut self) -> io::Result<()> {
+        self.child.kill().await
+    }
+}
