@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fmt::Debug,
+    sync::atomic::{AtomicUsize, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -12,12 +13,16 @@ use tokio::runtime::Handle;
 
 use crate::{
     backend::Backend,
-    effects,
+    checkout::{self, provider::Provider},
+    effects::{self, Runs},
     fleet::Fleet,
     load::Load,
-    plan::{Application, LOCK_TIMEOUT, Plan, Size},
-    verdict::Verdict,
+    plan::{Application, LOCK_TIMEOUT, Least, Plan, Size},
+    verdict::{self, Verdict},
 };
+
+/// An arena that is still short of keys after so many times its faults will never get them.
+const MOST_PASSES: usize = 4;
 
 pub(crate) struct Outcome {
     pub(crate) plan: &'static Plan,
@@ -30,22 +35,26 @@ pub(crate) struct Outcome {
 pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) -> Outcome {
     let (started, mut rng) = (Instant::now(), StdRng::seed_from_u64(seed));
     let mut backend = Backend::start(plan.store);
-    let mut fleet = Fleet::start(plan.application, backend.url());
-    let load = Load::start(runtime, fleet.addresses(), size, rng.random());
+    let provider = (plan.application == Application::Checkout).then(|| Provider::start(runtime));
+    let flags = provider.as_ref().map(Provider::flags).unwrap_or_default();
+    let mut fleet = Fleet::start(plan.application, backend.url(), flags);
+    let path = plan.application.path();
+    let load = Load::start(runtime, fleet.addresses(), path, size, rng.random());
+    let dealer = Dealer {
+        load: &load,
+        least: matches!(size, Size::Full).then_some(plan.least),
+        dealt: AtomicUsize::new(0),
+    };
 
     // The two kinds of fault overlap, so processes also die in the middle of an outage.
     let (process_seed, store_seed) = rng.random();
     let faults = thread::scope(|scope| {
         let to_processes = scope.spawn(|| {
             let faults = plan.process_faults(size);
-            deal(faults, process_seed, &load, |fault, rng| {
-                fleet.suffer(fault, rng)
-            })
+            dealer.deal(faults, process_seed, |fault, rng| fleet.suffer(fault, rng))
         });
         let faults = plan.store_faults(size);
-        let mut dealt = deal(faults, store_seed, &load, |fault, rng| {
-            backend.suffer(fault, rng)
-        });
+        let mut dealt = dealer.deal(faults, store_seed, |fault, rng| backend.suffer(fault, rng));
         dealt.extend(to_processes.join().unwrap());
         dealt
     });
@@ -56,9 +65,19 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
     thread::sleep(LOCK_TIMEOUT);
     load.audit(&mut histories);
 
-    let runs = match plan.application {
-        Application::Journal => effects::from_journals(fleet.lives()),
-        Application::Ledger => effects::from_ledger(&backend),
+    let by_runs = |runs: Runs| {
+        Verdict::reach(&histories, &runs, |history, runs| {
+            verdict::judge(plan.application, history, runs)
+        })
+    };
+    let verdict = match (&provider, plan.application) {
+        (Some(provider), _) => Verdict::reach(
+            &histories,
+            &provider.effects(&backend),
+            checkout::verdict::judge,
+        ),
+        (None, Application::Ledger) => by_runs(effects::from_table(&backend, "transfers")),
+        (None, _) => by_runs(effects::from_journals(fleet.lives())),
     };
     println!("{} finished in {:.0?}", plan.name, started.elapsed());
     Outcome {
@@ -69,28 +88,45 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
             .map(|it| it.longest_wait)
             .max()
             .unwrap_or_default(),
-        verdict: Verdict::reach(plan.application, &histories, &runs),
+        verdict,
     }
 }
 
-fn deal<Fault: Copy + Debug>(
-    mut faults: Vec<Fault>,
-    seed: u64,
-    load: &Load,
-    mut inflict: impl FnMut(Fault, &mut StdRng),
-) -> BTreeMap<String, usize> {
-    let mut rng = StdRng::seed_from_u64(seed);
-    faults.shuffle(&mut rng);
-    let mut dealt = BTreeMap::new();
-    for fault in faults {
-        thread::sleep(Duration::from_millis(rng.random_range(500..2000)));
-        // So that the fault meets requests at every stage.
-        load.burst();
-        thread::sleep(Duration::from_millis(rng.random_range(0..30)));
-        inflict(fault, &mut rng);
-        *dealt.entry(format!("{fault:?}")).or_default() += 1;
+/// What an arena's two streams of faults share.
+struct Dealer<'a> {
+    load: &'a Load,
+    least: Option<Least>,
+    dealt: AtomicUsize,
+}
+
+impl Dealer<'_> {
+    /// Deals all of `faults`, and then starts on them again while the arena has had too little.
+    fn deal<Fault: Copy + Debug>(
+        &self,
+        mut faults: Vec<Fault>,
+        seed: u64,
+        mut inflict: impl FnMut(Fault, &mut StdRng),
+    ) -> BTreeMap<String, usize> {
+        let mut rng = StdRng::seed_from_u64(seed);
+        faults.shuffle(&mut rng);
+        let further = faults.repeat(MOST_PASSES - 1).into_iter();
+        let mut dealt = BTreeMap::new();
+        for fault in (faults.into_iter()).chain(further.take_while(|_| self.needs_more())) {
+            thread::sleep(Duration::from_millis(rng.random_range(500..2000)));
+            // So that the fault meets requests at every stage.
+            self.load.burst();
+            thread::sleep(Duration::from_millis(rng.random_range(0..30)));
+            inflict(fault, &mut rng);
+            self.dealt.fetch_add(1, Ordering::Relaxed);
+            *dealt.entry(format!("{fault:?}")).or_default() += 1;
+        }
+        dealt
     }
-    dealt
+
+    fn needs_more(&self) -> bool {
+        let faults = self.dealt.load(Ordering::Relaxed);
+        (self.least).is_some_and(|least| !least.is_met(self.load.keys(), faults))
+    }
 }
 
 /// Lets a fault last for up to two lock timeouts.

@@ -36,11 +36,12 @@ pub(crate) fn from_journals(lives: &[Life]) -> Runs {
     runs
 }
 
-pub(crate) fn from_ledger(backend: &Backend) -> Runs {
+/// Each row is a run, and its amount is its key.
+pub(crate) fn from_table(backend: &Backend, table: &'static str) -> Runs {
     let Backend::Postgres(postgres, _) = backend else {
-        panic!("the ledger needs PostgreSQL");
+        panic!("the table {table} needs PostgreSQL");
     };
-    let rows = postgres.psql(&postgres.url(), "SELECT amount, id FROM transfers");
+    let rows = postgres.psql(&postgres.url(), &format!("SELECT amount, id FROM {table}"));
     let mut runs = Runs::new();
     for (key, id) in rows.lines().filter_map(|row| row.split_once('|')) {
         add(&mut runs, key, id, true);

@@ -34,17 +34,20 @@ pub(crate) struct Fleet {
     lives: Vec<Life>,
     application: Application,
     database: String,
+    flags: Vec<String>,
     folder: Folder,
 }
 
 impl Fleet {
-    pub(crate) fn start(application: Application, database: String) -> Self {
+    /// `flags` are for this application alone.
+    pub(crate) fn start(application: Application, database: String, flags: Vec<String>) -> Self {
         let mut fleet = Self {
             running: Default::default(),
             ports: std::array::from_fn(|_| Port::reserve()),
             lives: Vec::new(),
             application,
             database,
+            flags,
             folder: Folder::create(),
         };
         (0..INSTANCES).for_each(|instance| fleet.launch(instance));
@@ -62,21 +65,30 @@ impl Fleet {
     pub(crate) fn suffer(&mut self, fault: ProcessFault, rng: &mut StdRng) {
         match fault {
             ProcessFault::KillApplication => {
-                let instance = rng.random_range(SURVIVOR + 1..INSTANCES);
-                let (process, life) = self.take(instance);
-                process.kill();
-                self.lives[life].was_killed = true;
-                self.launch(instance);
+                self.kill_and_relaunch(rng.random_range(SURVIVOR + 1..INSTANCES));
             }
             ProcessFault::FreezeApplication => {
                 let instance = rng.random_range(0..INSTANCES);
-                let (process, life) = self.take(instance);
-                process.pause();
+                self.freeze(instance);
                 let_it_last(rng);
-                process.resume();
-                self.running[instance] = Some((process, life));
+                self.wake(instance);
             }
         }
+    }
+
+    pub(crate) fn kill_and_relaunch(&mut self, instance: usize) {
+        let (process, life) = self.take(instance);
+        process.kill();
+        self.lives[life].was_killed = true;
+        self.launch(instance);
+    }
+
+    pub(crate) fn freeze(&mut self, instance: usize) {
+        self.signal(instance, Process::pause);
+    }
+
+    pub(crate) fn wake(&mut self, instance: usize) {
+        self.signal(instance, Process::resume);
     }
 
     /// Lets each process drain, and starts another.
@@ -87,6 +99,12 @@ impl Fleet {
             wait_until("the application has drained", || process.has_ended());
             self.launch(instance);
         }
+    }
+
+    fn signal(&mut self, instance: usize, send: fn(&Process)) {
+        let (process, life) = self.take(instance);
+        send(&process);
+        self.running[instance] = Some((process, life));
     }
 
     fn take(&mut self, instance: usize) -> (Process, usize) {
@@ -102,6 +120,7 @@ impl Fleet {
         let mut command = Command::new(match self.application {
             Application::Journal => env!("CARGO_BIN_EXE_campaign-server"),
             Application::Ledger => env!("CARGO_BIN_EXE_campaign-ledger"),
+            Application::Checkout => env!("CARGO_BIN_EXE_campaign-shop"),
         });
         command.args([
             "--listen",
@@ -110,6 +129,7 @@ impl Fleet {
             &self.database,
         ]);
         command.args(["--lock-timeout-ms", &LOCK_TIMEOUT.as_millis().to_string()]);
+        command.args(&self.flags);
         if self.application == Application::Journal {
             command.arg("--journal").arg(&journal);
         }

@@ -42,7 +42,7 @@ pub(crate) enum Answer {
     GaveUp(String),
 }
 
-/// All that clients saw of one key. The key is also the transfer's amount.
+/// All that clients saw of one key. The key is also the request's amount.
 #[derive(Clone, Debug)]
 pub(crate) struct History {
     pub(crate) key: u64,
@@ -55,6 +55,50 @@ pub(crate) struct History {
     pub(crate) answers: Vec<Answer>,
 }
 
+impl History {
+    pub(crate) fn new(key: u64, work_ms: u64) -> Self {
+        Self {
+            key,
+            work_ms,
+            requests: 0,
+            longest_wait: Duration::ZERO,
+            reached_only_the_survivor: true,
+            answers: Vec::new(),
+        }
+    }
+
+    pub(crate) fn audit(&self) -> &Answer {
+        self.answers.last().expect("an audited key")
+    }
+
+    /// The bodies of its successes, without those that repeat the one before.
+    pub(crate) fn distinct_successes(&self) -> Vec<&Value> {
+        let successes = self.answers.iter().filter_map(|answer| match answer {
+            Answer::Created { body, .. } => Some(body),
+            _ => None,
+        });
+        let mut bodies: Vec<_> = successes.collect();
+        bodies.dedup();
+        bodies
+    }
+
+    pub(crate) fn was_replayed(&self) -> bool {
+        (self.answers.iter()).any(|answer| matches!(answer, Answer::Created { replayed: true, .. }))
+    }
+
+    pub(crate) fn was_unknown(&self) -> bool {
+        self.answers.contains(&Answer::OutcomeUnknown)
+    }
+
+    pub(crate) fn got_unexpected(&self) -> bool {
+        (self.answers.iter()).any(|answer| matches!(answer, Answer::Unexpected(_)))
+    }
+
+    pub(crate) fn stalled(&self) -> bool {
+        (self.answers.iter()).any(|answer| matches!(answer, Answer::GaveUp(_)))
+    }
+}
+
 pub(crate) struct Load {
     clients: Arc<Clients>,
     steady: JoinHandle<()>,
@@ -64,6 +108,7 @@ pub(crate) struct Load {
 struct Clients {
     http: reqwest::Client,
     addresses: Vec<SocketAddr>,
+    path: &'static str,
     seed: u64,
     idle: Arc<Semaphore>,
     started: Mutex<Vec<JoinHandle<History>>>,
@@ -75,12 +120,14 @@ impl Load {
     pub(crate) fn start(
         runtime: &Handle,
         addresses: Vec<SocketAddr>,
+        path: &'static str,
         size: Size,
         seed: u64,
     ) -> Self {
         let clients = Arc::new(Clients {
             http: reqwest::Client::builder().no_proxy().build().unwrap(),
             addresses,
+            path,
             seed,
             idle: Arc::new(Semaphore::new(CLIENTS)),
             started: Mutex::default(),
@@ -98,6 +145,11 @@ impl Load {
 
     pub(crate) fn burst(&self) {
         (0..self.burst).for_each(|_| self.clients.start_key());
+    }
+
+    /// How many have been started.
+    pub(crate) fn keys(&self) -> usize {
+        self.clients.started.lock().unwrap().len()
     }
 
     /// Starts no more keys, and waits for those in progress.
@@ -155,18 +207,12 @@ impl Clients {
         let mut rng = StdRng::seed_from_u64(self.seed ^ key);
         let outlasts_its_lease = rng.random_ratio(1, 100);
         let slow_ms = LOCK_TIMEOUT.as_millis() as u64 * 3 / 2;
-        let mut history = History {
-            key,
-            work_ms: if outlasts_its_lease {
-                slow_ms
-            } else {
-                rng.random_range(0..20)
-            },
-            requests: 0,
-            longest_wait: Duration::ZERO,
-            reached_only_the_survivor: true,
-            answers: Vec::new(),
+        let work_ms = if outlasts_its_lease {
+            slow_ms
+        } else {
+            rng.random_range(0..20)
         };
+        let mut history = History::new(key, work_ms);
         if rng.random_ratio(1, 5) {
             let mut twin = history.clone();
             let routes = (self.routes(rng.random()), self.routes(rng.random()));
@@ -232,7 +278,7 @@ impl Clients {
         let History { key, work_ms, .. } = history;
         let request = (self
             .http
-            .post(format!("http://{}/transfers", self.addresses[instance])))
+            .post(format!("http://{}{}", self.addresses[instance], self.path)))
         .header(IDEMPOTENCY_KEY, *key)
         .bearer_auth("ann")
         .json(&json!({ "from": "a", "to": "b", "amount": key, "work_ms": work_ms }));

@@ -6,7 +6,9 @@
 
 mod arena;
 mod backend;
+mod checkout;
 mod effects;
+mod example;
 mod failover;
 mod fleet;
 mod load;
@@ -34,6 +36,11 @@ fn the_promise_holds_through_a_short_campaign() {
 fn the_promise_holds_through_the_full_campaign() {
     let _alone = MACHINE.blocking_lock();
     let report = campaign(Size::Full);
+    for arena in &report.0 {
+        let name = arena.plan.name;
+        let is_enough = (arena.plan.least).is_met(arena.verdict.keys, arena.faults.values().sum());
+        assert!(is_enough, "{name} fell short of {:?}", arena.plan.least);
+    }
     if env::var_os("ARENA").is_none() {
         assert!(report.faults() >= 1_000 && report.keys() >= 100_000);
     }

@@ -23,6 +23,20 @@ pub(crate) struct Plan {
     /// How often the full campaign deals each kind of fault.
     store_rounds: usize,
     process_rounds: usize,
+    pub(crate) least: Least,
+}
+
+/// The full campaign deals further rounds until an arena has had this much.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Least {
+    keys: usize,
+    faults: usize,
+}
+
+impl Least {
+    pub(crate) fn is_met(self, keys: usize, faults: usize) -> bool {
+        keys >= self.keys && faults >= self.faults
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -43,6 +57,17 @@ pub(crate) enum Application {
     Journal,
     /// The ledger example: the request transaction, under `OnAbandoned::Rerun`.
     Ledger,
+    /// `shop/main.rs`: three steps on a resumable route.
+    Checkout,
+}
+
+impl Application {
+    pub(crate) fn path(self) -> &'static str {
+        match self {
+            Self::Journal | Self::Ledger => "/transfers",
+            Self::Checkout => "/checkout",
+        }
+    }
 }
 
 /// Whether the store keeps what it acknowledged.
@@ -92,6 +117,7 @@ const REDIS: Plan = Plan {
     store_faults: ONE_SERVER,
     store_rounds: 30,
     process_rounds: 90,
+    least: Least { keys: 0, faults: 0 },
 };
 
 const FAILOVERS: Plan = Plan {
@@ -102,7 +128,20 @@ const FAILOVERS: Plan = Plan {
     ..REDIS
 };
 
-pub(crate) static ARENAS: [Plan; 9] = [
+pub(crate) const CHECKOUT: Plan = Plan {
+    name: "PostgreSQL, checkout",
+    store: StoreKind::Postgres,
+    application: Application::Checkout,
+    store_rounds: 22,
+    process_rounds: 85,
+    least: Least {
+        keys: 20_000,
+        faults: 300,
+    },
+    ..REDIS
+};
+
+pub(crate) static ARENAS: [Plan; 10] = [
     REDIS,
     Plan {
         name: "PostgreSQL",
@@ -156,6 +195,7 @@ pub(crate) static ARENAS: [Plan; 9] = [
         process_rounds: 1,
         ..REDIS
     },
+    CHECKOUT,
 ];
 
 impl Plan {

@@ -4,9 +4,15 @@ use std::{collections::BTreeMap, fmt};
 
 use comfy_table::{Table, presets::ASCII_MARKDOWN};
 
-use crate::{arena::Outcome, plan::Data, verdict::Finding};
+use crate::{
+    arena::Outcome,
+    plan::{Application, Data, Plan},
+    verdict::Finding,
+};
 
-const COLUMNS: [(&str, Finding); 7] = [
+type Columns = &'static [(&'static str, Finding)];
+
+const COLUMNS: Columns = &[
     ("Ran twice", Finding::Duplicate),
     ("Response lost", Finding::LostResponse),
     ("Refused, never ran", Finding::RefusedWithoutRun),
@@ -14,6 +20,20 @@ const COLUMNS: [(&str, Finding); 7] = [
     ("Stalled", Finding::Stalled),
     ("Unknown", Finding::Unknown),
     ("Unknown, then answered", Finding::Recovered),
+];
+
+const CHECKOUT_COLUMNS: Columns = &[
+    ("Resumed", Finding::Resumed),
+    ("Duplicate order", Finding::DuplicateOrder),
+    ("Duplicate charge", Finding::DuplicateCharge),
+    ("Charge refused", Finding::ChargeRefused),
+    ("Charge without order", Finding::ChargeWithoutOrder),
+    ("Differs from response", Finding::DiffersFromResponse),
+    ("Second receipt", Finding::SecondReceipt),
+    ("Unknown", Finding::Unknown),
+    ("Wrong answer", Finding::WrongAnswer),
+    ("Stalled", Finding::Stalled),
+    ("Receipt unknown", Finding::ReceiptUnknown),
 ];
 
 pub(crate) struct Report(pub(crate) Vec<Outcome>);
@@ -31,15 +51,7 @@ impl Report {
     pub(crate) fn broken_promises(&self) -> Vec<String> {
         let mut broken = Vec::new();
         for Outcome { plan, verdict, .. } in &self.0 {
-            let mut forbidden = vec![Finding::WrongAnswer, Finding::Stalled];
-            if plan.data == Data::Kept {
-                forbidden.extend([
-                    Finding::Duplicate,
-                    Finding::LostResponse,
-                    Finding::RefusedWithoutRun,
-                ]);
-            }
-            for finding in forbidden {
+            for finding in forbidden(plan) {
                 let examples = verdict.keys_with(finding).iter().take(5);
                 broken.extend(examples.map(|key| format!("{}: {finding:?}: {key}", plan.name)));
             }
@@ -53,34 +65,68 @@ impl Report {
     }
 }
 
+fn forbidden(plan: &Plan) -> Vec<Finding> {
+    let mut forbidden = vec![Finding::WrongAnswer, Finding::Stalled];
+    match (plan.application, plan.data) {
+        (Application::Checkout, _) => forbidden.extend([
+            Finding::DuplicateOrder,
+            Finding::DuplicateCharge,
+            Finding::ChargeRefused,
+            Finding::ChargeWithoutOrder,
+            Finding::DiffersFromResponse,
+            Finding::SecondReceipt,
+            Finding::Unknown,
+        ]),
+        (_, Data::Kept) => forbidden.extend([
+            Finding::Duplicate,
+            Finding::LostResponse,
+            Finding::RefusedWithoutRun,
+        ]),
+        (_, Data::AtRisk | Data::Lost) => {}
+    }
+    forbidden
+}
+
+fn table(arenas: &[&Outcome], columns: Columns) -> Table {
+    let mut table = Table::new();
+    let header = ["Arena", "Faults", "Keys", "Requests"].into_iter();
+    let titles = columns.iter().map(|(title, _)| *title);
+    table.load_style(ASCII_MARKDOWN);
+    table.set_header(header.chain(titles).chain(["Longest wait"]));
+    for Outcome {
+        plan,
+        faults,
+        verdict,
+        longest_wait,
+    } in arenas
+    {
+        let counts = [faults.values().sum(), verdict.keys, verdict.requests].into_iter();
+        let found = (columns.iter()).map(|(_, finding)| verdict.keys_with(*finding).len());
+        let longest_wait = format!("{} s", longest_wait.as_secs());
+        let cells = counts.chain(found).map(|count| count.to_string());
+        table.add_row(
+            [plan.name.to_owned()]
+                .into_iter()
+                .chain(cells)
+                .chain([longest_wait]),
+        );
+    }
+    table
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut table = Table::new();
-        let header = ["Arena", "Faults", "Keys", "Requests"].into_iter();
-        table.load_style(ASCII_MARKDOWN);
-        table.set_header(
-            header
-                .chain(COLUMNS.map(|(title, _)| title))
-                .chain(["Longest wait"]),
-        );
-        let mut kinds = BTreeMap::<_, usize>::new();
-        for Outcome {
-            plan,
-            faults,
-            verdict,
-            longest_wait,
-        } in &self.0
-        {
-            let counts = [faults.values().sum(), verdict.keys, verdict.requests].into_iter();
-            let counts = counts.chain(COLUMNS.map(|(_, finding)| verdict.keys_with(finding).len()));
-            let longest_wait = format!("{} s", longest_wait.as_secs());
-            let cells = counts.map(|count| count.to_string()).chain([longest_wait]);
-            table.add_row([plan.name.to_owned()].into_iter().chain(cells));
-            for (kind, count) in faults {
-                *kinds.entry(kind).or_default() += count;
+        let (checkouts, others): (Vec<_>, Vec<_>) =
+            (self.0.iter()).partition(|arena| arena.plan.application == Application::Checkout);
+        for (arenas, columns) in [(others, COLUMNS), (checkouts, CHECKOUT_COLUMNS)] {
+            if !arenas.is_empty() {
+                writeln!(f, "{}\n", table(&arenas, columns))?;
             }
         }
-        writeln!(f, "{table}\n")?;
+        let mut kinds = BTreeMap::<_, usize>::new();
+        for (kind, count) in self.0.iter().flat_map(|arena| &arena.faults) {
+            *kinds.entry(kind).or_default() += count;
+        }
         write!(
             f,
             "{} keys and {} faults: {kinds:?}",

@@ -1,9 +1,12 @@
 //! Compares what clients saw with what happened.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt::Debug,
+};
 
 use crate::{
-    effects::{Run, Runs},
+    effects::Run,
     load::{Answer, History},
     plan::Application,
 };
@@ -19,13 +22,26 @@ pub(crate) enum Finding {
     RefusedWithoutRun,
     /// A success that no run gave, two different ones from one run, or an answer outside the
     /// protocol. In the ledger also a key without its row, or any `outcome_unknown`.
+    /// In a checkout also a receipt that is claimed and was not sent, or a run after a replay.
     WrongAnswer,
     /// A client ran out of patience.
     Stalled,
-    /// Still `outcome_unknown` in the audit.
+    /// Still `outcome_unknown` in the audit. In a checkout, at any time.
     Unknown,
     /// `outcome_unknown` at first, and a success in the audit.
     Recovered,
+    DuplicateOrder,
+    DuplicateCharge,
+    /// The provider was sent a key that it knew, with other parameters.
+    ChargeRefused,
+    ChargeWithoutOrder,
+    /// A success names another order or charge than the checkout has.
+    DiffersFromResponse,
+    SecondReceipt,
+    /// A second attempt started.
+    Resumed,
+    /// The checkout succeeded after `Once::Unknown` for its receipt.
+    ReceiptUnknown,
 }
 
 pub(crate) struct Verdict {
@@ -36,12 +52,17 @@ pub(crate) struct Verdict {
 }
 
 impl Verdict {
-    pub(crate) fn reach(application: Application, histories: &[History], runs: &Runs) -> Self {
-        let mut findings = BTreeMap::<_, Vec<_>>::new();
+    /// `effects` has what each key did, unless that is nothing.
+    pub(crate) fn reach<Effects: Debug + Default>(
+        histories: &[History],
+        effects: &HashMap<u64, Effects>,
+        judge: impl Fn(&History, &Effects) -> Vec<Finding>,
+    ) -> Self {
+        let (mut findings, nothing) = (BTreeMap::<_, Vec<_>>::new(), Effects::default());
         for history in histories {
-            let runs = runs.get(&history.key).map_or(&[][..], Vec::as_slice);
-            for finding in judge(application, history, runs) {
-                let evidence = format!("{history:?} after {runs:?}");
+            let effects = effects.get(&history.key).unwrap_or(&nothing);
+            for finding in judge(history, effects) {
+                let evidence = format!("{history:?} after {effects:?}");
                 findings.entry(finding).or_default().push(evidence);
             }
         }
@@ -57,43 +78,35 @@ impl Verdict {
     }
 }
 
-fn judge(application: Application, history: &History, runs: &[Run]) -> Vec<Finding> {
-    let answers = &history.answers;
-    let audit = answers.last().expect("an audited key");
-    let was_unknown = answers.contains(&Answer::OutcomeUnknown);
+/// For the applications that have one side effect.
+pub(crate) fn judge(application: Application, history: &History, runs: &[Run]) -> Vec<Finding> {
+    let (audit, was_unknown) = (history.audit(), history.was_unknown());
     let is_unknown = *audit == Answer::OutcomeUnknown;
 
-    let successes = answers.iter().filter_map(|answer| match answer {
-        Answer::Created { body, .. } => Some(body),
-        _ => None,
-    });
-    let mut bodies: Vec<_> = successes.collect();
-    bodies.dedup();
-    let wrong = answers
-        .iter()
-        .any(|answer| matches!(answer, Answer::Unexpected(_)))
+    let bodies = history.distinct_successes();
+    let wrong = history.got_unexpected()
         || (bodies.iter()).any(|body| runs.iter().all(|run| body["id"] != run.id))
         || (bodies.len() > 1 && runs.len() == 1)
         || (application == Application::Ledger && (runs.is_empty() || was_unknown));
 
     let audit_gives =
         |run: &Run| matches!(audit, Answer::Created { body, .. } if body["id"] == run.id);
-    let was_replayed =
-        (answers.iter()).any(|answer| matches!(answer, Answer::Created { replayed: true, .. }));
+    let was_replayed = history.was_replayed();
     let lost = (runs.iter()).any(|run| (run.must_replay || was_replayed) && !audit_gives(run));
     let refused = is_unknown && runs.is_empty() && history.reached_only_the_survivor;
 
-    let stalled = (answers.iter()).any(|answer| matches!(answer, Answer::GaveUp(_)));
-
-    let findings = [
+    those_that_apply([
         (runs.len() > 1, Finding::Duplicate),
         (lost, Finding::LostResponse),
         (refused, Finding::RefusedWithoutRun),
         (wrong, Finding::WrongAnswer),
-        (stalled, Finding::Stalled),
+        (history.stalled(), Finding::Stalled),
         (is_unknown, Finding::Unknown),
         (was_unknown && !is_unknown, Finding::Recovered),
-    ];
+    ])
+}
+
+pub(crate) fn those_that_apply<const N: usize>(findings: [(bool, Finding); N]) -> Vec<Finding> {
     (findings
         .into_iter()
         .filter_map(|(applies, finding)| applies.then_some(finding)))
