@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     process::{Command, Output, Stdio},
     sync::{
-        Arc,
+        Arc, LazyLock,
         atomic::{AtomicUsize, Ordering},
     },
     time::Duration,
@@ -15,15 +15,19 @@ use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
 use serde_json::Value;
 use tempfile::TempDir;
+use test_servers::{Postgres, Redis};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{
-    IDEMPOTENCY_KEY, IdempotencyLayer, Scope, SqliteStore, Store,
+    IDEMPOTENCY_KEY, IdempotencyLayer, PostgresStore, RedisStore, Scope, SqliteStore, Store,
     store::{Caller, Claim, Fingerprint, ScopedKey},
 };
 
 pub(crate) const TOOL: &str = env!("CARGO_BIN_EXE_tower-idempotency");
 pub(crate) const STORE_VARIABLE: &str = "TOWER_IDEMPOTENCY_STORE";
-const HOUR: Duration = Duration::from_secs(3600);
+pub(crate) const HOUR: Duration = Duration::from_secs(3600);
+
+static REDIS: LazyLock<Redis> = LazyLock::new(Redis::start);
+static POSTGRES: LazyLock<Postgres> = LazyLock::new(Postgres::start);
 
 pub(crate) struct Fixture {
     pub(crate) url: String,
@@ -50,6 +54,17 @@ impl Fixture {
             _folder: Some(folder),
             ..Self::new(format!("sqlite://{}", path.display()), store)
         }
+    }
+
+    /// Runs `test` on Redis, PostgreSQL and SQLite.
+    pub(crate) async fn on_each_store(test: impl AsyncFn(Self)) {
+        let url = format!("{}?prefix={}:", REDIS.url(), rand::random::<u64>());
+        let redis = RedisStore::connect(&url).await.unwrap();
+        test(Self::new(url, redis)).await;
+        let url = POSTGRES.create_database();
+        let postgres = PostgresStore::connect(&url).await.unwrap();
+        test(Self::new(url, postgres)).await;
+        test(Self::sqlite().await).await;
     }
 
     /// Sends `user`'s request to a handler that answers 201 with a cookie and `body`.
@@ -99,6 +114,13 @@ impl Fixture {
     /// Runs the tool with no terminal, on a command line that is split at its spaces.
     pub(crate) fn run(&self, line: &str) -> Run {
         Run::of(tool(&self.url, line))
+    }
+
+    /// The same, with further arguments that may hold spaces.
+    pub(crate) fn run_with(&self, line: &str, arguments: &[&str]) -> Run {
+        let mut command = tool(&self.url, line);
+        command.args(arguments);
+        Run::of(command)
     }
 
     /// The keys that `list` prints with these options, sorted.

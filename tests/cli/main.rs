@@ -1,8 +1,12 @@
 //! The operator's tool, run as a process against real stores.
 #![cfg(feature = "cli")]
 
+mod answers;
 mod connecting;
 mod fixture;
 mod forgetting;
 mod printing;
+mod resolving;
+mod shop;
+mod steps;
 mod stores;

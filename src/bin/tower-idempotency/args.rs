@@ -3,19 +3,27 @@ use std::{net::IpAddr, num::NonZeroUsize};
 use clap::{ArgGroup, Parser, Subcommand};
 use tower_idempotency::store::StorageKey;
 
-use crate::{output::Format, row::State};
+use crate::{answer::Answer, output::Format, row::State};
 
 /// The filters that say whose record is meant, which an ID says already.
 const NAMES: [&str; 5] = ["key", "user", "ip", "global", "namespace"];
 
-const EXAMPLES: &str = "\
-After a crash:
+const EXAMPLES: &str = r#"After a crash:
   export TOWER_IDEMPOTENCY_STORE=postgres://app:password@db/shop
   tower-idempotency list --state abandoned
-  # Check that a request's work did not happen, then let its client retry:
-  tower-idempotency forget --key order-7 --user alice";
+  # Ask your provider about a request's downstream key, or about the key of one of its steps:
+  tower-idempotency show --key order-7 --user alice --step charge
+  # If its work happened, give its client the result:
+  tower-idempotency resolve --key order-7 --user alice --status 201 --body '{"id":7}'
+  # If not, let its client's retry run:
+  tower-idempotency forget --key order-7 --user alice"#;
 
-/// Lists, shows and forgets the idempotency keys in a store.
+const ANSWERS: &str = r#"Examples:
+  tower-idempotency resolve --key order-7 --user alice --status 201 --body '{"id":7}'
+  tower-idempotency resolve ID --status 200 -H 'content-type: text/html' --body-file receipt.html
+  tower-idempotency resolve ID --status 200 -H 'grpc-status: 9' -H 'grpc-message: declined'"#;
+
+/// Lists, shows, resolves and forgets the idempotency keys in a store.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
 pub(crate) struct Args {
@@ -56,12 +64,16 @@ pub(crate) struct StoreArgs {
 pub(crate) enum Command {
     /// List records, oldest first
     List(ListArgs),
-    /// Show one record and its stored response
+    /// Show one record, its steps and its stored response
     Show(ShowArgs),
+    /// Store the answer for an abandoned key; retries replay it, and nothing runs for the key again
+    #[command(after_help = ANSWERS)]
+    Resolve(ResolveArgs),
     /// Delete records, so that the next request with their key RUNS THE HANDLER AGAIN
     ///
     /// Only abandoned records are forgotten unless you say more: a completed one needs
-    /// `--state completed`, and a running or unreadable one needs `--force`.
+    /// `--state completed`, and a running or unreadable one needs `--force`. A resumable one that
+    /// has not completed also needs `--discard-steps`.
     Forget(ForgetArgs),
 }
 
@@ -75,14 +87,31 @@ pub(crate) struct ListArgs {
 }
 
 #[derive(clap::Args)]
-#[command(group = ArgGroup::new("record").args(["id", "key"]).required(true))]
 pub(crate) struct ShowArgs {
+    /// Print the response's body and cookies, and the steps' results too
+    #[arg(long)]
+    pub(crate) body: bool,
+    /// Print only the key of this step, even if it was interrupted and so is not in the record
+    #[arg(long, value_name = "NAME", value_parser = step_name, conflicts_with = "body")]
+    pub(crate) step: Option<String>,
+    #[command(flatten)]
+    pub(crate) record: OneRecord,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ResolveArgs {
+    #[command(flatten)]
+    pub(crate) record: OneRecord,
+    #[command(flatten)]
+    pub(crate) answer: Answer,
+}
+
+#[derive(clap::Args)]
+#[command(group = ArgGroup::new("record").args(["id", "key"]).required(true))]
+pub(crate) struct OneRecord {
     /// The record's ID, as `list` prints it
     #[arg(value_parser = id, conflicts_with_all = NAMES, conflicts_with = "states")]
     pub(crate) id: Option<StorageKey>,
-    /// Print the response's body and cookies too
-    #[arg(long)]
-    pub(crate) body: bool,
     #[command(flatten)]
     pub(crate) filters: Filters,
 }
@@ -99,6 +128,9 @@ pub(crate) struct ForgetArgs {
     /// Forget running and unreadable records too; a retry may then overlap a running handler
     #[arg(long)]
     pub(crate) force: bool,
+    /// Forget unfinished resumable records too; their `once` and `transaction` steps then RUN AGAIN
+    #[arg(long)]
+    pub(crate) discard_steps: bool,
     #[command(flatten)]
     pub(crate) filters: Filters,
 }
@@ -130,6 +162,13 @@ pub(crate) struct Filters {
 impl Filters {
     pub(crate) fn allow(&self, state: State) -> bool {
         self.states.is_empty() || self.states.contains(&state)
+    }
+}
+
+fn step_name(text: &str) -> Result<String, &'static str> {
+    match text.len() {
+        1..=255 => Ok(text.to_owned()),
+        _ => Err("a step's name has 1 to 255 bytes"),
     }
 }
 

@@ -12,6 +12,7 @@ use crate::{
     output::{self, Format},
     row::{self, Row, State},
     select::{self, NO_RECORD},
+    steps::Steps,
 };
 
 #[derive(Default, Serialize)]
@@ -48,7 +49,7 @@ pub(crate) async fn run(
     let mut rows = find(store, args, &mut report).await?;
     let names_one = args.ids.len() == 1 || (args.filters.key.is_some() && rows.len() == 1);
     rows.retain(|row| {
-        let objection = objection(row.state, args);
+        let objection = objection(row, args);
         objection
             .map(|reason| report.skip(row.id, reason))
             .is_none()
@@ -89,8 +90,9 @@ async fn find(
     Ok(rows)
 }
 
-/// Why a record in this state stays.
-fn objection(state: State, args: &ForgetArgs) -> Option<String> {
+/// Why the record stays.
+fn objection(row: &Row, args: &ForgetArgs) -> Option<String> {
+    let (state, is_resumable) = (row.state, row.steps().is_some_and(|steps| steps.resumable));
     let advice = match state {
         _ if !args.filters.allow(state) => "which --state does not name",
         // It may have completed since the operator saw it abandoned and decided to free it.
@@ -99,6 +101,11 @@ fn objection(state: State, args: &ForgetArgs) -> Option<String> {
         }
         State::Running | State::Unreadable if !args.force => {
             "so a retry could overlap its handler; add --force to allow that"
+        }
+        // Even when it is named alone, since `xargs` turns a sweep into calls with any number of IDs.
+        _ if is_resumable && state != State::Completed && !args.discard_steps => {
+            "and resumable: without its steps a retry would repeat those that are done; add \
+             --discard-steps to allow that"
         }
         _ => return None,
     };
@@ -140,7 +147,8 @@ async fn forget_if_unchanged(store: &dyn StoreAdmin, shown: &Row) -> Result<bool
     // The store checks the state atomically. But the question may have waited long enough for a
     // new claim to reach the same state, and an unreadable record has no state to check.
     let now = select::get(store, shown.id).await?;
-    if now.is_none_or(|now| (now.state, now.claim()) != (shown.state, shown.claim())) {
+    let progress = |row: &Row| (row.state, row.claim(), row.steps().map(Steps::cell));
+    if now.is_none_or(|now| progress(&now) != progress(shown)) {
         return Ok(false);
     }
     let when = shown.state.in_store().map_or(Forget::Always, Forget::If);

@@ -1,12 +1,15 @@
-//! Lists, shows and forgets the records in a store. See `docs/cli.md`.
+//! Lists, shows, resolves and forgets the records in a store. See `docs/cli.md`.
 
+mod answer;
 mod args;
 mod connect;
 mod forget;
 mod output;
+mod resolve;
 mod row;
 mod select;
 mod show;
+mod steps;
 
 use std::process::ExitCode;
 
@@ -38,6 +41,7 @@ async fn run(args: Args) -> Result<(), BoxError> {
             output::print(format, &rows, || row::table(&rows))
         }
         Command::Show(show) => show::run(store, &show, format).await,
+        Command::Resolve(resolve) => resolve::run(store, &resolve, format).await,
         Command::Forget(forget) => forget::run(store, &forget, format).await,
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::{self, ErrorKind, Write},
+    mem,
 };
 
 use comfy_table::{Table, presets::NOTHING};
@@ -40,13 +41,23 @@ pub(crate) fn note(message: impl Display) {
 
 /// Aligns the cells in columns, and escapes each.
 pub(crate) fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
+    // The last cell can be very long, and the table would pad every line to it, or wrap it. So it
+    // takes the place of this mark afterwards. No escaped text holds the mark.
+    const MARK: &str = "\u{1}";
+
+    let (mut table, mut last_cells) = (Table::new(), Vec::new());
     table.load_style(NOTHING);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| escape(&cell))));
+    for row in rows {
+        let mut cells = row.map(|cell| escape(&cell));
+        last_cells.push(mem::replace(&mut cells[N - 1], MARK.into()));
+        table.add_row(cells);
+    }
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
-    table.trim_fmt() + "\n"
+    let aligned = table.trim_fmt();
+    let lines = aligned.split(MARK).zip(&last_cells);
+    String::from_iter(lines.flat_map(|(start, last)| [start, last])) + "\n"
 }
 
 /// Spells out every character that is not printable, line breaks included.

@@ -9,7 +9,7 @@ use tower_idempotency::{
     store::{Entry, KeyState, StorageKey},
 };
 
-use crate::output;
+use crate::{output, steps::Steps};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum State {
@@ -68,9 +68,15 @@ struct Details {
     status: Option<u16>,
     /// The code that retries get in place of the handler's response.
     error: Option<&'static str>,
+    downstream_key: String,
+    method: Option<String>,
+    route: Option<String>,
+    #[serde(flatten)]
+    steps: Steps,
 }
 
-pub(crate) const HEADINGS: [&str; 9] = [
+/// Scripts count on these positions, so a new column goes at the end.
+pub(crate) const HEADINGS: [&str; 13] = [
     "STATE",
     "NAMESPACE",
     "SCOPE",
@@ -80,10 +86,18 @@ pub(crate) const HEADINGS: [&str; 9] = [
     "CLAIMED",
     "EXPIRES",
     "ID",
+    "DOWNSTREAM",
+    "METHOD",
+    "ROUTE",
+    "STEPS",
 ];
 
 impl Row {
     pub(crate) fn new(entry: &Entry) -> Self {
+        Self::with_step_results(entry, false)
+    }
+
+    pub(crate) fn with_step_results(entry: &Entry, with_results: bool) -> Self {
         use tower_idempotency::ErrorCode::{HandlerFailed, ResponseNotStored};
 
         let response = StoredResponse::from_entry(entry);
@@ -101,6 +115,7 @@ impl Row {
             Some(StoredResponse::HandlerFailed { .. }) => (None, Some(HandlerFailed)),
             _ => (None, None),
         };
+        let mut target = entry.route.iter().flat_map(|text| text.splitn(2, ' '));
         let details = Details {
             namespace: entry.key.namespace().to_owned(),
             scope: entry.key.caller().kind(),
@@ -111,6 +126,10 @@ impl Row {
             expires_at: Time(entry.expires_at),
             status: status.map(u16::from),
             error: error.map(|code| code.as_str()),
+            downstream_key: entry.downstream_key(),
+            method: target.next().map(String::from),
+            route: target.next().map(String::from),
+            steps: Steps::new(entry, with_results),
         };
         Self {
             id: entry.key.storage_key(),
@@ -132,8 +151,20 @@ impl Row {
         (self.details.as_ref()).map(|details| (details.claimed_at.0, details.attempt))
     }
 
+    pub(crate) fn steps(&self) -> Option<&Steps> {
+        self.details.as_ref().map(|details| &details.steps)
+    }
+
+    /// Its state, and its result if it has one, for a message.
+    pub(crate) fn describe(&self) -> String {
+        match self.details.as_ref().map(Details::result) {
+            Some(result) if !result.is_empty() => format!("{} ({result})", self.state),
+            _ => self.state.to_string(),
+        }
+    }
+
     /// One cell for each of the [`HEADINGS`].
-    pub(crate) fn cells(&self) -> [String; 9] {
+    pub(crate) fn cells(&self) -> [String; HEADINGS.len()] {
         let cell = |text: fn(&Details) -> String| {
             let text = self.details.as_ref().map(text);
             text.filter(|text| !text.is_empty()).unwrap_or("-".into())
@@ -147,15 +178,25 @@ impl Row {
             }),
             cell(|details| details.key.clone()),
             cell(|details| details.attempt.to_string()),
-            cell(|details| match (details.status, details.error) {
-                (Some(status), Some(error)) => format!("{status},{error}"),
-                (Some(status), None) => status.to_string(),
-                (None, error) => error.unwrap_or_default().into(),
-            }),
+            cell(Details::result),
             cell(|details| details.claimed_at.to_string()),
             cell(|details| details.expires_at.to_string()),
             self.id.to_string(),
+            cell(|details| details.downstream_key.clone()),
+            cell(|details| details.method.clone().unwrap_or_default()),
+            cell(|details| details.route.clone().unwrap_or_default()),
+            cell(|details| details.steps.cell()),
         ]
+    }
+}
+
+impl Details {
+    fn result(&self) -> String {
+        match (self.status, self.error) {
+            (Some(status), Some(error)) => format!("{status},{error}"),
+            (Some(status), None) => status.to_string(),
+            (None, error) => error.unwrap_or_default().into(),
+        }
     }
 }
 

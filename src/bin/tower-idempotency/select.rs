@@ -2,12 +2,13 @@
 
 use std::{collections::HashMap, num::NonZeroUsize};
 
+use tower::BoxError;
 use tower_idempotency::store::{
     Caller, Filter, ScopedKey, StorageKey, StoreAdmin, StoreError, StoreErrorKind,
 };
 
 use crate::{
-    args::Filters,
+    args::{Filters, OneRecord},
     output,
     row::{Row, State},
 };
@@ -19,6 +20,21 @@ pub(crate) async fn get(store: &dyn StoreAdmin, id: StorageKey) -> Result<Option
         Ok(entry) => Ok(entry.as_ref().map(Row::new)),
         Err(error) if error.kind() == StoreErrorKind::Unreadable => Ok(Some(Row::unreadable(id))),
         Err(error) => Err(error),
+    }
+}
+
+/// The ID of the one record that the operator named.
+pub(crate) async fn one(store: &dyn StoreAdmin, named: &OneRecord) -> Result<StorageKey, BoxError> {
+    if let Some(id) = named.id {
+        return Ok(id);
+    }
+    match &search(store, &named.filters, None).await?[..] {
+        [] => Err(NO_RECORD.into()),
+        [row] => Ok(row.id),
+        rows => {
+            let advice = "add --user, --ip, --global or --namespace, or take an ID from `list`";
+            Err(format!("{} records have this key; {advice}", rows.len()).into())
+        }
     }
 }
 

@@ -7,10 +7,11 @@ use tower_idempotency::{
 };
 
 use crate::{
-    args::{Filters, ShowArgs},
+    args::ShowArgs,
     output::{self, Format},
     row::{HEADINGS, Row},
     select::{self, NO_RECORD},
+    steps::{StepState, Steps},
 };
 
 #[derive(Serialize)]
@@ -40,17 +41,37 @@ enum Body {
     Hex(String),
 }
 
+#[derive(Serialize)]
+struct StepKey<'a> {
+    name: &'a str,
+    key: String,
+    state: Option<StepState>,
+}
+
 pub(crate) async fn run(
     store: &dyn StoreAdmin,
     args: &ShowArgs,
     format: Format,
 ) -> Result<(), BoxError> {
-    let id = match args.id {
-        Some(id) => id,
-        None => only_match(store, &args.filters).await?,
-    };
+    let id = select::one(store, &args.record).await?;
+    match &args.step {
+        Some(name) => print_step_key(store, id, name, format).await,
+        None => print(store, id, args.body, format).await,
+    }
+}
+
+/// `with_body` also prints the cookies and the steps' results.
+pub(crate) async fn print(
+    store: &dyn StoreAdmin,
+    id: StorageKey,
+    with_body: bool,
+    format: Format,
+) -> Result<(), BoxError> {
     let (row, stored) = match store.get(&id).await {
-        Ok(Some(entry)) => (Row::new(&entry), StoredResponse::from_entry(&entry)),
+        Ok(Some(entry)) => (
+            Row::with_step_results(&entry, with_body),
+            StoredResponse::from_entry(&entry),
+        ),
         Ok(None) => return Err(NO_RECORD.into()),
         Err(error) if error.kind() == StoreErrorKind::Unreadable => {
             (Row::unreadable(id), Err(error))
@@ -60,24 +81,37 @@ pub(crate) async fn run(
     let shown = Shown {
         row,
         cause: stored.as_ref().err().map(StoreError::to_string),
-        response: (stored.ok().flatten()).and_then(|stored| Response::new(stored, args)),
+        response: (stored.ok().flatten()).and_then(|stored| Response::new(stored, with_body)),
     };
     output::print(format, &shown, || shown.text())
 }
 
-async fn only_match(store: &dyn StoreAdmin, filters: &Filters) -> Result<StorageKey, BoxError> {
-    match &select::search(store, filters, None).await?[..] {
-        [] => Err(NO_RECORD.into()),
-        [row] => Ok(row.id),
-        rows => {
-            let advice = "add --user, --ip, --global or --namespace, or take an ID from `list`";
-            Err(format!("{} records have this key; {advice}", rows.len()).into())
-        }
+async fn print_step_key(
+    store: &dyn StoreAdmin,
+    id: StorageKey,
+    name: &str,
+    format: Format,
+) -> Result<(), BoxError> {
+    let entry = store.get(&id).await?.ok_or(NO_RECORD)?;
+    let steps = Steps::new(&entry, false);
+    if !steps.resumable {
+        return Err("the record is not resumable, so it has a downstream key and no steps".into());
     }
+    let recorded = steps.recorded().iter().find(|step| step.name == name);
+    if recorded.is_none() {
+        // No provider knows the key of a mistyped name, which looks like work that did not happen.
+        output::note("warning: the record shows no step of this name, so check its spelling");
+    }
+    let step = StepKey {
+        name,
+        key: entry.step_key(name),
+        state: recorded.map(|step| step.state),
+    };
+    output::print(format, &step, || format!("{}\n", step.key))
 }
 
 impl Response {
-    fn new(stored: StoredResponse, args: &ShowArgs) -> Option<Self> {
+    fn new(stored: StoredResponse, with_body: bool) -> Option<Self> {
         let StoredResponse::Whole {
             headers,
             body,
@@ -88,10 +122,10 @@ impl Response {
             return None;
         };
         Some(Self {
-            headers: fields(&headers, args),
-            trailers: fields(&trailers.unwrap_or_default(), args),
+            headers: fields(&headers, with_body),
+            trailers: fields(&trailers.unwrap_or_default(), with_body),
             body_length: body.len(),
-            body: args.body.then(|| match str::from_utf8(&body) {
+            body: with_body.then(|| match str::from_utf8(&body) {
                 Ok(text) => Body::Text(text.to_owned()),
                 Err(_) => Body::Hex(hex::encode(&body)),
             }),
@@ -99,10 +133,10 @@ impl Response {
     }
 }
 
-fn fields(fields: &HeaderMap, args: &ShowArgs) -> Vec<(String, String)> {
+fn fields(fields: &HeaderMap, with_cookies: bool) -> Vec<(String, String)> {
     let field = |(name, value): (&http::HeaderName, &http::HeaderValue)| {
         // A cookie may be a session, which is as private as the body.
-        let hidden = name == SET_COOKIE && !args.body;
+        let hidden = name == SET_COOKIE && !with_cookies;
         let value = if hidden {
             b"(hidden)"
         } else {
@@ -115,8 +149,9 @@ fn fields(fields: &HeaderMap, args: &ShowArgs) -> Vec<(String, String)> {
 
 impl Shown {
     fn text(&self) -> String {
-        let cells = HEADINGS.into_iter().zip(self.row.cells());
-        let mut lines: Vec<_> = cells.collect();
+        let [cells @ .., _steps] = self.row.cells();
+        let mut lines: Vec<_> = HEADINGS.into_iter().zip(cells).collect();
+        lines.extend(self.row.steps().into_iter().flat_map(Steps::lines));
         lines.extend(self.cause.clone().map(|cause| ("CAUSE", cause)));
         let mut body = String::new();
         if let Some(response) = &self.response {
@@ -131,7 +166,15 @@ impl Shown {
             lines.push(("BODY", format!("{} bytes{remark}", response.body_length)));
             body.extend(text.lines().map(|line| output::escape(line) + "\n"));
         }
-        let lines = lines.into_iter().map(|(name, value)| [name.into(), value]);
-        output::columns(lines) + if body.is_empty() { "" } else { "\n" } + &body
+        // Scripts count on a value starting at the twelfth character.
+        let line = |(name, value): (_, String)| {
+            format!("{name:<10} {}", output::escape(&value))
+                .trim_end()
+                .to_owned()
+                + "\n"
+        };
+        String::from_iter(lines.into_iter().map(line))
+            + if body.is_empty() { "" } else { "\n" }
+            + &body
     }
 }

@@ -1,0 +1,51 @@
+use tower::BoxError;
+use tower_idempotency::store::{StorageKey, StoreAdmin};
+
+use crate::{
+    args::ResolveArgs,
+    output::{self, Format},
+    row::{Row, State},
+    select::{self, NO_RECORD},
+    show,
+};
+
+pub(crate) async fn run(
+    store: &dyn StoreAdmin,
+    args: &ResolveArgs,
+    format: Format,
+) -> Result<(), BoxError> {
+    let id = select::one(store, &args.record).await?;
+    let entry = store.get(&id).await?.ok_or(NO_RECORD)?;
+    let row = Row::new(&entry);
+    if row.state != State::Abandoned {
+        let state = row.describe();
+        return Err(
+            format!("only an abandoned record can be resolved, and this is {state}").into(),
+        );
+    }
+
+    // The body may take long to arrive. Whatever happens to the record meanwhile wins over it.
+    let response = args.answer.response()?;
+    let status = response.status().as_u16();
+    match tower_idempotency::resolve(store, &entry, response).await {
+        Ok(true) => output::note(format_args!("resolved: retries now get this {status}")),
+        Ok(false) => return Err(lost(store, id).await.into()),
+        Err(error) => {
+            return Err(format!("{error}; `show` tells whether the answer was stored").into());
+        }
+    }
+    // The key is resolved, so the exit status says so even if it cannot be read back.
+    if let Err(error) = show::print(store, id, false, format).await {
+        output::note(format_args!("warning: cannot show the record: {error}"));
+    }
+    Ok(())
+}
+
+async fn lost(store: &dyn StoreAdmin, id: StorageKey) -> String {
+    let now = match select::get(store, id).await {
+        Ok(Some(row)) => format!(", and is now {}", row.describe()),
+        Ok(None) => ", and is now gone".into(),
+        Err(_) => String::new(),
+    };
+    format!("nothing was stored: the record changed after it was read{now}")
+}
