@@ -60,8 +60,10 @@ impl VersionedBackend for Rigged {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_adapter_keeps_every_rule() {
     let store = Adapter::new(Map::default());
+    assert!(store.keeps_steps());
     testkit::check_store(store.clone()).await.unwrap();
-    testkit::check_admin(store).await.unwrap();
+    testkit::check_admin(store.clone()).await.unwrap();
+    testkit::check_resolve(store).await.unwrap();
 }
 
 #[tokio::test]

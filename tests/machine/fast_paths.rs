@@ -6,15 +6,45 @@ use std::{collections::BTreeSet, time::Duration};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
 use tower_idempotency::{
     MemoryStore, OnAbandoned, Store,
-    store::{Adapter, Bytes, Caller, Claim, Fingerprint, Forget, KeyState, ScopedKey, StoreAdmin},
+    store::{
+        Adapter, Bytes, Caller, Claim, Entry, Fingerprint, Forget, KeyState, ScopedKey, StepEntry,
+        StoreAdmin,
+    },
 };
 
 use crate::map::Map;
 
-const SEQUENCES: u64 = 150;
-const OPERATIONS: usize = 14;
+const SEQUENCES: u64 = 450;
+const OPERATIONS: usize = 16;
 const LEASE: Duration = Duration::from_mins(20);
 const TTL: Duration = Duration::from_mins(30);
+
+/// Each must be in some line of the form `{kind} {operation} {answer}`.
+const SITUATIONS: &[&str] = &[
+    "ordinary Claim Acquired { attempt: 1",
+    "ordinary Claim Acquired { attempt: 2",
+    "ordinary Claim Settled",
+    "ordinary Renew Held",
+    "ordinary Renew Lost",
+    "ordinary Complete Held",
+    "ordinary Complete Lost",
+    "state: Completed",
+    "resumable Claim Acquired { attempt: 1, steps: [] }",
+    "resumable Claim Acquired { attempt: 1, steps: [StepEntry",
+    "resumable Claim Acquired { attempt: 2, steps: [StepEntry",
+    "resumable Claim Settled",
+    "resumable Renew Held",
+    "resumable Renew Lost",
+    "resumable Complete Held",
+    "resumable Complete Lost",
+    "resumable RecordStep(\"a\") Held",
+    "resumable RecordStep(\"a\") Lost",
+    "resumable Suspend None",
+    "resumable Suspend Some",
+    "ordinary Resolve true",
+    "resumable Resolve true",
+    "Resolve false",
+];
 
 #[derive(Clone, Copy, Debug)]
 enum Operation {
@@ -22,81 +52,121 @@ enum Operation {
     Renew,
     Complete,
     Release,
+    RecordStep(&'static str),
+    Suspend,
     Forget(Forget),
+    /// With the entry that the operator saw last.
+    Resolve,
 }
 
-async fn answer(store: &(impl Store + StoreAdmin), operation: Operation, claim: &Claim) -> String {
-    let response = Bytes::copy_from_slice(claim.owner().as_bytes());
+impl Operation {
+    fn choose(rng: &mut Xoshiro256PlusPlus, claim: &Claim) -> Self {
+        match rng.random_range(0..if claim.is_resumable() { 32 } else { 22 }) {
+            0..9 => Self::Claim,
+            9..12 => Self::Renew,
+            12..14 => Self::Complete,
+            14..18 => Self::Release,
+            18 => Self::Forget(Forget::If(KeyState::Abandoned)),
+            19 => Self::Forget(Forget::Always),
+            20..22 => Self::Resolve,
+            22..24 => Self::Suspend,
+            _ => Self::RecordStep(["a", "b", "c"].choose(rng).unwrap()),
+        }
+    }
+}
+
+async fn answer(
+    store: &(impl Store + StoreAdmin),
+    operation: Operation,
+    claim: &Claim,
+    seen: Option<&Entry>,
+) -> String {
+    let bytes = Bytes::copy_from_slice(claim.owner().as_bytes());
     match operation {
         Operation::Claim => format!("{:?}", store.claim(claim).await.unwrap()),
         Operation::Renew => format!("{:?}", store.renew(claim).await.unwrap()),
-        Operation::Complete => format!("{:?}", store.complete(claim, response).await.unwrap()),
+        Operation::Complete => format!("{:?}", store.complete(claim, bytes).await.unwrap()),
         Operation::Release => format!("{:?}", store.release(claim).await.unwrap()),
+        Operation::RecordStep(name) => {
+            let step = StepEntry::new(name.into(), bytes);
+            format!("{:?}", store.record_step(claim, step).await.unwrap())
+        }
+        Operation::Suspend => format!("{:?}", store.suspend(claim).await.unwrap()),
         Operation::Forget(when) => {
             (store.forget(claim.storage_key(), when).await.unwrap()).to_string()
         }
+        Operation::Resolve => match seen {
+            Some(seen) => (store.complete_abandoned(seen, bytes).await.unwrap()).to_string(),
+            None => "nothing seen".into(),
+        },
+    }
+}
+
+/// Of three seeds, one has only ordinary owners, one only resumable ones, and one has both.
+fn owners(seed: u64, rng: &mut Xoshiro256PlusPlus) -> [Claim; 5] {
+    let key = ScopedKey::new("", Caller::Global, &seed.to_string());
+    [0, 0, 0, 0, 1].map(|request| {
+        let policy = [OnAbandoned::Refuse, OnAbandoned::Rerun, OnAbandoned::Rerun];
+        let claim = Claim::new(key.clone(), Fingerprint::new(1, [request; 32]), LEASE, TTL)
+            .with_on_abandoned(*policy.choose(rng).unwrap());
+        if rng.random_bool([0.0, 1.0, 0.5][seed as usize % 3]) {
+            claim.resumable()
+        } else {
+            claim
+        }
+    })
+}
+
+#[track_caller]
+fn assert_same_entry(found: Option<&Entry>, expected: Option<&Entry>, trace: &str) {
+    let contents = |it: &Entry| (it.key.clone(), it.record.clone(), it.steps.clone());
+    assert_eq!(found.map(contents), expected.map(contents), "{trace}");
+    if let (Some(found), Some(expected)) = (found, expected) {
+        let apart = (found.expires_at.duration_since(expected.expires_at))
+            .unwrap_or_else(|early| early.duration());
+        assert!(
+            apart < LEASE / 4,
+            "{trace}\nthe expiries are {apart:?} apart"
+        );
     }
 }
 
 async fn agrees_with_the_state_machine(store: impl Store + StoreAdmin) {
-    let (machine, mut seen) = (Adapter::new(Map::default()), BTreeSet::new());
+    let (machine, mut reached) = (Adapter::new(Map::default()), BTreeSet::new());
     for seed in 0..SEQUENCES {
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
-        let key = ScopedKey::new("", Caller::Global, &seed.to_string());
-        let owners = [0, 0, 0, 0, 1].map(|request| {
-            let policy = [OnAbandoned::Refuse, OnAbandoned::Rerun, OnAbandoned::Rerun];
-            Claim::new(key.clone(), Fingerprint::new(1, [request; 32]), LEASE, TTL)
-                .with_on_abandoned(*policy.choose(&mut rng).unwrap())
-        });
-        let mut trace = format!("seed {seed}:");
+        let owners = owners(seed, &mut rng);
+        let (mut trace, mut index) = (format!("seed {seed}:"), 0);
+        let (mut seen_in_store, mut seen_in_machine) = (None, None);
         for _ in 0..OPERATIONS {
-            let operation = match rng.random_range(0..20) {
-                0..9 => Operation::Claim,
-                9..12 => Operation::Renew,
-                12..14 => Operation::Complete,
-                14..18 => Operation::Release,
-                18 => Operation::Forget(Forget::If(KeyState::Abandoned)),
-                _ => Operation::Forget(Forget::Always),
-            };
-            let (index, lease) = (
-                rng.random_range(0..owners.len()),
-                LEASE * rng.random_range(0..2),
-            );
+            // An owner has to act several times in a row to get far.
+            if rng.random_bool(0.6) {
+                index = rng.random_range(0..owners.len());
+            }
+            let lease = LEASE * rng.random_range(0..2);
             let claim = owners[index].clone().with_lease(lease);
-            trace += &format!("\n{operation:?} by {index} with a lease of {lease:?}");
+            let operation = Operation::choose(&mut rng, &claim);
+            let kind = ["ordinary", "resumable"][usize::from(claim.is_resumable())];
+            trace += &format!("\n{operation:?} by {index}, {kind}, with a lease of {lease:?}");
 
-            let expected = answer(&machine, operation, &claim).await;
-            assert_eq!(answer(&store, operation, &claim).await, expected, "{trace}");
-            seen.insert(format!("{operation:?} {expected}"));
+            let expected = answer(&machine, operation, &claim, seen_in_machine.as_ref()).await;
+            let got = answer(&store, operation, &claim, seen_in_store.as_ref()).await;
+            assert_eq!(got, expected, "{trace}");
+            reached.insert(format!("{kind} {operation:?} {expected}"));
 
             let found = store.get(claim.storage_key()).await.unwrap();
             let expected = machine.get(claim.storage_key()).await.unwrap();
-            let [found, expected] =
-                [found, expected].map(|it| it.map(|it| (it.record, it.expires_at)).unzip());
-            assert_eq!(found.0, expected.0, "{trace}");
-            if let (Some(found), Some(expected)) = (found.1, expected.1) {
-                let apart = found
-                    .duration_since(expected)
-                    .unwrap_or_else(|early| early.duration());
-                assert!(
-                    apart < LEASE / 4,
-                    "{trace}\nthe expiries are {apart:?} apart"
-                );
+            assert_same_entry(found.as_ref(), expected.as_ref(), &trace);
+            // What the operator saw may go stale, but never outlives its record: whether two
+            // records have the same time of claim depends on each store's clock.
+            if found.is_none() || rng.random_bool(0.6) {
+                (seen_in_store, seen_in_machine) = (found, expected);
             }
         }
     }
-    for situation in [
-        "Acquired { attempt: 1",
-        "Acquired { attempt: 2",
-        "Claim Settled",
-        "Renew Held",
-        "Renew Lost",
-        "Complete Held",
-        "Complete Lost",
-        "state: Completed",
-    ] {
+    for situation in SITUATIONS {
         assert!(
-            seen.iter().any(|it| it.contains(situation)),
+            reached.iter().any(|it| it.contains(situation)),
             "no `{situation}`"
         );
     }

@@ -8,7 +8,7 @@ use std::{
 use tokio::{task::yield_now, time::Instant};
 use tower_idempotency::store::{
     Bytes, Caller, Claim, ClaimOutcome, Owner, Ownership, Record, SETTLED_OWNERS_KEPT, ScopedKey,
-    StorageKey, Store, StoreError, async_trait,
+    StepEntry, StorageKey, Store, StoreError, async_trait,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,32 @@ pub(crate) enum Flaw {
     RenewFails,
     RenewHangs,
     RenewPanics,
+    StepIgnoresOwner,
+    StepIgnoresSettling,
+    StepNotAtomic,
+    StepRenewsLease,
+    StepExtendsExpiry,
+    RepeatedStepReplaces,
+    RepeatedStepIsAdded,
+    OrdinaryRecordTakesSteps,
+    StepNameIsText,
+    StepCutAt64Kib,
+    KeepsOneHundredSteps,
+    TakeoverLeavesOutSteps,
+    RepeatedClaimLeavesOutSteps,
+    OrdinaryClaimResumes,
+    ResumableClaimReruns,
+    NoResumeWindow,
+    TakeoverRestartsWindow,
+    ReleaseDropsSteps,
+    StepsOutliveRecord,
+    SuspendIgnoresOwner,
+    SuspendNotAtomic,
+    SuspendKeepsLease,
+    SuspendKeepsExpiry,
+    SuspendDoesNotSettle,
+    SuspendHidesRecord,
+    RepeatedSuspendExtendsTtl,
 }
 
 #[derive(Clone)]
@@ -58,6 +84,7 @@ struct Row {
     settled: Vec<Owner>,
     lease_ends: Instant,
     response: Option<Bytes>,
+    steps: Vec<StepEntry>,
 }
 
 impl Row {
@@ -72,6 +99,7 @@ impl Row {
             settled: Vec::new(),
             lease_ends: now,
             response: None,
+            steps: Vec::new(),
         }
     }
 
@@ -90,6 +118,10 @@ impl Row {
 
     fn is_settled(&self, claim: &Claim) -> bool {
         self.settled.contains(&claim.owner())
+    }
+
+    fn is_open(&self) -> bool {
+        !self.owners.is_empty() && self.response.is_none()
     }
 
     fn give_to(&mut self, claim: &Claim) {
@@ -114,6 +146,13 @@ impl FlawedStore {
 
     pub(crate) fn damage(&self, key: StorageKey) {
         self.rows.lock().unwrap().get_mut(&key).unwrap().damaged = true;
+    }
+
+    /// The steps that the store really has, whatever it would tell a claim.
+    #[allow(dead_code, reason = "only the simulation asks")]
+    pub(crate) fn steps(&self, claim: &Claim) -> Vec<StepEntry> {
+        let rows = self.rows.lock().unwrap();
+        (rows.get(&self.locate(claim.key()))).map_or_else(Vec::new, |row| row.steps.clone())
     }
 
     fn has(&self, flaw: Flaw) -> bool {
@@ -142,7 +181,13 @@ impl FlawedStore {
             let live = |row: &&Row| row.expires > Instant::now() || self.has(Flaw::NoExpiry);
             let seen = |row: &&Row| !(row.damaged && self.has(Flaw::UnreadableIsAbsent));
             let row = rows.get(&key).filter(live).filter(seen);
-            row.cloned().unwrap_or_else(|| Row::vacant(claim))
+            let stale = rows
+                .get(&key)
+                .filter(|_| self.has(Flaw::StepsOutliveRecord));
+            row.cloned().unwrap_or_else(|| Row {
+                steps: stale.map_or_else(Vec::new, |row| row.steps.clone()),
+                ..Row::vacant(claim)
+            })
         };
         let mut stale = None;
         if self.has(not_atomic) {
@@ -180,9 +225,27 @@ impl FlawedStore {
 
     fn may_take_over(&self, row: &Row, claim: &Claim) -> bool {
         let same_request = row.first.fingerprint() == claim.fingerprint();
+        let is_recent = Instant::now() < row.claimed + claim.ttl();
+        let is_same_kind = match (row.first.is_resumable(), claim.is_resumable()) {
+            (false, false) => true,
+            (true, true) => is_recent || self.has(Flaw::NoResumeWindow),
+            (true, false) => self.has(Flaw::OrdinaryClaimResumes),
+            (false, true) => self.has(Flaw::ResumableClaimReruns),
+        };
         row.lease_ends <= Instant::now()
+            && is_same_kind
             && (claim.takes_over() || self.has(Flaw::AlwaysTakesOver))
             && (same_request || self.has(Flaw::TakeoverIgnoresFingerprint))
+    }
+
+    /// Ends the lease of an owner that held the key, and keeps the record.
+    fn lapse(&self, row: &mut Row, claim: &Claim) {
+        if !self.has(Flaw::SuspendKeepsLease) {
+            row.lease_ends = Instant::now();
+        }
+        if !self.has(Flaw::SuspendKeepsExpiry) {
+            row.expires = Instant::now() + claim.ttl();
+        }
     }
 }
 
@@ -190,6 +253,7 @@ impl FlawedStore {
 impl Store for FlawedStore {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
         self.update(claim, Flaw::ClaimNotAtomic, |row| {
+            let is_repeat = row.is_held_by(claim);
             match row.record() {
                 Some(record) if row.response.is_some() => {
                     if self.has(Flaw::ReplayExtendsTtl) {
@@ -205,7 +269,17 @@ impl Store for FlawedStore {
                 _ => row.give_to(claim),
             }
             self.start_lease(row, claim);
-            ClaimOutcome::acquired(row.owners.len() as u32)
+            if self.has(Flaw::TakeoverRestartsWindow) {
+                row.claimed = Instant::now();
+            }
+            let attempt = row.owners.len() as u32;
+            let steps = match self.flaw {
+                _ if !claim.is_resumable() => return ClaimOutcome::acquired(attempt),
+                Flaw::TakeoverLeavesOutSteps if !is_repeat => Vec::new(),
+                Flaw::RepeatedClaimLeavesOutSteps if is_repeat => Vec::new(),
+                _ => row.steps.clone(),
+            };
+            ClaimOutcome::resumable(attempt, steps)
         })
         .await
     }
@@ -235,7 +309,7 @@ impl Store for FlawedStore {
 
     async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
         let response = match self.flaw {
-            Flaw::ResponseIsText => String::from_utf8_lossy(&response).into_owned().into(),
+            Flaw::ResponseIsText => as_text(&response),
             Flaw::ResponseCutAt64Kib => response.slice(..response.len().min(64 << 10)),
             _ => response,
         };
@@ -273,7 +347,12 @@ impl Store for FlawedStore {
                 return;
             }
             self.settle(row, claim);
-            if row.is_held_by(claim) || self.has(Flaw::ReleaseIgnoresOwner) {
+            if row.is_held_by(claim) && self.has(Flaw::ReleaseDropsSteps) {
+                row.steps.clear();
+            }
+            if row.owners == [claim.owner()] && !row.steps.is_empty() {
+                self.lapse(row, claim);
+            } else if row.is_held_by(claim) || self.has(Flaw::ReleaseIgnoresOwner) {
                 row.owners.pop();
                 row.lease_ends = Instant::now();
                 match self.flaw {
@@ -288,4 +367,66 @@ impl Store for FlawedStore {
         })
         .await
     }
+
+    fn keeps_steps(&self) -> bool {
+        true
+    }
+
+    async fn record_step(
+        &self,
+        claim: &Claim,
+        mut step: StepEntry,
+    ) -> Result<Ownership, StoreError> {
+        match self.flaw {
+            Flaw::StepNameIsText => step.name = as_text(&step.name),
+            Flaw::StepCutAt64Kib => step.value.truncate(64 << 10),
+            _ => {}
+        }
+        self.update(claim, Flaw::StepNotAtomic, |row| {
+            let owns = row.is_held_by(claim) || self.has(Flaw::StepIgnoresOwner);
+            let is_settled = row.is_settled(claim) && !self.has(Flaw::StepIgnoresSettling);
+            let is_resumable = row.first.is_resumable() || self.has(Flaw::OrdinaryRecordTakesSteps);
+            if !(row.is_open() && owns && is_resumable) || is_settled {
+                return Ownership::Lost;
+            }
+            match self.flaw {
+                Flaw::StepRenewsLease => self.start_lease(row, claim),
+                Flaw::StepExtendsExpiry => {
+                    row.expires = Instant::now() + claim.lease() + claim.ttl()
+                }
+                Flaw::RepeatedStepReplaces => row.steps.retain(|old| old.name != step.name),
+                Flaw::KeepsOneHundredSteps => row.steps.truncate(99),
+                _ => {}
+            }
+            let is_new = row.steps.iter().all(|old| old.name != step.name);
+            if is_new || self.has(Flaw::RepeatedStepIsAdded) {
+                row.steps.push(step);
+            }
+            Ownership::Held
+        })
+        .await
+    }
+
+    async fn suspend(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
+        self.update(claim, Flaw::SuspendNotAtomic, |row| {
+            let is_repeat = row.is_settled(claim);
+            if !is_repeat && !self.has(Flaw::SuspendDoesNotSettle) {
+                self.settle(row, claim);
+            }
+            let owns = row.is_held_by(claim) || self.has(Flaw::SuspendIgnoresOwner);
+            if row.is_open() && owns && !is_repeat {
+                self.lapse(row, claim);
+                return None;
+            }
+            if row.owners.is_empty() || is_repeat && self.has(Flaw::RepeatedSuspendExtendsTtl) {
+                row.expires = row.expires.max(Instant::now() + claim.ttl());
+            }
+            row.record().filter(|_| !self.has(Flaw::SuspendHidesRecord))
+        })
+        .await
+    }
+}
+
+fn as_text(bytes: &[u8]) -> Bytes {
+    String::from_utf8_lossy(bytes).into_owned().into()
 }

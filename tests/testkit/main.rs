@@ -2,14 +2,16 @@
 #![cfg(feature = "testkit")]
 
 mod flawed;
+mod forwarding;
 mod wrappers;
 
 use std::fmt::Debug;
 
 use flawed::{Flaw, FlawedStore};
+use forwarding::{Forwarding, OperatorFlaw};
 use tower_idempotency::{
-    MemoryStore,
-    store::testkit::{Violations, check_admin, check_store, check_unreadable},
+    MemoryStore, Store,
+    store::testkit::{Violations, check_admin, check_resolve, check_store, check_unreadable},
 };
 use wrappers::{AdminFlaw, Wrapped};
 
@@ -25,9 +27,11 @@ fn assert_breaks(verdict: Result<(), Violations>, flaw: impl Debug, rule: &str) 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_memory_store_keeps_every_rule_while_it_is_shared() {
     let store = MemoryStore::new();
+    assert!(store.keeps_steps());
     let stores = [store.clone(), store.clone()];
     let checks = stores.map(|store| tokio::spawn(check_store(store)));
-    check_admin(store).await.unwrap();
+    check_admin(store.clone()).await.unwrap();
+    check_resolve(store).await.unwrap();
     for check in checks {
         check.await.unwrap().unwrap();
     }
@@ -47,6 +51,25 @@ async fn a_correct_store_passes_however_its_calls_stall() {
         check_store(Wrapped::stalling(seed)).await.unwrap();
         check_admin(Wrapped::stalling(seed)).await.unwrap();
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wrapper_that_forwards_steps_passes_however_its_calls_stall() {
+    for seed in 0..10 {
+        assert!(Forwarding::stalling(seed).keeps_steps());
+        check_store(Forwarding::stalling(seed)).await.unwrap();
+        check_admin(Forwarding::stalling(seed)).await.unwrap();
+        check_resolve(Forwarding::stalling(seed)).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_of_the_first_release_fails_only_the_check_of_resolving() {
+    assert!(!Wrapped::default().keeps_steps());
+    check_store(Wrapped::default()).await.unwrap();
+    check_admin(Wrapped::default()).await.unwrap();
+    let report = check_resolve(Wrapped::default()).await.unwrap_err();
+    assert!((report.to_string()).contains("does not implement `complete_abandoned`"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -105,6 +128,81 @@ async fn each_flaw_of_an_admin_breaks_its_rule() {
     ];
     for (flaw, rule) in flaws {
         assert_breaks(check_admin(Wrapped::flawed(flaw)).await, flaw, rule);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_flaw_in_keeping_steps_breaks_its_rule() {
+    use Flaw::*;
+    #[rustfmt::skip]
+    let flaws = [
+        (StepIgnoresOwner, "only_the_owner_can_record_a_step"),
+        (StepIgnoresSettling, "a_suspended_owner_is_settled"),
+        (StepNotAtomic, "racing_steps_of_one_owner_are_all_recorded"),
+        (StepNotAtomic, "a_step_racing_a_takeover_is_refused_or_given_to_the_successor"),
+        (StepRenewsLease, "a_step_leaves_the_lease_as_it_is"),
+        (StepExtendsExpiry, "a_step_does_not_extend_the_record"),
+        (RepeatedStepReplaces, "a_repeated_step_is_held_and_changes_nothing"),
+        (RepeatedStepIsAdded, "a_repeated_step_is_held_and_changes_nothing"),
+        (OrdinaryRecordTakesSteps, "a_step_needs_a_resumable_record"),
+        (StepNameIsText, "steps_with_binary_names_and_values_are_kept_apart"),
+        (StepCutAt64Kib, "a_step_of_over_a_mebibyte_comes_back_unchanged"),
+        (KeepsOneHundredSteps, "a_record_holds_two_hundred_steps"),
+        (TakeoverLeavesOutSteps, "a_takeover_gets_the_steps_of_every_earlier_attempt"),
+        (RepeatedClaimLeavesOutSteps, "a_repeated_claim_gets_the_steps_so_far"),
+        (OrdinaryClaimResumes, "an_ordinary_claim_never_takes_over_a_resumable_record"),
+        (ResumableClaimReruns, "a_resumable_claim_never_takes_over_an_ordinary_record"),
+        (NoResumeWindow, "a_record_resumes_only_within_one_ttl_of_its_first_claim"),
+        (TakeoverRestartsWindow, "a_record_resumes_only_within_one_ttl_of_its_first_claim"),
+        (ReleaseDropsSteps, "releasing_a_record_with_steps_suspends_it"),
+        (StepsOutliveRecord, "an_expired_record_leaves_no_steps_to_the_next_request"),
+        (SuspendIgnoresOwner, "another_owners_suspend_gives_the_record_and_leaves_it"),
+        (SuspendNotAtomic, "a_suspend_racing_a_takeover_leaves_the_successor_its_key"),
+        (SuspendKeepsLease, "suspend_lapses_the_lease_and_keeps_the_steps_and_the_attempt"),
+        (SuspendKeepsExpiry, "a_suspended_record_expires_one_ttl_after_the_suspension"),
+        (SuspendDoesNotSettle, "a_suspended_owner_is_settled"),
+        (SuspendHidesRecord, "another_owners_suspend_gives_the_record_and_leaves_it"),
+        (RepeatedSuspendExtendsTtl, "a_repeated_suspend_does_not_extend_the_record"),
+    ];
+    for (flaw, rule) in flaws {
+        assert_breaks(check_store(FlawedStore::new(flaw)).await, flaw, rule);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_flaw_in_showing_or_forgetting_steps_breaks_its_rule() {
+    use OperatorFlaw::*;
+    #[rustfmt::skip]
+    let flaws = [
+        (GetLeavesOutSteps, "get_and_list_show_the_steps_in_each_state"),
+        (ListLeavesOutSteps, "get_and_list_show_the_steps_in_each_state"),
+        (EveryEntryIsResumable, "an_entry_has_steps_only_if_its_claim_was_resumable"),
+        (ForgetKeepsSteps, "a_forgotten_key_starts_again_with_no_steps"),
+    ];
+    for (flaw, rule) in flaws {
+        assert_breaks(check_admin(Forwarding::flawed(flaw)).await, flaw, rule);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_flaw_in_resolving_breaks_its_rule() {
+    use OperatorFlaw::*;
+    #[rustfmt::skip]
+    let flaws = [
+        (ResolveDoesNothing, "resolving_completes_an_abandoned_record"),
+        (ResolveIgnoresState, "resolving_spares_a_record_that_is_no_longer_abandoned"),
+        (ResolveIgnoresFingerprint, "resolving_spares_another_request"),
+        (ResolveIgnoresAttempt, "resolving_spares_a_later_attempt"),
+        (ResolveIgnoresClaimTime, "resolving_spares_a_later_claim"),
+        (ResolveIgnoresSteps, "resolving_spares_a_record_that_has_gained_a_step"),
+        (ResolveCreatesRecord, "resolving_never_creates_a_record"),
+        (ResolveLeavesOwner, "resolving_takes_the_key_from_its_owner"),
+        (ResolveNotAtomic, "a_resolution_and_a_completion_have_exactly_one_winner"),
+        (ResolveDropsSteps, "resolving_keeps_the_steps"),
+        (ResolveHasItsOwnTtl, "a_resolved_record_expires_one_ttl_after_the_resolution"),
+    ];
+    for (flaw, rule) in flaws {
+        assert_breaks(check_resolve(Forwarding::flawed(flaw)).await, flaw, rule);
     }
 }
 

@@ -1,4 +1,5 @@
-//! The memory store behind a slow network, or behind a flawed `StoreAdmin`.
+//! The memory store behind a slow network, or behind a flawed `StoreAdmin`. It has only the methods
+//! of the first release, so it neither keeps steps nor resolves.
 
 use std::{num::NonZeroUsize, sync::Mutex, time::Duration};
 
@@ -26,7 +27,7 @@ pub(crate) enum AdminFlaw {
 
 #[derive(Default)]
 pub(crate) struct Wrapped {
-    store: MemoryStore,
+    pub(crate) store: MemoryStore,
     flaw: Option<AdminFlaw>,
     delays: Option<Mutex<StdRng>>,
 }
@@ -55,7 +56,7 @@ impl Wrapped {
         sleep(Duration::from_millis(millis.saturating_sub(9_000))).await;
     }
 
-    async fn round_trip<T>(&self, call: impl Future<Output = T>) -> T {
+    pub(crate) async fn round_trip<T>(&self, call: impl Future<Output = T>) -> T {
         self.travel().await;
         let answer = call.await;
         self.travel().await;

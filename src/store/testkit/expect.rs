@@ -1,12 +1,12 @@
-//! The steps that rules are written in: a call together with the answer that it must get.
+//! The terms that rules are written in: a call together with the answer that it must get.
 
 use std::{fmt::Debug, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::kit::{Kit, RESPONSE, Verdict, fingerprint, other_fingerprint};
-use crate::store::{Claim, ClaimOutcome, Ownership, Record, Store};
+use super::kit::{Kit, RESPONSE, Verdict, fingerprint, other_fingerprint, step};
+use crate::store::{Claim, ClaimOutcome, Ownership, Record, StepEntry, Store};
 
 /// How far the store's clock may round or drift from ours.
 pub(super) const SLACK: Duration = Duration::from_millis(300);
@@ -29,6 +29,18 @@ pub(super) fn same<T: Debug + PartialEq>(got: T, expected: T) -> Verdict {
         got == expected,
         format!("expected {expected:?}, but got {got:?}"),
     )
+}
+
+/// A store may give a record's steps in any order.
+pub(super) fn same_steps(got: Option<&[StepEntry]>, expected: Option<&[StepEntry]>) -> Verdict {
+    let (Some(got), Some(expected)) = (got, expected) else {
+        return same(got, expected);
+    };
+    if let Some(missing) = expected.iter().find(|step| !got.contains(step)) {
+        return Err(format!("{missing:?} is missing or changed in {got:?}"));
+    }
+    let fault = format!("expected only {expected:?}, but got {got:?}");
+    ensure(got.len() == expected.len(), fault)
 }
 
 pub(super) fn ensure(holds: bool, fault: impl Into<String>) -> Verdict {
@@ -104,6 +116,51 @@ impl<S: Store + ?Sized> Kit<S> {
     pub(super) async fn cannot_complete(&self, claim: &Claim) -> Verdict {
         let response = Bytes::from_static(b"a response that must not be stored");
         same(self.complete(claim, response).await?, Ownership::Lost)
+    }
+
+    /// Acquires the key for a resumable claim, which must be given exactly these steps.
+    pub(super) async fn resumes(
+        &self,
+        claim: &Claim,
+        attempt: u32,
+        steps: &[StepEntry],
+    ) -> Verdict {
+        match self.claim(claim).await? {
+            ClaimOutcome::Acquired {
+                attempt: number,
+                steps: Some(got),
+            } if number == attempt => same_steps(Some(&got), Some(steps)),
+            other => same(other, ClaimOutcome::resumable(attempt, steps.to_vec())),
+        }
+    }
+
+    /// Gives a new key a resumable record with these steps and a lapsed lease, and returns its owner.
+    pub(super) async fn interrupted(&self, steps: &[StepEntry]) -> Verdict<Claim> {
+        let first = self.lapsing_resumer();
+        self.resumes(&first, 1, &[]).await?;
+        for step in steps {
+            self.records(&first, step).await?;
+        }
+        Ok(first)
+    }
+
+    /// Proves that the key has no record and no steps, also none that only a takeover would find.
+    pub(super) async fn starts_without_steps(&self) -> Verdict {
+        let steps = [step("new")];
+        self.interrupted(&steps).await?;
+        self.resumes(&self.resumer(), 2, &steps).await
+    }
+
+    pub(super) async fn records(&self, claim: &Claim, step: &StepEntry) -> Verdict {
+        same(self.record_step(claim, step).await?, Ownership::Held)
+    }
+
+    pub(super) async fn cannot_record(&self, claim: &Claim, step: &StepEntry) -> Verdict {
+        same(self.record_step(claim, step).await?, Ownership::Lost)
+    }
+
+    pub(super) async fn suspends(&self, claim: &Claim) -> Verdict {
+        same(self.suspend(claim).await?, None)
     }
 
     /// Polls until the key stops holding a record that is `still` as expected, which must happen

@@ -8,8 +8,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::violations::Violation;
 use crate::store::{
-    Caller, Claim, ClaimOutcome, Fingerprint, OnAbandoned, Ownership, ScopedKey, Store, StoreAdmin,
-    StoreError, StoreErrorKind,
+    Caller, Claim, ClaimOutcome, Fingerprint, OnAbandoned, Ownership, Record, ScopedKey, StepEntry,
+    Store, StoreAdmin, StoreError, StoreErrorKind,
 };
 
 /// A lease that outlasts the checks.
@@ -41,6 +41,12 @@ pub(super) fn other_fingerprint() -> Fingerprint {
     let mut digest = [0xaa; 32];
     digest[31] ^= 1;
     Fingerprint::new(1, digest)
+}
+
+/// A step whose value shows its name.
+pub(super) fn step(name: &str) -> StepEntry {
+    let value = format!("the result of {name}");
+    StepEntry::new(name.to_owned().into(), value.into())
 }
 
 /// Text that no other check uses, in this process or another.
@@ -105,6 +111,20 @@ impl<S: Store + ?Sized> Kit<S> {
         self.owner().with_on_abandoned(OnAbandoned::Rerun)
     }
 
+    /// A new owner on a resumable route, whose lease stays live.
+    pub(super) fn resumer(&self) -> Claim {
+        self.timed_resumer(LONG_LEASE, LONG_TTL)
+    }
+
+    pub(super) fn lapsing_resumer(&self) -> Claim {
+        self.timed_resumer(Duration::ZERO, LONG_TTL)
+    }
+
+    pub(super) fn timed_resumer(&self, lease: Duration, ttl: Duration) -> Claim {
+        let claim = self.timed_owner(lease, ttl).resumable();
+        claim.with_on_abandoned(OnAbandoned::Rerun)
+    }
+
     pub(super) fn owner_with(&self, fingerprint: Fingerprint) -> Claim {
         Claim::new(self.key.clone(), fingerprint, LONG_LEASE, LONG_TTL)
     }
@@ -128,6 +148,17 @@ impl<S: Store + ?Sized> Kit<S> {
     pub(super) async fn release(&self, claim: &Claim) -> Verdict {
         let call = describe("release", claim);
         self.call(call, || self.store.release(claim)).await
+    }
+
+    pub(super) async fn record_step(&self, claim: &Claim, step: &StepEntry) -> Verdict<Ownership> {
+        let call = format!("{} of {step:?}", describe("record_step", claim));
+        self.call(call, || self.store.record_step(claim, step.clone()))
+            .await
+    }
+
+    pub(super) async fn suspend(&self, claim: &Claim) -> Verdict<Option<Record>> {
+        let call = describe("suspend", claim);
+        self.call(call, || self.store.suspend(claim)).await
     }
 
     /// Makes a call that must succeed.
@@ -190,7 +221,12 @@ fn describe(operation: &str, claim: &Claim) -> String {
     } else {
         ""
     };
-    format!("{operation}(key {key}, owner {owner}, lease {lease:?}, ttl {ttl:?}{takeover})")
+    let kind = if claim.is_resumable() {
+        ", resumable"
+    } else {
+        ""
+    };
+    format!("{operation}(key {key}, owner {owner}, lease {lease:?}, ttl {ttl:?}{takeover}{kind})")
 }
 
 /// Names the two usual fingerprints, whose digits would fill the line, and cuts what is still long.

@@ -7,11 +7,13 @@
 //! # async fn main() {
 //! let store = MemoryStore::new();
 //! testkit::check_store(store.clone()).await.unwrap();
-//! testkit::check_admin(store).await.unwrap();
+//! testkit::check_admin(store.clone()).await.unwrap();
+//! testkit::check_resolve(store).await.unwrap();
 //! # }
 //! ```
 //!
-//! A failure names each rule that was broken, with the calls that led there.
+//! A failure names each rule that was broken, with the calls that led there. Each check includes its
+//! rules for steps only if the store [keeps them](Store::keeps_steps), so assert that too if it should.
 //!
 //! The checks take a few seconds. They use keys of their own, in namespaces that start with
 //! `testkit-`, so the store may be shared and need not be empty. What they leave behind expires
@@ -40,24 +42,53 @@ pub use violations::Violations;
 /// If the store breaks a rule, fails, panics or does not answer for a minute.
 pub async fn check_store(store: impl Store) -> Result<(), Violations> {
     let store: Arc<dyn Store> = Arc::new(store);
-    let untimed = [
+    let mut busy = vec![
         rules::claim::RULES,
         rules::settle::RULES,
         rules::late::RULES,
         rules::data::RULES,
         rules::race::RULES,
     ];
-    runner::run(store, &untimed.concat(), rules::expiry::RULES).await
+    let mut timed = vec![rules::expiry::RULES];
+    if store.keeps_steps() {
+        busy.extend([
+            rules::steps::RULES,
+            rules::suspend::RULES,
+            rules::step_race::RULES,
+        ]);
+        timed.push(rules::step_expiry::RULES);
+    }
+    runner::run(store, &busy.concat(), &timed.concat()).await
 }
 
-/// Checks every rule of [`StoreAdmin`], for a store that passes [`check_store`].
+/// Checks every rule of [`StoreAdmin`] but those for [resolving](check_resolve), for a store that
+/// passes [`check_store`].
 ///
 /// # Errors
 ///
 /// If the store breaks a rule, fails, panics or does not answer for a minute.
 pub async fn check_admin(store: impl Store + StoreAdmin) -> Result<(), Violations> {
     let store: Arc<dyn kit::Administered> = Arc::new(store);
-    runner::run(store, rules::admin::RULES, &[]).await
+    let mut busy = rules::admin::RULES.to_vec();
+    if store.keeps_steps() {
+        busy.extend(rules::step_admin::RULES);
+    }
+    runner::run(store, &busy, &[]).await
+}
+
+/// Checks [`StoreAdmin::complete_abandoned`], for a store that implements it and passes
+/// [`check_admin`].
+///
+/// # Errors
+///
+/// If the store breaks a rule, fails, panics or does not answer for a minute.
+pub async fn check_resolve(store: impl Store + StoreAdmin) -> Result<(), Violations> {
+    let store: Arc<dyn kit::Administered> = Arc::new(store);
+    let mut busy = rules::resolve::RULES.to_vec();
+    if store.keeps_steps() {
+        busy.extend(rules::resolve::STEP_RULES);
+    }
+    runner::run(store, &busy, rules::resolve::TIMED_RULES).await
 }
 
 /// Checks that a record that cannot be read is reported and left alone.

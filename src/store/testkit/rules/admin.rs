@@ -13,9 +13,11 @@ use super::{
     race::{duel, rounds},
     *,
 };
-use crate::store::{Caller, Cursor, Entry, Filter, Forget, KeyState, Page, Record, ScopedKey};
+use crate::store::{
+    Caller, Claim, Cursor, Entry, Filter, Forget, KeyState, Page, Record, ScopedKey,
+};
 
-type AdminKit = Kit<dyn Administered>;
+pub(super) type AdminKit = Kit<dyn Administered>;
 
 pub(in super::super) const RULES: &[&Rule<dyn Administered>] = rules![
     get_and_list_show_the_record_in_each_state,
@@ -30,19 +32,20 @@ pub(in super::super) const RULES: &[&Rule<dyn Administered>] = rules![
     forgetting_an_abandoned_key_never_deletes_a_racing_response,
 ];
 
-const STATES: [KeyState; 3] = [KeyState::Running, KeyState::Abandoned, KeyState::Completed];
+pub(super) const STATES: [KeyState; 3] =
+    [KeyState::Running, KeyState::Abandoned, KeyState::Completed];
 
 impl AdminKit {
-    async fn get(&self) -> Verdict<Option<Entry>> {
+    pub(super) async fn get(&self) -> Verdict<Option<Entry>> {
         let key = self.key.storage_key();
         self.call("get".into(), || self.store.get(&key)).await
     }
 
-    async fn entry(&self) -> Verdict<Entry> {
+    pub(super) async fn entry(&self) -> Verdict<Entry> {
         self.get().await?.ok_or("the record was not found".into())
     }
 
-    async fn forget(&self, when: Forget) -> Verdict<bool> {
+    pub(super) async fn forget(&self, when: Forget) -> Verdict<bool> {
         let (call, key) = (format!("forget({when:?})"), self.key.storage_key());
         self.call(call, || self.store.forget(&key, when)).await
     }
@@ -53,7 +56,11 @@ impl AdminKit {
     }
 
     /// Follows a listing to its end, and forgets what each page holds if asked to.
-    async fn pages(&self, filter: &Filter, forget: Option<Forget>) -> Verdict<Vec<Page>> {
+    pub(super) async fn pages(
+        &self,
+        filter: &Filter,
+        forget: Option<Forget>,
+    ) -> Verdict<Vec<Page>> {
         let mut pages = Vec::new();
         let mut cursors = HashSet::new();
         let mut cursor = None;
@@ -77,13 +84,18 @@ impl AdminKit {
         same_keys(&self.pages(filter, None).await?, expected)
     }
 
-    fn in_namespace(&self) -> Filter {
+    pub(super) fn in_namespace(&self) -> Filter {
         Filter::new().with_namespace(self.key.namespace())
     }
 
     /// Gives the key a record in `state`, and returns the record.
-    async fn fill(&self, state: KeyState) -> Verdict<Record> {
+    pub(super) async fn fill(&self, state: KeyState) -> Verdict<Record> {
         let first = self.acquired(self.lapsing_owner(), 1).await?;
+        self.bring_to(state, first).await
+    }
+
+    /// The same for a key that `first` has abandoned.
+    pub(super) async fn bring_to(&self, state: KeyState, first: Claim) -> Verdict<Record> {
         match state {
             KeyState::Running => {
                 (self.renews(&first.with_lease(LONG_LEASE)).await).map(|()| running(1))

@@ -52,6 +52,13 @@ pub(super) fn odd_keys(namespace: &str) -> Vec<ScopedKey> {
     keys
 }
 
+/// The largest body that is stored by default, and room for its headers.
+pub(super) fn over_a_mebibyte() -> Bytes {
+    let mut bytes = vec![0; (1 << 20) + (64 << 10)];
+    rand::fill(&mut bytes[..]);
+    bytes.into()
+}
+
 async fn round_trip(kit: &Kit, fingerprint: Fingerprint, response: Bytes) -> Verdict {
     let kit = kit.at_new_key();
     let first = kit.acquired(kit.owner_with(fingerprint), 1).await?;
@@ -72,10 +79,7 @@ async fn a_binary_response_comes_back_unchanged(kit: Kit) -> Verdict {
 }
 
 async fn a_response_of_over_a_mebibyte_comes_back_unchanged(kit: Kit) -> Verdict {
-    // The largest body that is stored by default, and room for its headers.
-    let mut response = vec![0; (1 << 20) + (64 << 10)];
-    rand::fill(&mut response[..]);
-    round_trip(&kit, fingerprint(), response.into()).await
+    round_trip(&kit, fingerprint(), over_a_mebibyte()).await
 }
 
 async fn a_fingerprint_of_any_version_comes_back_unchanged(kit: Kit) -> Verdict {
@@ -126,6 +130,13 @@ pub(in super::super) async fn unreadable_record(
     is_unreadable(completed.await?)?;
     let released = kit.try_call("release".into(), || store.release(&first));
     is_unreadable(released.await?)?;
+    if store.keeps_steps() {
+        let first = first.resumable();
+        let record = || store.record_step(&first, step("a"));
+        is_unreadable(kit.try_call("record_step".into(), record).await?)?;
+        let suspended = kit.try_call("suspend".into(), || store.suspend(&first));
+        is_unreadable(suspended.await?)?;
+    }
     is_unreadable((kit.try_call("claim".into(), || store.claim(&successor))).await?)
 }
 

@@ -30,9 +30,9 @@ pub(in super::super) const RULES: &[&Rule] = rules![
     a_settled_owner_is_remembered_as_long_as_the_record_lives,
 ];
 
-const SHORT: Duration = Duration::from_secs(1);
+pub(super) const SHORT: Duration = Duration::from_secs(1);
 /// Long enough to tell a write at its start from one half-way through.
-const MEDIUM: Duration = Duration::from_secs(2);
+pub(super) const MEDIUM: Duration = Duration::from_secs(2);
 
 fn is_running(record: &Record) -> bool {
     record.state() == KeyState::Running

@@ -19,7 +19,7 @@ pub(in super::super) const RULES: &[&Rule] = rules![
 ];
 
 /// Sends everything that a settled owner might still have on its way.
-async fn is_powerless(kit: &Kit, settled: &Claim) -> Verdict {
+pub(super) async fn is_powerless(kit: &Kit, settled: &Claim) -> Verdict {
     kit.is_settled(settled).await?;
     kit.cannot_renew(settled).await?;
     kit.cannot_complete(settled).await?;

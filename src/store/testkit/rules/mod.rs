@@ -6,7 +6,13 @@ pub(super) mod data;
 pub(super) mod expiry;
 pub(super) mod late;
 pub(super) mod race;
+pub(super) mod resolve;
 pub(super) mod settle;
+pub(super) mod step_admin;
+pub(super) mod step_expiry;
+pub(super) mod step_race;
+pub(super) mod steps;
+pub(super) mod suspend;
 
 use super::{
     expect::*,

@@ -22,11 +22,11 @@ pub(in super::super) const RULES: &[&Rule] = rules![
     a_renewal_racing_a_completion_leaves_the_response,
 ];
 
-const RACERS: usize = 8;
+pub(super) const RACERS: usize = 8;
 const ROUNDS: usize = 8;
 
 /// Starts `step` at once, on a task of its own.
-fn start<T: Send + 'static>(
+pub(super) fn start<T: Send + 'static>(
     step: impl Future<Output = Verdict<T>> + Send + 'static,
 ) -> impl Future<Output = Verdict<T>> {
     let task = tokio::spawn(step);
@@ -53,7 +53,7 @@ pub(super) async fn duel<A: Send + 'static, B: Send + 'static>(
     Ok((a.await?, b.await?))
 }
 
-async fn race<T: Send + 'static, F: Future<Output = Verdict<T>> + Send + 'static>(
+pub(super) async fn race<T: Send + 'static, F: Future<Output = Verdict<T>> + Send + 'static>(
     kit: &Kit,
     claims: &[Claim],
     step: fn(Kit, Claim) -> F,
@@ -65,15 +65,15 @@ async fn race<T: Send + 'static, F: Future<Output = Verdict<T>> + Send + 'static
     try_join_all(racers).await
 }
 
-fn racers(claim: impl FnMut() -> Claim) -> Vec<Claim> {
+pub(super) fn racers(claim: impl FnMut() -> Claim) -> Vec<Claim> {
     iter::repeat_with(claim).take(RACERS).collect()
 }
 
-async fn claim(kit: Kit, claim: Claim) -> Verdict<ClaimOutcome> {
+pub(super) async fn claim(kit: Kit, claim: Claim) -> Verdict<ClaimOutcome> {
     kit.claim(&claim).await
 }
 
-async fn renew(kit: Kit, claim: Claim) -> Verdict<Ownership> {
+pub(super) async fn renew(kit: Kit, claim: Claim) -> Verdict<Ownership> {
     kit.renew(&claim).await
 }
 
@@ -86,12 +86,12 @@ fn completed_by(claim: &Claim) -> Record {
     Record::completed(fingerprint(), 1, claim.owner().as_bytes().to_vec().into())
 }
 
-async fn release(kit: Kit, claim: Claim) -> Verdict {
+pub(super) async fn release(kit: Kit, claim: Claim) -> Verdict {
     kit.release(&claim).await
 }
 
 /// The claim of the one racer that got `won`.
-fn winner<T: PartialEq>(claims: &[Claim], answers: &[T], won: &T) -> Verdict<Claim> {
+pub(super) fn winner<T: PartialEq>(claims: &[Claim], answers: &[T], won: &T) -> Verdict<Claim> {
     let winners = iter::zip(claims, answers).filter(|(_, answer)| *answer == won);
     match winners.collect::<Vec<_>>()[..] {
         [(claim, _)] => Ok(claim.clone()),
