@@ -1,5 +1,5 @@
 //! The library's private parsers, compiled from their source so that it needs no hooks for tests.
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
 #[path = "../../../src/fingerprint/mod.rs"]
 mod fingerprint;
