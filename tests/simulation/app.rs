@@ -16,15 +16,16 @@ use tower_idempotency::{Idempotency, IdempotencyLayer, ReleaseKey};
 
 use crate::{
     history::{Answer, Exchange, Life, Log, Reply, Run},
+    link::Link,
     plan::{CHUNKS, Call, Client, Ending, Millis, ms},
 };
 
 pub(crate) const MAX_RESPONSE_BODY: usize = 100;
 
-type Body = UnsyncBoxBody<Bytes, io::Error>;
+pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 /// The payload of a planned panic. Any other is a bug.
-struct PlannedPanic;
+pub(crate) struct PlannedPanic;
 
 /// What the handler of `request` answers.
 pub(crate) fn reply(request: usize, call: &Call) -> Reply {
@@ -41,7 +42,7 @@ pub(crate) fn reply(request: usize, call: &Call) -> Reply {
 }
 
 /// Sleeps, but finishes in its first poll when there is no time to wait.
-async fn wait(millis: Millis) {
+pub(crate) async fn wait(millis: Millis) {
     if millis > 0 {
         sleep(ms(millis)).await;
     }
@@ -53,6 +54,7 @@ pub(crate) struct App {
     pub(crate) layer: IdempotencyLayer,
     pub(crate) life: Life,
     pub(crate) log: Log,
+    pub(crate) link: Link,
 }
 
 impl App {
@@ -110,11 +112,21 @@ impl App {
     }
 
     async fn ask(&self, request: usize, call: Call) -> Option<Answer> {
-        let log = self.log.clone();
+        let link = self.link.clone();
         let service = self.layer.layer(service_fn(move |sent: Request<_>| {
             let attempt = sent.extensions().get::<Idempotency>().unwrap().attempt();
-            start(&log, request, attempt);
-            handle(log.clone(), request, call)
+            start(&link.log, request, attempt);
+            #[cfg(all(feature = "postgres", feature = "testkit"))]
+            if let Some(steps) = sent.extensions().get().cloned() {
+                let (link, script) = (link.clone(), call.script.unwrap_or_default());
+                let checkout = crate::checkout::handler::Checkout {
+                    link,
+                    request,
+                    script,
+                };
+                return checkout.handle(steps).boxed();
+            }
+            handle(link.log.clone(), request, call).boxed()
         }));
         let sent = Request::post("/")
             .header("idempotency-key", call.key.text)
@@ -148,7 +160,9 @@ fn start(log: &Log, request: usize, attempt: u32) {
     let key = history.call(request).key;
     let rivals = history.holders(key).map(|run| run.request).collect();
     let started_at = history.now;
+    let owner = history.latest_owner.take().expect("a claim for the run");
     history.runs.push(Run {
+        owner,
         started_at,
         finished_at: None,
         request,
@@ -158,7 +172,7 @@ fn start(log: &Log, request: usize, attempt: u32) {
     });
 }
 
-fn finish(log: &Log, request: usize) {
+pub(crate) fn finish(log: &Log, request: usize) {
     let mut history = log.lock();
     history.note(format_args!("request {request} finishes"));
     let now = history.now;
@@ -183,12 +197,16 @@ async fn handle(log: Log, request: usize, call: Call) -> io::Result<Response<Bod
                 Ending::Releases => head = head.extension(ReleaseKey),
                 _ => {}
             }
-            Full::from(body)
-                .map_err(|never| match never {})
-                .boxed_unsync()
+            whole(body)
         }
     };
     Ok(head.body(body).unwrap())
+}
+
+pub(crate) fn whole(body: String) -> Body {
+    Full::from(body)
+        .map_err(|never| match never {})
+        .boxed_unsync()
 }
 
 fn streamed(log: Log, request: usize, body: Bytes, gap: Millis, breaks: bool) -> Body {

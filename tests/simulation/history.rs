@@ -5,7 +5,12 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use crate::plan::{Call, Ending, Key, Millis};
+use tower_idempotency::store::{Bytes, Owner};
+
+use crate::{
+    checkout::shop::Shop,
+    plan::{Action, Call, Ending, Key, Millis},
+};
 
 /// One life of a process. A crash ends it.
 pub(crate) type Life = usize;
@@ -20,6 +25,11 @@ pub(crate) struct History {
     pub(crate) acquisitions: Vec<Acquisition>,
     /// The requests whose transactions committed.
     pub(crate) commits: Vec<usize>,
+    pub(crate) shop: Shop,
+    /// What handlers have asked to befall their own processes, until the world sees to it.
+    pub(crate) strikes: Vec<(Life, Action)>,
+    /// Whose claim a process last heard was acquired. Its handler is the next to start.
+    pub(crate) latest_owner: Option<Owner>,
     pub(crate) longest_wait_in_store: Millis,
     pub(crate) crashed: Vec<Life>,
     /// Lives that met a crash, a pause or a fault of the network.
@@ -60,6 +70,7 @@ pub(crate) struct Reply {
 
 pub(crate) struct Run {
     pub(crate) request: usize,
+    pub(crate) owner: Owner,
     pub(crate) attempt: u32,
     /// Whether the handler has returned, and the last of its body has been taken.
     pub(crate) finished: bool,
@@ -72,7 +83,10 @@ pub(crate) struct Run {
 pub(crate) struct Acquisition {
     pub(crate) key: Key,
     pub(crate) life: Life,
+    pub(crate) owner: Owner,
     pub(crate) attempt: u32,
+    /// The names of the steps that the store had accepted for the key by then.
+    pub(crate) recorded: Vec<Bytes>,
     /// Whether the store has since been sent this owner's completion or release.
     pub(crate) settled: bool,
 }

@@ -1,13 +1,20 @@
 //! A process's end of the network: store calls as messages.
 
-use std::{future::pending, sync::mpsc};
-
-use tokio::sync::oneshot;
-use tower_idempotency::store::{
-    Bytes, Claim, ClaimOutcome, Ownership, Record, Store, StoreError, async_trait,
+use std::{
+    future::pending,
+    sync::{Arc, mpsc},
 };
 
-use crate::history::{Life, Log};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tower_idempotency::store::{
+    Bytes, Claim, ClaimOutcome, Ownership, Record, StepEntry, Store, StoreError, async_trait,
+};
+
+use crate::{
+    checkout::shop::Order,
+    history::{Life, Log},
+};
 
 #[derive(Clone)]
 pub(crate) enum Operation {
@@ -19,6 +26,11 @@ pub(crate) enum Operation {
     /// With the run whose writes it commits.
     Commit(Bytes, usize),
     Abandon,
+    RecordStep(StepEntry),
+    Suspend,
+    /// A step's transaction, with the order that it writes.
+    CommitStep(StepEntry, Order),
+    ReadStep(Bytes),
 }
 
 #[derive(Debug)]
@@ -27,6 +39,8 @@ pub(crate) enum Outcome {
     Written(Ownership),
     Released,
     Abandoned(Option<Record>),
+    Suspended(Option<Record>),
+    StepRead(Option<StepEntry>),
     Failed,
 }
 
@@ -45,6 +59,8 @@ pub(crate) struct Link {
     pub(crate) log: Log,
     pub(crate) life: Life,
     pub(crate) outbox: mpsc::Sender<(Message, Caller)>,
+    /// What each parameter of a step's statement stands for.
+    pub(crate) statements: Arc<Mutex<Vec<(Claim, StepEntry)>>>,
 }
 
 impl Link {
@@ -88,7 +104,12 @@ impl Link {
 impl Store for Link {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
         match self.send(claim, Operation::Claim).await? {
-            Outcome::Claimed(outcome) => Ok(outcome),
+            Outcome::Claimed(outcome) => {
+                if let ClaimOutcome::Acquired { .. } = outcome {
+                    self.log.lock().latest_owner = Some(claim.owner());
+                }
+                Ok(outcome)
+            }
             other => unreachable!("{other:?}"),
         }
     }
@@ -105,10 +126,26 @@ impl Store for Link {
         self.send(claim, Operation::Release).await.map(drop)
     }
 
+    fn keeps_steps(&self) -> bool {
+        true
+    }
+
+    async fn record_step(&self, claim: &Claim, step: StepEntry) -> Result<Ownership, StoreError> {
+        self.write(claim, Operation::RecordStep(step)).await
+    }
+
+    async fn suspend(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
+        match self.send(claim, Operation::Suspend).await? {
+            Outcome::Suspended(record) => Ok(record),
+            other => unreachable!("{other:?}"),
+        }
+    }
+
     #[cfg(all(feature = "postgres", feature = "testkit"))]
     fn transactions(&self) -> Option<tower_idempotency::store::Transactions> {
+        use tower_idempotency::store::transaction::{made_by, with_steps};
         let link = self.clone();
         let prepare = move |options| crate::transaction::Transaction::new(link.clone(), options);
-        Some(tower_idempotency::store::transaction::made_by(prepare))
+        Some(with_steps(made_by(prepare), Arc::new(self.clone())))
     }
 }

@@ -1,10 +1,15 @@
 //! Seeded histories of several processes on one store, with the promise checked after each.
 #![cfg_attr(
     not(all(feature = "postgres", feature = "testkit")),
-    allow(dead_code, reason = "the transaction's parts need these features")
+    allow(
+        dead_code,
+        reason = "the transactions and the checkout need these features"
+    )
 )]
 
 mod app;
+mod backing;
+mod checkout;
 #[expect(dead_code, reason = "only some of the flaws are used here")]
 #[path = "../testkit/flawed.rs"]
 mod flawed;
@@ -13,21 +18,17 @@ mod invariants;
 mod link;
 mod network;
 mod plan;
+mod survey;
 #[cfg(all(feature = "postgres", feature = "testkit"))]
 mod transaction;
 mod variants;
 mod world;
 
-use std::{collections::BTreeMap, env};
-
 use flawed::Flaw;
-use invariants::Broken;
 use network::Sabotage;
+use plan::Variant;
 use world::play;
 
-const DEFAULT_HISTORIES: u64 = 300;
-
-/// Each must occur in at least one history in a hundred, or the invariants prove too little.
 const SITUATIONS: &[&str] = &[
     "409 request_in_progress",
     "422 key_reused",
@@ -63,43 +64,9 @@ const SITUATIONS: &[&str] = &[
     "waiter finds the response",
 ];
 
-fn setting(name: &str) -> Option<u64> {
-    let text = env::var(name).ok()?;
-    Some((text.parse()).unwrap_or_else(|_| panic!("{name} must be a number, not `{text}`")))
-}
-
 #[test]
 fn the_promise_holds_in_every_history() {
-    let chosen_seed = setting("SIMULATION_SEED");
-    let default_count = chosen_seed.map_or(DEFAULT_HISTORIES, |_| 1);
-    let count = setting("SIMULATION_HISTORIES").unwrap_or(default_count);
-    let mut counts = BTreeMap::<_, u64>::new();
-    let (mut requests, mut runs) = (0, 0);
-    for seed in (0..count).map(|index| chosen_seed.unwrap_or(0).wrapping_add(index)) {
-        let played = std::panic::catch_unwind(|| play(seed, Sabotage::None, count == 1));
-        let (history, broken) = played.unwrap_or_else(|_| panic!("SIMULATION_SEED={seed} panics"));
-        if let Some(Broken { invariant, detail }) = broken.first() {
-            let trace = play(seed, Sabotage::None, true).0.trace.unwrap();
-
-            panic!("{trace}\nSIMULATION_SEED={seed} breaks `{invariant}`: {detail}");
-        }
-        print!("{}", history.trace.unwrap_or_default());
-        requests += history.requests.len();
-        runs += history.runs.len();
-        for situation in history.situations {
-            *counts.entry(situation).or_default() += 1;
-        }
-    }
-    println!("{count} histories, {requests} requests, {runs} runs. Histories with each situation:");
-    for (situation, histories) in &counts {
-        println!("{histories:>8}  {situation}");
-    }
-    if count >= DEFAULT_HISTORIES {
-        for situation in SITUATIONS {
-            let histories = counts.get(situation).copied().unwrap_or(0);
-            assert!(histories >= count / 100, "`{situation}` is too rare");
-        }
-    }
+    survey::assert_holds(Variant::Plain, SITUATIONS, 100);
 }
 
 #[test]
@@ -112,13 +79,7 @@ fn a_seed_always_gives_the_same_history() {
 
 #[track_caller]
 fn assert_caught(sabotage: Sabotage, invariant: &str) {
-    let breaks = |&seed: &u64| {
-        let (_, broken) = play(seed, sabotage, false);
-        broken.iter().any(|broken| broken.invariant == invariant)
-    };
-    let seed = (0..5_000).find(breaks);
-    let seed = seed.unwrap_or_else(|| panic!("{sabotage:?} never broke `{invariant}`"));
-    println!("{sabotage:?} breaks `{invariant}` at seed {seed}");
+    survey::assert_caught(Variant::Plain, sabotage, invariant);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Carries store calls from the processes to the one store, badly.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     sync::{Arc, mpsc},
 };
 
@@ -9,10 +9,11 @@ use rand::{RngExt, seq::IndexedRandom};
 use tokio::{runtime::Runtime, time::advance};
 use tower_idempotency::{
     MemoryStore,
-    store::{Claim, ClaimOutcome, KeyState, Owner, Ownership, Store, StoreError},
+    store::{Bytes, ClaimOutcome, KeyState, Owner, Ownership, StorageKey},
 };
 
 use crate::{
+    backing::Backing,
     flawed::{Flaw, FlawedStore},
     history::{Acquisition, History, Life, Log},
     link::{Caller, Link, Message, Operation, Outcome},
@@ -35,6 +36,8 @@ pub(crate) enum Sabotage {
     NoCommitFence,
     /// The response is stored before its transaction commits.
     StageCompletes,
+    /// A step's transaction commits its writes though its statement's check fails.
+    NoStepFence,
 }
 
 enum Packet {
@@ -46,7 +49,7 @@ enum Packet {
 }
 
 pub(crate) struct Network {
-    store: Arc<dyn Store>,
+    store: Arc<dyn Backing>,
     sabotage: Sabotage,
     /// The store's own clock, and how far it has been advanced.
     runtime: Runtime,
@@ -62,17 +65,18 @@ pub(crate) struct Network {
     outages: BTreeMap<Life, Millis>,
     /// Tokens are random, so the trace numbers them in order of appearance.
     owners: Vec<Owner>,
-    acquirers: Vec<Owner>,
     tried_to_settle: HashSet<Owner>,
     found_running: HashSet<Owner>,
     /// The owners whose transactions have committed, or no longer can.
     ended_transactions: HashSet<Owner>,
+    /// The name of each step that the store has accepted.
+    recorded: BTreeMap<StorageKey, BTreeSet<Bytes>>,
 }
 
 impl Network {
     pub(crate) fn new(sabotage: Sabotage, service_time: Millis) -> Self {
         let runtime = paused_runtime();
-        let store: Arc<dyn Store> = match sabotage {
+        let store: Arc<dyn Backing> = match sabotage {
             Sabotage::Store(flaw) => Arc::new(FlawedStore::new(flaw)),
             _ => Arc::new(runtime.block_on(async { MemoryStore::new() })),
         };
@@ -90,16 +94,21 @@ impl Network {
             busy_until: 0,
             outages: BTreeMap::new(),
             owners: Vec::new(),
-            acquirers: Vec::new(),
             tried_to_settle: HashSet::new(),
             found_running: HashSet::new(),
             ended_transactions: HashSet::new(),
+            recorded: BTreeMap::new(),
         }
     }
 
     pub(crate) fn link(&self, life: Life, log: Log) -> Link {
-        let outbox = self.outbox.clone();
-        Link { life, log, outbox }
+        let (outbox, statements) = (self.outbox.clone(), Arc::default());
+        Link {
+            life,
+            log,
+            outbox,
+            statements,
+        }
     }
 
     pub(crate) fn cut(&mut self, life: Life, until: Millis) {
@@ -252,7 +261,9 @@ impl Network {
                     store.complete(claim, bytes).await.map(Outcome::Written)
                 }
                 // A copy that arrives after the transaction's end finds its connection closed.
-                Operation::Stage(_) | Operation::Commit(..) if ended.contains(&claim.owner()) => {
+                Operation::Stage(_) | Operation::Commit(..) | Operation::CommitStep(..)
+                    if ended.contains(&claim.owner()) =>
+                {
                     Ok(Outcome::Failed)
                 }
                 Operation::Stage(_) if sabotage == Sabotage::NoCommitFence => {
@@ -269,8 +280,21 @@ impl Network {
                 }
                 Operation::Abandon => {
                     ended.insert(claim.owner());
-                    abandon(&**store, claim).await
+                    store.abandon(claim).await.map(Outcome::Abandoned)
                 }
+                Operation::RecordStep(step) => {
+                    store.record_step(claim, step).await.map(Outcome::Written)
+                }
+                Operation::Suspend => store.suspend(claim).await.map(Outcome::Suspended),
+                Operation::CommitStep(step, order) => {
+                    ended.insert(claim.owner());
+                    let ownership = store.commit_step(claim, step).await?;
+                    if ownership == Ownership::Held || sabotage == Sabotage::NoStepFence {
+                        history.shop.orders.push(order);
+                    }
+                    Ok(Outcome::Written(ownership))
+                }
+                Operation::ReadStep(name) => Ok(Outcome::StepRead(store.step(claim, &name).await)),
             }
         });
         self.clock = history.now;
@@ -278,7 +302,7 @@ impl Network {
         if history.trace.is_some() {
             let label = self.label(message);
             match &outcome {
-                Outcome::Claimed(ClaimOutcome::Held(record)) => {
+                Outcome::Claimed(ClaimOutcome::Held(record)) | Outcome::Suspended(Some(record)) => {
                     history.note(format_args!("{label} -> {:?}", record.state()));
                 }
                 _ => history.note(format_args!("{label} -> {outcome:?}")),
@@ -289,7 +313,7 @@ impl Network {
     }
 
     fn observe(&mut self, message: &Message, outcome: &Outcome, history: &mut History) {
-        let owner = message.claim.owner();
+        let (owner, storage_key) = (message.claim.owner(), *message.claim.storage_key());
         match (&message.operation, outcome) {
             (_, &Outcome::Claimed(ClaimOutcome::Acquired { attempt, .. })) => {
                 if self.found_running.contains(&owner) {
@@ -302,13 +326,15 @@ impl Network {
                     return;
                 };
                 let (life, settled) = (message.life, false);
+                let recorded = self.recorded.get(&storage_key).into_iter().flatten();
                 history.acquisitions.push(Acquisition {
                     key,
                     life,
+                    owner,
                     attempt,
+                    recorded: recorded.cloned().collect(),
                     settled,
                 });
-                self.acquirers.push(owner);
             }
             (_, Outcome::Claimed(ClaimOutcome::Held(record))) => match record.state() {
                 KeyState::Running => drop(self.found_running.insert(owner)),
@@ -329,21 +355,28 @@ impl Network {
                 history.saw("transaction lost its key");
             }
             (_, Outcome::Abandoned(Some(record))) if record.response().is_some() => {
-                let is_own = |it: &(&Owner, &Acquisition)| *it.0 == owner;
-                let own = self
-                    .acquirers
-                    .iter()
-                    .zip(&history.acquisitions)
-                    .find(is_own);
-                if own.is_some_and(|(_, own)| own.attempt == record.attempt()) {
+                let own = history.acquisitions.iter().find(|it| it.owner == owner);
+                if own.is_some_and(|own| own.attempt == record.attempt()) {
                     history.saw("commit found after its reply was lost");
                 }
             }
+            (
+                Operation::RecordStep(step) | Operation::CommitStep(step, _),
+                Outcome::Written(Ownership::Held),
+            ) => {
+                let recorded = self.recorded.entry(storage_key).or_default();
+                recorded.insert(step.name.clone());
+            }
+            (Operation::RecordStep(_), _) => history.saw("step refused"),
+            (Operation::CommitStep(..), Outcome::Written(_)) => {
+                history.saw("step's transaction lost its key");
+            }
+            (_, Outcome::Suspended(None)) => history.saw("key suspended"),
             _ => {}
         }
         if let Operation::Complete(_) | Operation::Release = message.operation {
-            for (acquirer, acquisition) in self.acquirers.iter().zip(&mut history.acquisitions) {
-                acquisition.settled |= *acquirer == owner;
+            for acquisition in &mut history.acquisitions {
+                acquisition.settled |= acquisition.owner == owner;
             }
         }
     }
@@ -370,20 +403,12 @@ impl Network {
             Operation::Stage(_) => "stage",
             Operation::Commit(..) => "commit",
             Operation::Abandon => "abandon",
+            Operation::RecordStep(step) => &format!("step {}", step.name.escape_ascii()),
+            Operation::Suspend => "suspend",
+            Operation::CommitStep(..) => "order's commit",
+            Operation::ReadStep(_) => "order's read",
         };
         let (user, key) = (claim.key().caller().value(), claim.key().key());
         format!("life {life}: {operation} of {user} {key} by owner {owner}")
     }
-}
-
-/// Makes the claim's lease lapse, or else finds the record that has replaced it.
-async fn abandon(store: &dyn Store, claim: &Claim) -> Result<Outcome, StoreError> {
-    if store.renew(&claim.clone().with_lease(ms(0))).await? == Ownership::Held {
-        return Ok(Outcome::Abandoned(None));
-    }
-    let look = Claim::new(claim.key().clone(), *claim.fingerprint(), ms(0), ms(0));
-    Ok(Outcome::Abandoned(match store.claim(&look).await? {
-        ClaimOutcome::Held(record) => Some(record),
-        _ => None,
-    }))
 }

@@ -5,6 +5,8 @@ use std::{sync::LazyLock, time::Duration};
 use rand::{RngExt, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
 use tower_idempotency::OnAbandoned;
 
+use crate::checkout::script::Script;
+
 /// A generator whose output is fixed, so that a seed means the same on every machine.
 pub(crate) type Rng = Xoshiro256PlusPlus;
 /// Simulated milliseconds.
@@ -38,6 +40,8 @@ pub(crate) enum Variant {
     Transactions,
     /// The store takes one call each [`SERVICE_TIME`], requests flood it, and nothing else goes wrong.
     Overload,
+    /// Each handler is a resumable checkout.
+    Checkout,
 }
 
 #[derive(Debug)]
@@ -90,6 +94,8 @@ pub(crate) struct Call {
     pub(crate) client: Client,
     pub(crate) work: Millis,
     pub(crate) ending: Ending,
+    /// Under [`Variant::Checkout`], it takes the place of the last two.
+    pub(crate) script: Option<Script>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -230,13 +236,17 @@ impl Call {
             client,
             work: span(rng),
             ending,
+            script: None,
         }
     }
 
-    /// Whether its handler can reach `max_run_time` without being paused.
+    /// Whether its handler can reach `max_run_time` without being paused. That counts from when the
+    /// claim was sent.
     pub(crate) fn may_overrun(&self) -> bool {
         match self.ending {
-            Ending::Streams(gap) => self.work + (CHUNKS as Millis + 1) * gap >= MAX_RUN_TIME,
+            Ending::Streams(gap) => {
+                STORE_TIMEOUT + self.work + (CHUNKS as Millis + 1) * gap >= MAX_RUN_TIME
+            }
             ending => ending == Ending::Hangs,
         }
     }
@@ -249,11 +259,12 @@ impl Call {
             client: Client::Patient,
             work: 0,
             ending: Ending::Responds,
+            script: None,
         }
     }
 }
 
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub(crate) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     *choices.choose(rng).unwrap()
 }
 

@@ -1,49 +1,15 @@
-//! Histories in which records expire, the store is overloaded, or handlers use transactions.
+//! Histories in which records expire, the store is overloaded, or handlers use transactions or steps.
 
-use std::collections::BTreeMap;
-
-use crate::{flawed::Flaw, network::Sabotage, plan::Variant, setting, world::play_variant};
+use crate::{
+    flawed::Flaw,
+    network::Sabotage,
+    plan::Variant,
+    survey::{self, assert_caught},
+};
 
 #[track_caller]
 fn assert_holds(variant: Variant, situations: &[&str]) {
-    let count = setting("SIMULATION_HISTORIES").unwrap_or(crate::DEFAULT_HISTORIES);
-    // A flood has fifty times the requests of another history.
-    let count = if variant == Variant::Overload {
-        count.div_ceil(50)
-    } else {
-        count
-    };
-    let mut counts = BTreeMap::<_, u64>::new();
-    for seed in 0..count {
-        let (history, broken) = play_variant(variant, seed, Sabotage::None, false);
-        if let Some(broken) = broken.first() {
-            let trace = play_variant(variant, seed, Sabotage::None, true).0.trace;
-            panic!("{}\n{variant:?}, seed {seed}: {broken:?}", trace.unwrap());
-        }
-        for situation in history.situations {
-            *counts.entry(situation).or_default() += 1;
-        }
-    }
-    for situation in situations {
-        let histories = counts.get(situation).copied().unwrap_or(0);
-        println!("{variant:?}: {histories} of {count} histories with `{situation}`");
-        assert!(
-            histories >= count.div_ceil(200),
-            "`{situation}` is too rare"
-        );
-    }
-}
-
-#[track_caller]
-fn assert_caught(variant: Variant, sabotage: Sabotage, invariant: &str) {
-    let breaks = |seed| {
-        let (_, broken) = play_variant(variant, seed, sabotage, false);
-        broken.iter().any(|broken| broken.invariant == invariant)
-    };
-    assert!(
-        (0..5_000).any(breaks),
-        "{sabotage:?} never broke `{invariant}`"
-    );
+    survey::assert_holds(variant, situations, 200);
 }
 
 #[test]
@@ -111,5 +77,89 @@ mod transactions {
     fn a_response_stored_outside_its_transaction_is_caught() {
         let invariant = "a_success_means_that_its_writes_committed";
         assert_caught(Variant::Transactions, Sabotage::StageCompletes, invariant);
+    }
+}
+
+#[cfg(all(feature = "postgres", feature = "testkit"))]
+mod checkout {
+    use super::*;
+    use crate::world::play_variant;
+
+    #[test]
+    fn a_checkout_takes_effect_once_and_finishes() {
+        let situations = [
+            "charge repeated under its key",
+            "crash during a run",
+            "hang-up after the handler started",
+            "key suspended",
+            "resumed after the charge",
+            "resumed after the order",
+            "resumed after the receipt",
+            "resumed before the order",
+            "resumed inside the receipt",
+            "run paused past its lease",
+            "step refused",
+            "step's transaction lost its key",
+            "success claimed after a step error",
+        ];
+        assert_holds(Variant::Checkout, &situations);
+    }
+
+    #[test]
+    fn a_seed_always_gives_the_same_checkouts() {
+        for seed in 0..25 {
+            let play = || play_variant(Variant::Checkout, seed, Sabotage::None, true);
+            assert_eq!(play().0.trace, play().0.trace, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn the_store_used_for_sabotage_keeps_steps_without_it() {
+        for seed in 0..60 {
+            let sabotage = Sabotage::Store(Flaw::None);
+            let (_, broken) = play_variant(Variant::Checkout, seed, sabotage, false);
+            assert!(broken.is_empty(), "seed {seed}: {broken:?}");
+        }
+    }
+
+    #[test]
+    fn a_step_recorded_without_an_owner_check_is_caught() {
+        let sabotage = Sabotage::Store(Flaw::StepIgnoresOwner);
+        assert_caught(Variant::Checkout, sabotage, "at_most_one_receipt");
+    }
+
+    #[test]
+    fn a_takeover_that_leaves_steps_out_is_caught() {
+        let sabotage = Sabotage::Store(Flaw::TakeoverLeavesOutSteps);
+        assert_caught(Variant::Checkout, sabotage, "no_recorded_step_starts_again");
+    }
+
+    #[test]
+    fn a_release_that_drops_steps_is_caught() {
+        let sabotage = Sabotage::Store(Flaw::ReleaseDropsSteps);
+        let invariant = "one_charge_key_with_unchanged_parameters";
+        assert_caught(Variant::Checkout, sabotage, invariant);
+    }
+
+    #[test]
+    fn a_transaction_step_that_commits_without_its_check_is_caught() {
+        assert_caught(
+            Variant::Checkout,
+            Sabotage::NoStepFence,
+            "no_duplicate_order",
+        );
+    }
+
+    #[test]
+    fn a_checkout_that_is_replayed_for_another_body_is_caught() {
+        let invariant = "every_success_agrees_with_the_effects";
+        assert_caught(Variant::Checkout, Sabotage::OneFingerprint, invariant);
+    }
+
+    #[test]
+    fn a_key_that_never_resumes_is_caught() {
+        let sabotage = Sabotage::Store(Flaw::LeaseNeverLapses);
+        let invariant = "a_retry_finishes_once_faults_end";
+        assert_caught(Variant::Checkout, sabotage, invariant);
     }
 }

@@ -75,6 +75,9 @@ pub(crate) fn play_variant(
         plan.flood(&mut rng);
         service_time = SERVICE_TIME;
     }
+    if variant == Variant::Checkout {
+        plan.check_out(&mut rng);
+    }
     let mut world = World {
         variant,
         plan,
@@ -153,7 +156,8 @@ impl World {
         let runtime = paused_runtime();
         let _context = runtime.enter();
         let user = Scope::user(|parts| Some(parts.extensions.get::<Key>()?.user.into()));
-        let layer = IdempotencyLayer::new(self.network.link(life, self.log.clone()), user)
+        let link = self.network.link(life, self.log.clone());
+        let layer = IdempotencyLayer::new(link.clone(), user)
             .lock_timeout(ms(LOCK_TIMEOUT))
             .store_timeout(ms(STORE_TIMEOUT))
             .max_run_time(ms(MAX_RUN_TIME))
@@ -166,6 +170,7 @@ impl World {
             Variant::Expiry => layer.ttl(ms(SHORT_TTL)),
             #[cfg(feature = "postgres")]
             Variant::Transactions => layer.transaction(Default::default()),
+            Variant::Checkout => layer.resumable(),
             _ => layer,
         };
         let layer = match self.sabotage {
@@ -179,7 +184,12 @@ impl World {
         ));
         Process {
             runtime,
-            app: App { layer, life, log },
+            app: App {
+                layer,
+                life,
+                log,
+                link,
+            },
             clock: self.now,
             paused_until: 0,
             tasks: Vec::new(),
@@ -263,5 +273,12 @@ impl World {
         let mut history = self.log.lock();
         history.now = self.now;
         self.network.step(&self.plan, &mut self.rng, &mut history);
+        let strikes = std::mem::take(&mut history.strikes);
+        drop(history);
+        for (life, action) in strikes {
+            if let Some(index) = self.processes.iter().position(|it| it.app.life == life) {
+                self.act(index, action);
+            }
+        }
     }
 }

@@ -31,6 +31,7 @@ macro_rules! ensure {
     };
 }
 
+mod checkout;
 mod expiry;
 mod overload;
 mod transactions;
@@ -72,6 +73,17 @@ pub(crate) fn check(history: &mut History, policy: OnAbandoned, variant: Variant
             all_replays_of_a_key_are_identical,
             a_request_that_never_ran_is_not_refused,
             a_response_whose_process_lived_is_replayed,
+        ),
+        Variant::Checkout => check_each!(
+            no_duplicate_order,
+            no_duplicate_charge,
+            no_charge_without_an_order,
+            one_charge_key_with_unchanged_parameters,
+            at_most_one_receipt,
+            no_recorded_step_starts_again,
+            no_outcome_is_unknown,
+            every_success_agrees_with_the_effects,
+            a_retry_finishes_once_faults_end,
         ),
         Variant::Transactions => check_each!(
             a_keys_writes_commit_at_most_once,
