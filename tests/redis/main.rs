@@ -9,3 +9,4 @@ mod healing;
 mod layout;
 mod listing;
 mod support;
+mod version_2;

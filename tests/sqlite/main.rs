@@ -7,6 +7,7 @@ mod rows;
 mod set_up;
 #[path = "../sql/mod.rs"]
 mod sql;
+mod version_2;
 
 use std::path::PathBuf;
 
