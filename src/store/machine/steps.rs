@@ -9,6 +9,7 @@ use std::borrow::Cow;
 use bytes::{Buf, BufMut};
 
 use super::row::{Row, Step};
+use crate::store::ScopedKey;
 
 /// The field that holds the scoped key, and the steps if the record is resumable.
 pub(crate) fn pack<'a>(scoped_key: &'a [u8], steps: Option<&[Step<'_>]>) -> Cow<'a, [u8]> {
@@ -40,5 +41,6 @@ pub(crate) fn unpack(row: &mut Row<'_>) -> Option<()> {
         })
     });
     row.steps = Some(steps.collect::<Option<_>>()?);
-    Some(())
+    // A count that is too low would hide steps. It leaves them in front of the key.
+    ScopedKey::from_bytes(row.record?.scoped_key).ok().map(drop)
 }
