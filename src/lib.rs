@@ -32,7 +32,8 @@
 //! lost the record.
 //!
 //! A handler with several effects can be made of [`Steps`]. After a crash, the client's retry then
-//! starts it again and resumes after the steps that had ended.
+//! starts it again and resumes after the steps that had ended. [`job`] gives the same promise to queue
+//! consumers and to any other Tower service.
 //!
 //! Put authentication, timeouts and compression outside the layer, because a replay skips
 //! everything inside it, and call [`drain`](IdempotencyLayer::drain) at shutdown.
@@ -63,6 +64,7 @@ pub mod client;
 mod deadline;
 mod engine;
 mod fingerprint;
+pub mod job;
 #[cfg(doctest)]
 mod manual;
 mod protocol;

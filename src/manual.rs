@@ -12,6 +12,7 @@ pages! {
     readme: "../README.md";
     custom_stores: "../docs/custom-stores.md", "testkit";
     grpc: "../docs/grpc.md", "grpc";
+    jobs: "../docs/jobs.md", "postgres";
     layer_order: "../docs/layer-order.md";
     postgres: "../docs/postgres.md", "postgres";
     recipes: "../docs/recipes.md";

@@ -194,3 +194,22 @@ async fn prometheus_shows_outcomes_store_calls_and_claims_with_bounded_labels() 
         r#"store_duration_seconds_count{operation="claim"} 5"#,
     ]);
 }
+
+#[tokio::test]
+async fn a_job_has_a_span_with_its_key_escaped_and_nothing_of_its_message() {
+    let (log, _guard) = Log::capture();
+    let jobs = tower_idempotency::job::Jobs::new(tower_idempotency::MemoryStore::new(), "orders");
+    for result in [Err("secret"), Ok("secret".to_owned()), Err("secret")] {
+        let job = async |_| {
+            tracing::info!("shipped");
+            result
+        };
+        let _ = jobs.run("a\nb\u{1b}", "secret", job).await;
+    }
+    let key = r#"key="a\nb\u{1b}""#;
+    log.assert_line_with(&[key, "attempt=1", "shipped"]);
+    for outcome in ["released", "executed", "replayed"] {
+        log.assert_line_with(&[key, outcome]);
+    }
+    assert!(!log.text().contains("secret"));
+}

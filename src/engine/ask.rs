@@ -11,6 +11,7 @@ use super::{
     sharing::{self, Next, SharedClaim},
     steps::{Recorded, open_all},
     work::{Work, unless_cancelled},
+    writes::Write,
 };
 use crate::{
     protocol::ErrorCode,
@@ -75,6 +76,7 @@ impl Progress {
 pub(super) async fn ask(
     claimant: &Claimant,
     progress: &mut Progress,
+    owes: &mut Option<Write>,
     work: &mut impl Work,
 ) -> Asked {
     let is_first = mem::take(&mut progress.has_first_claim);
@@ -98,7 +100,12 @@ pub(super) async fn ask(
     };
     progress.seen = number;
     let asked = match turn {
-        Ok(turn) => send(claimant, turn, &mut progress.release).await,
+        Ok(turn) => {
+            *owes = Some(Write::Release);
+            let asked = send(claimant, turn, &mut progress.release).await;
+            *owes = None;
+            asked
+        }
         Err(code) => {
             shared.refuse_unsent(number, code);
             return match code {
@@ -199,7 +206,8 @@ fn open_steps(
     }
 }
 
-pub(super) fn unreadable(error: &StoreError) -> ErrorCode {
+/// Logs a record that cannot be read, and gives the code to refuse its key with.
+pub(crate) fn unreadable(error: &StoreError) -> ErrorCode {
     tracing::error!(%error, "refused a key whose record cannot be read");
     ErrorCode::StoreUnavailable
 }

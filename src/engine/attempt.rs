@@ -29,7 +29,7 @@ pub(crate) struct Attempt {
     /// Present if the route has transactions. It begins when the work first uses it.
     pub(crate) transaction: Option<Arc<dyn StoreTransaction>>,
     /// Present if the route is resumable.
-    pub(crate) steps: Option<Steps>,
+    pub(super) journal: Option<Arc<Journal>>,
     /// `None` if the store has no claim to settle: the work has no key, or runs unprotected.
     pub(super) claimant: Option<Claimant>,
     deadline: Option<Instant>,
@@ -66,6 +66,19 @@ pub(crate) enum Ran {
     WithoutKey,
 }
 
+impl Ran {
+    /// Its name in traces and metrics.
+    pub(crate) fn outcome(self) -> &'static str {
+        match self {
+            Self::Completed => "executed",
+            Self::Released => "released",
+            Self::Suspended => "suspended",
+            Self::Unprotected => "unprotected",
+            Self::WithoutKey => "unkeyed",
+        }
+    }
+}
+
 impl Attempt {
     pub(super) fn acquired(
         engine: &Engine,
@@ -82,14 +95,14 @@ impl Attempt {
                 tracing::warn!(attempt = number, "took over an abandoned claim");
             }
         }
-        let steps = recorded.map(|recorded| Steps(Arc::new(Journal::new(&claimant, recorded))));
+        let journal = recorded.map(|recorded| Arc::new(Journal::new(&claimant, recorded)));
         let mut attempt = Self::new(
             engine,
             Some((claimant.claim.clone(), now)),
             Some(claimant),
             number,
         );
-        attempt.steps = steps;
+        attempt.journal = journal;
         attempt
     }
 
@@ -125,7 +138,7 @@ impl Attempt {
             claim,
             number,
             transaction,
-            steps: None,
+            journal: None,
             claimant,
         }
     }
@@ -135,9 +148,18 @@ impl Attempt {
         self.claimant.is_some()
     }
 
+    pub(crate) fn is_resumable(&self) -> bool {
+        self.journal.is_some()
+    }
+
+    /// Unless the work is resumable, each of its steps fails and says so.
+    pub(crate) fn steps(&self) -> Steps {
+        Steps(self.journal.clone())
+    }
+
     /// Whether a step has failed in a way that makes the work's own result void.
     pub(crate) fn is_overruled(&self) -> bool {
-        (self.steps.as_ref()).is_some_and(|Steps(journal)| journal.is_stopped())
+        self.journal.as_deref().is_some_and(Journal::is_stopped)
     }
 
     /// The future's output, or `None` once `max_run_time` has passed.
@@ -192,7 +214,7 @@ impl Drop for Attempt {
         if let Some(transaction) = &self.transaction {
             transaction.close();
         }
-        if let Some(Steps(journal)) = &self.steps {
+        if let Some(journal) = &self.journal {
             journal.stop(Stop::Ended);
         }
     }

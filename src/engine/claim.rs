@@ -11,7 +11,7 @@ use super::{
     envelope, metrics, sharing,
     state::Engine,
     work::{Work, unless_cancelled},
-    writes::{release_if_idle, release_in_background},
+    writes::{Guarded, release_if_idle, release_in_background},
 };
 use crate::{
     protocol::ErrorCode,
@@ -46,16 +46,19 @@ pub(super) async fn claim(
         return Claimed::Answer(Answer::Refused(ErrorCode::Overloaded));
     }
     let mut progress = Progress::new(&claimant);
+    let mut guarded = Guarded::new(claimant, None);
     let (mut wait_until, mut pause) = (None, sharing::GAP);
     let answer = loop {
         // A request that has waited knows that it is a duplicate.
         let has_waited = wait_until.is_some();
-        let answer = match ask(&claimant, &mut progress, work).await {
+        let (claimant, owes) = guarded.parts();
+        let answer = match ask(claimant, &mut progress, owes, work).await {
             Asked::Acquired {
                 attempt,
                 sent,
                 steps,
             } => {
+                let claimant = guarded.into_inner();
                 return Claimed::Run(Attempt::acquired(engine, claimant, attempt, sent, steps));
             }
             Asked::StoreFailed if settings.runs_unprotected() && !has_waited => {
@@ -65,7 +68,7 @@ pub(super) async fn claim(
                 if progress.release == ReleaseNeeded::UntilItLands
                     && !activity.has_too_many_writes()
                 {
-                    release_in_background(claimant);
+                    release_in_background(guarded.into_inner());
                 }
                 return Claimed::Run(attempt);
             }
@@ -77,17 +80,18 @@ pub(super) async fn claim(
             Asked::Held(record) if record.response().is_some() => {
                 return Claimed::Answer(answer_from(&record, &claimant.claim));
             }
-            Asked::Held(record) => answer_from_open(&record, &claimant),
+            Asked::Held(record) => answer_from_open(&record, claimant),
         };
         if !matches!(answer, Answer::Refused(ErrorCode::RequestInProgress)) {
             break answer;
         }
         let until = *wait_until.get_or_insert_with(|| Instant::now() + settings.wait_for);
-        if let Some(answer) = Box::pin(wait(&claimant, progress.seen, pause, until, work)).await {
+        if let Some(answer) = Box::pin(wait(claimant, progress.seen, pause, until, work)).await {
             break answer;
         }
         pause = LONGEST_PAUSE.min(pause * 2);
     };
+    let claimant = guarded.into_inner();
     match progress.release {
         ReleaseNeeded::No => {}
         ReleaseNeeded::IfIdle => release_if_idle(&claimant),

@@ -92,7 +92,7 @@ impl Claimant {
     }
 
     /// While a claim is listed, this process does not take it for a run that died.
-    pub(super) fn list_lease(&self, renewal: Option<Schedule>, claim_sent: Instant) {
+    fn list_lease(&self, renewal: Option<Schedule>, claim_sent: Instant) {
         self.slot.state.lock().leases.push(Lease {
             claim: self.claim.clone(),
             renewal,
@@ -106,10 +106,13 @@ impl Claimant {
         });
     }
 
-    /// From now on duplicates ask the store, where a write may have landed unseen.
+    /// From now on duplicates ask the store, where a write may have landed unseen. So may a claim
+    /// that went unanswered, which is listed until it is released.
     pub(super) fn stop_running(&self) {
-        if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
-            lease.is_running = false;
+        let was_listed = (self.slot.state.lock().lease(self.claim.owner()))
+            .map(|lease| lease.is_running = false);
+        if was_listed.is_none() {
+            self.list_lease(None, Instant::now());
         }
         self.slot.wake_others();
     }

@@ -4,7 +4,7 @@ use super::{
     attempt::{Answer, Attempt, Ran},
     claim::answer_from,
     envelope::{self, FAILED},
-    steps::{Steps, Stop},
+    steps::{Journal, Stop},
     work::{Settlement, Work},
     writes::{Lost, Write, settle},
 };
@@ -14,7 +14,7 @@ const RETRY: Answer = Answer::Refused(ErrorCode::StoreUnavailable);
 
 pub(super) async fn settle_steps(
     attempt: &mut Attempt,
-    Steps(journal): Steps,
+    journal: &Journal,
     settlement: Settlement,
     work: &mut impl Work,
 ) -> Answer {

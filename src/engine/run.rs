@@ -14,7 +14,8 @@ use crate::{protocol::ErrorCode, store::transaction::Rollback};
 
 /// The whole life of a key. Work without one runs only for its transaction, and leaves no record.
 ///
-/// Dropping this future after the claim was sent leaves the claim abandoned.
+/// Dropping this future while the work runs leaves the claim abandoned. Before that the claim is
+/// released, and afterwards it is settled in the background.
 pub(crate) async fn run(
     engine: &Arc<Engine>,
     identity: Option<Identity>,
@@ -56,8 +57,8 @@ pub(crate) async fn run(
 
     // Settle. A release lets the work start again, and so does an unknown outcome under `Rerun`.
     // Work with steps is suspended in both cases, and starts again after its recorded steps.
-    if let Some(steps) = attempt.steps.clone() {
-        return Box::pin(settle_steps(&mut attempt, steps, settlement, work)).await;
+    if let Some(journal) = attempt.journal.clone() {
+        return Box::pin(settle_steps(&mut attempt, &journal, settlement, work)).await;
     }
     match settlement {
         Settlement::Store(payload) => attempt.complete(payload).await,

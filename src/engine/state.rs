@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -7,8 +7,9 @@ use super::{
     keys::{Keys, Schedule},
     metrics,
     queue::Queue,
+    settings::Settings,
 };
-use crate::store::{OnAbandoned, Store, Transactions, transaction::Isolation};
+use crate::store::{Store, Transactions};
 
 /// One route's settings, and the state that it shares with the layer's other clones.
 #[derive(Clone)]
@@ -16,29 +17,6 @@ pub(crate) struct Engine {
     pub(crate) settings: Settings,
     pub(super) in_flight: Arc<InFlight>,
     pub(super) shared: Arc<Shared>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Settings {
-    pub(crate) ttl: Duration,
-    pub(crate) lock_timeout: Duration,
-    pub(crate) wait_for: Duration,
-    pub(crate) max_run_time: Duration,
-    pub(crate) store_timeout: Duration,
-    pub(crate) on_abandoned: OnAbandoned,
-    pub(crate) run_unprotected: bool,
-    /// Whether the work has steps. It overrides the two settings above.
-    pub(crate) is_resumable: bool,
-    /// The limit for a response's body, and for the results of all steps together.
-    pub(crate) max_stored_bytes: usize,
-    /// Whether each piece of work gets a transaction, and at which level.
-    pub(crate) transaction: Option<Isolation>,
-}
-
-impl Settings {
-    pub(super) fn runs_unprotected(&self) -> bool {
-        self.run_unprotected && !self.is_resumable
-    }
 }
 
 pub(super) struct Shared {
@@ -55,18 +33,7 @@ impl Engine {
     pub(crate) fn new(store: impl Store) -> Self {
         metrics::describe();
         Self {
-            settings: Settings {
-                ttl: Duration::from_hours(24),
-                lock_timeout: Duration::from_secs(30),
-                wait_for: Duration::ZERO,
-                max_run_time: Duration::from_mins(15),
-                store_timeout: Duration::from_secs(5),
-                on_abandoned: OnAbandoned::Refuse,
-                run_unprotected: false,
-                is_resumable: false,
-                max_stored_bytes: 1 << 20,
-                transaction: None,
-            },
+            settings: Settings::default(),
             in_flight: Arc::new(InFlight::new(10_000)),
             shared: Arc::new(Shared {
                 transactions: store.transactions(),
@@ -89,8 +56,18 @@ impl Engine {
         self.shared.transactions.is_some()
     }
 
-    pub(crate) fn has_steps(&self) -> bool {
-        self.shared.store.keeps_steps()
+    /// # Panics
+    ///
+    /// If the store keeps no steps.
+    #[track_caller]
+    pub(crate) fn make_resumable(&mut self) {
+        assert!(
+            self.shared.store.keeps_steps(),
+            "`resumable` needs a store that keeps steps: on PostgreSQL, create the `_steps` table \
+             from `PostgresStoreBuilder::schema` and let the role SELECT, INSERT, UPDATE and DELETE \
+             in it; in a wrapper, forward `Store::keeps_steps`, `record_step` and `suspend`"
+        );
+        self.settings.is_resumable = true;
     }
 
     /// `None` at `max_in_flight`, and once the engine is draining.

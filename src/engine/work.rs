@@ -8,12 +8,12 @@ use futures_util::{
 use super::attempt::Attempt;
 
 /// What the engine runs once. It keeps its own result, for its caller to take afterwards.
-pub(crate) trait Work: Send {
+pub(crate) trait Work {
     /// Resolves if nobody wants the answer any more. Only work that has not started is given up.
-    fn cancelled(&mut self) -> impl Future<Output = ()> + Send;
+    async fn cancelled(&mut self);
 
     /// Called once at most. The future is dropped at `max_run_time`.
-    fn run(&mut self, attempt: &Attempt) -> impl Future<Output = Ending> + Send;
+    async fn run(&mut self, attempt: &Attempt) -> Ending;
 
     /// Makes `failure` the result, and says what becomes of the key.
     fn failed(&mut self, failure: Failure) -> Settlement;

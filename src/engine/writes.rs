@@ -8,7 +8,10 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    runtime::Handle,
+    time::{Instant, sleep},
+};
 use tracing::Instrument;
 
 use super::{
@@ -28,6 +31,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// Retries last for a TTL, and under a short TTL still long enough to outlast an outage.
 const LEAST_RETRY_TIME: Duration = Duration::from_hours(1);
 
+#[derive(Clone)]
 pub(super) enum Write {
     Complete(Bytes),
     Release,
@@ -53,16 +57,58 @@ impl Write {
     }
 }
 
+/// A claimant whose future may be dropped during a call to the store. The write that it `owes` is
+/// then made in the background, so that a key whose outcome is known is not left abandoned.
+pub(super) struct Guarded {
+    claimant: Option<Claimant>,
+    owes: Option<Write>,
+}
+
+impl Guarded {
+    pub(super) fn new(claimant: Claimant, owes: Option<Write>) -> Self {
+        let claimant = Some(claimant);
+        Self { claimant, owes }
+    }
+
+    pub(super) fn parts(&mut self) -> (&Claimant, &mut Option<Write>) {
+        let claimant = self.claimant.as_ref().expect("only `into_inner` takes it");
+        (claimant, &mut self.owes)
+    }
+
+    pub(super) fn into_inner(mut self) -> Claimant {
+        self.claimant.take().expect("only this takes it")
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        if let (Some(claimant), Some(write)) = (self.claimant.take(), self.owes.take())
+            && let Ok(runtime) = Handle::try_current()
+        {
+            runtime.spawn(
+                PendingWrite::new(claimant, write)
+                    .finish(None)
+                    .in_current_span(),
+            );
+        }
+    }
+}
+
 /// Returns when the write has landed or `store_timeout` has passed. Retries go on after that.
 pub(super) async fn settle(claimant: Claimant, write: Write) -> Option<Lost> {
     let started = Instant::now();
-    let mut failure = None;
+    let (mut guarded, mut failure) = (Guarded::new(claimant, Some(write.clone())), None);
+    let (claimant, owes) = guarded.parts();
     if let Some(turn) = claimant.engine.shared.queue.try_turn(write.call()) {
-        match send(&claimant, turn, &write).await {
-            Ok(lost) => return lost,
+        match send(claimant, turn, &write).await {
+            Ok(lost) => {
+                *owes = None;
+                return lost;
+            }
             Err(error) => failure = Some(error),
         }
     }
+    let claimant = guarded.into_inner();
     let engine = &claimant.engine;
     let deadline = started + engine.settings.store_timeout;
     // Such a route goes on claiming however many writes wait, so it must not add to them for good.
@@ -82,7 +128,6 @@ pub(super) async fn settle(claimant: Claimant, write: Write) -> Option<Lost> {
 
 /// Releases a claim that went unanswered. If it landed, or lands yet, it would block the key.
 pub(super) fn release_in_background(claimant: Claimant) {
-    claimant.list_lease(None, Instant::now());
     start(
         PendingWrite::new(claimant, Write::Release)
             .finish(None)

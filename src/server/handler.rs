@@ -62,8 +62,8 @@ where
                 head_keys,
             });
         }
-        if let Some(steps) = &attempt.steps {
-            head.extensions.insert(steps.clone());
+        if attempt.is_resumable() {
+            head.extensions.insert(attempt.steps());
         }
         #[cfg(feature = "postgres")]
         super::transaction::attach(attempt, &mut head.extensions);
@@ -76,7 +76,7 @@ where
             Err(error) => return Ending::Settle(self.fail(Reply::Error(error))),
         };
         // Decided before any of the response can reach the client.
-        if attempt.steps.is_some() && (attempt.is_overruled() || is_server_error(&head)) {
+        if attempt.is_resumable() && (attempt.is_overruled() || is_server_error(&head)) {
             head.extensions.remove::<ReleaseKey>();
             self.reply = Some(match head.extensions.remove() {
                 Some(FromStep(rejection)) => Reply::Rejection(rejection),

@@ -10,13 +10,10 @@ use super::{
     scope::Scope, service::IdempotencyService,
 };
 use crate::{
-    engine::{Engine, Settings},
+    engine::{CENTURY, Engine, Settings, positive},
     fingerprint::FingerprintRules,
     store::{OnAbandoned, Store},
 };
-
-/// Longer durations are cut to this, so that adding one to the clock cannot overflow.
-const CENTURY: Duration = Duration::from_hours(100 * 365 * 24);
 
 const NOT_BOTH: &str = "a route cannot have both `resumable` and the request `transaction`, whose \
     rollback would undo writes that a recorded step depends on: use `Steps::transaction`";
@@ -68,7 +65,7 @@ impl IdempotencyLayer {
     /// If `ttl` is zero.
     #[track_caller]
     pub fn ttl(self, ttl: Duration) -> Self {
-        let ttl = positive("ttl", ttl);
+        let ttl = positive("IdempotencyLayer::ttl", ttl);
         self.with_settings(|settings| settings.ttl = ttl)
     }
 
@@ -80,7 +77,7 @@ impl IdempotencyLayer {
     /// If `lock_timeout` is zero.
     #[track_caller]
     pub fn lock_timeout(self, lock_timeout: Duration) -> Self {
-        let lock_timeout = positive("lock_timeout", lock_timeout);
+        let lock_timeout = positive("IdempotencyLayer::lock_timeout", lock_timeout);
         self.with_settings(|settings| settings.lock_timeout = lock_timeout)
     }
 
@@ -163,17 +160,12 @@ impl IdempotencyLayer {
     #[track_caller]
     pub fn resumable(self) -> Self {
         assert!(
-            self.options.engine.has_steps(),
-            "`IdempotencyLayer::resumable` needs a store that keeps steps: on PostgreSQL, create the \
-             `_steps` table from `PostgresStoreBuilder::schema` and let the role SELECT, INSERT, \
-             UPDATE and DELETE in it; in a wrapper, forward `Store::keeps_steps`, `record_step` \
-             and `suspend`"
-        );
-        assert!(
             self.options.engine.settings.transaction.is_none(),
             "{NOT_BOTH}"
         );
-        self.with_settings(|settings| settings.is_resumable = true)
+        let mut engine = Engine::clone(&self.options.engine);
+        engine.make_resumable();
+        self.with(|options| options.engine = Arc::new(engine))
     }
 
     /// Gives each request a [`Transaction`](crate::Transaction), whose writes commit only together with the stored
@@ -259,7 +251,7 @@ impl IdempotencyLayer {
     /// If `timeout` is zero.
     #[track_caller]
     pub fn body_stall_timeout(self, timeout: Duration) -> Self {
-        let timeout = positive("body_stall_timeout", timeout);
+        let timeout = positive("IdempotencyLayer::body_stall_timeout", timeout);
         self.with(|options| options.body_stall_timeout = timeout)
     }
 
@@ -277,7 +269,7 @@ impl IdempotencyLayer {
     /// If `max_run_time` is zero.
     #[track_caller]
     pub fn max_run_time(self, max_run_time: Duration) -> Self {
-        let max_run_time = positive("max_run_time", max_run_time);
+        let max_run_time = positive("IdempotencyLayer::max_run_time", max_run_time);
         self.with_settings(|settings| settings.max_run_time = max_run_time)
     }
 
@@ -298,7 +290,7 @@ impl IdempotencyLayer {
     /// If `store_timeout` is zero.
     #[track_caller]
     pub fn store_timeout(self, store_timeout: Duration) -> Self {
-        let store_timeout = positive("store_timeout", store_timeout);
+        let store_timeout = positive("IdempotencyLayer::store_timeout", store_timeout);
         self.with_settings(|settings| settings.store_timeout = store_timeout)
     }
 
@@ -376,15 +368,6 @@ impl IdempotencyLayer {
     fn with_settings(self, change: impl FnOnce(&mut Settings)) -> Self {
         self.with(|options| change(&mut Arc::make_mut(&mut options.engine).settings))
     }
-}
-
-#[track_caller]
-fn positive(option: &str, duration: Duration) -> Duration {
-    assert!(
-        !duration.is_zero(),
-        "`IdempotencyLayer::{option}` must be greater than zero"
-    );
-    duration.min(CENTURY)
 }
 
 impl<S> Layer<S> for IdempotencyLayer {

@@ -25,7 +25,6 @@ mod scope;
 mod serve;
 mod service;
 mod stored;
-mod telemetry;
 #[cfg(feature = "postgres")]
 mod transaction;
 

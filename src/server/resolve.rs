@@ -4,7 +4,7 @@ use http::{HeaderMap, Response};
 use super::stored::encode_whole;
 use crate::{
     engine::envelope,
-    store::{Entry, StoreAdmin, StoreError},
+    store::{Caller, Entry, StoreAdmin, StoreError},
 };
 
 /// Stores an operator's answer for an abandoned key, so that retries get `response` as a replay and
@@ -31,12 +31,17 @@ use crate::{
 ///
 /// # Errors
 ///
-/// If the store fails, or does not implement [`StoreAdmin::complete_abandoned`].
+/// If the record is a [job's](crate::job::resolve). Or if the store fails, or does not implement [`StoreAdmin::complete_abandoned`].
 pub async fn resolve(
     store: &(impl StoreAdmin + ?Sized),
     entry: &Entry,
     response: Response<impl Into<Bytes>>,
 ) -> Result<bool, StoreError> {
+    if entry.key.caller() == Caller::Job {
+        return Err(StoreError::unreadable(
+            "it is a job's, and takes a result, not a response",
+        ));
+    }
     let (mut head, body) = response.map(Into::into).into_parts();
     // A wrong length would break every replay, and a server sets the right one.
     head.headers.remove(http::header::CONTENT_LENGTH);

@@ -11,7 +11,7 @@ use super::{
     rejection::Rejection,
     stored::StoredResponse,
 };
-use crate::protocol::ErrorCode;
+use crate::{engine::unreadable, protocol::ErrorCode};
 
 /// The form in which a request's client expects errors.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,10 +52,7 @@ pub(super) fn replay<B>(
         }
         Ok(StoredResponse::NotStored { status }) => Err(Rejection::not_stored(status)),
         Ok(StoredResponse::HandlerFailed) => Err(Rejection::new(ErrorCode::HandlerFailed)),
-        Err(error) => {
-            tracing::error!(%error, "refused a key whose record cannot be read");
-            Err(Rejection::new(ErrorCode::StoreUnavailable))
-        }
+        Err(error) => Err(Rejection::new(unreadable(&error))),
     }
 }
 

@@ -17,10 +17,9 @@ use super::{
     rejection::Rejection,
     reply::{Reply, receive},
     respond::{Protocol, reject, replay},
-    telemetry::Report,
 };
 use crate::{
-    engine::{self, Answer, Identity, Ran},
+    engine::{self, Answer, Identity, Ran, Report},
     protocol::ErrorCode,
 };
 
@@ -55,8 +54,8 @@ where
         let response = inner.call(Request::from_parts(*head, body)).await?;
         return Ok(response.map(ResponseBody::untouched));
     }
-    if let Some(Identity { key, .. }) = key.as_ref().filter(|_| !report.span.is_disabled()) {
-        report.span.record("key", key.key());
+    if let Some(identity) = &key {
+        report.record_key(&identity.key);
     }
 
     let has_key = key.is_some();
@@ -151,15 +150,15 @@ fn translate<B, E>(
         (Reply::Rejection(rejection), outcome)
     };
     Some(match (answer, own) {
-        (Answer::Ran(Ran::Suspended), Some(own)) => (own, "suspended"),
+        (Answer::Ran(ran @ Ran::Suspended), Some(own)) => (own, ran.outcome()),
         (Answer::Ran(_), Some(Reply::Rejection(rejection))) => rejected(rejection),
-        (Answer::Ran(Ran::Unprotected), Some(own)) => (own, "unprotected"),
-        (Answer::Ran(Ran::WithoutKey), Some(own)) => (own, "unkeyed"),
+        (Answer::Ran(ran @ (Ran::Unprotected | Ran::WithoutKey)), Some(own)) => {
+            (own, ran.outcome())
+        }
         (_, Some(own @ (Reply::Error(_) | Reply::Panic(_)))) => {
             (own, ErrorCode::HandlerFailed.as_str())
         }
-        (Answer::Ran(Ran::Released), Some(own)) => (own, "released"),
-        (Answer::Ran(Ran::Completed), Some(own)) => (own, "executed"),
+        (Answer::Ran(ran), Some(own)) => (own, ran.outcome()),
         (Answer::Ran(_), None) => rejected(Rejection::new(ErrorCode::HandlerFailed)),
         (Answer::Refused(code), Some(stream @ Reply::Stream(..))) => (stream, code.as_str()),
         (_, Some(stream @ Reply::Stream(..))) => (stream, ErrorCode::ResponseNotStored.as_str()),

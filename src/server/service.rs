@@ -15,8 +15,8 @@ use super::{
     identify::{Disposition, disposition},
     options::Options,
     serve::serve,
-    telemetry::Report,
 };
+use crate::engine::Report;
 
 /// The service that [`IdempotencyLayer`](super::IdempotencyLayer) makes. It needs a Tokio runtime
 /// with timers.

@@ -14,30 +14,33 @@ pub enum Caller<'a> {
     Ip(&'a str),
     /// The user with this id.
     User(&'a str),
+    /// Nobody: the key is a [job's](crate::job), and so never a request's.
+    Job,
 }
 
 impl<'a> Caller<'a> {
-    /// `global`, `ip` or `user`.
+    /// `global`, `ip`, `user` or `job`.
     #[must_use]
     pub fn kind(self) -> &'static str {
         match self {
             Self::Global => "global",
             Self::Ip(_) => "ip",
             Self::User(_) => "user",
+            Self::Job => "job",
         }
     }
 
-    /// The address or the user's id; empty for the global scope.
+    /// The address or the user's id; empty for the other scopes.
     #[must_use]
     pub fn value(self) -> &'a str {
         match self {
-            Self::Global => "",
+            Self::Global | Self::Job => "",
             Self::Ip(value) | Self::User(value) => value,
         }
     }
 
     fn from_fields(kind: &str, value: &'a str) -> Option<Self> {
-        [Self::Global, Self::Ip(value), Self::User(value)]
+        [Self::Global, Self::Ip(value), Self::User(value), Self::Job]
             .into_iter()
             .find(|caller| caller.kind() == kind && caller.value() == value)
     }

@@ -5,6 +5,7 @@ mod answers;
 mod connecting;
 mod fixture;
 mod forgetting;
+mod jobs;
 mod printing;
 mod resolving;
 mod shop;

@@ -1,4 +1,4 @@
-//! The response that an operator gives for a key. Every retry gets it, so it is checked first.
+//! The response or result that an operator gives for a key. Every retry gets it, so it is checked first.
 
 use std::{
     fs::File,
@@ -8,6 +8,7 @@ use std::{
 
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header};
 use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use tower::BoxError;
 
 use crate::output;
@@ -24,8 +25,8 @@ const GRPC_STATUS: &str = "grpc-status";
 #[command(next_help_heading = "The answer")]
 pub(crate) struct Answer {
     /// Its HTTP status, from 200 to 599
-    #[arg(long, value_name = "CODE", value_parser = status)]
-    status: StatusCode,
+    #[arg(long, value_name = "CODE", value_parser = status, required_unless_present = "result")]
+    status: Option<StatusCode>,
     /// A header, as 'name: value'; repeat it for more
     #[arg(long = "header", short = 'H', value_name = "HEADER", value_parser = field)]
     headers: Vec<(HeaderName, HeaderValue)>,
@@ -35,13 +36,28 @@ pub(crate) struct Answer {
     /// A file that holds the body, or - for standard input
     #[arg(long, value_name = "PATH")]
     body_file: Option<PathBuf>,
+    /// For a job, in place of a response: its result as JSON, which is null for `()`
+    #[arg(long, value_name = "JSON", conflicts_with_all = ["status", "headers", "body", "body_file"])]
+    result: Option<String>,
 }
 
 impl Answer {
+    pub(crate) fn result(&self) -> Result<&RawValue, BoxError> {
+        let json = self
+            .result
+            .as_deref()
+            .ok_or("the record is a job's, so give its --result")?;
+        serde_json::from_str(json)
+            .map_err(|error| format!("the result is not JSON ({error})").into())
+    }
+
     pub(crate) fn response(&self) -> Result<Response<Vec<u8>>, BoxError> {
+        let status = self
+            .status
+            .ok_or("the record is a request's, so give its --status")?;
         let (mut headers, body) = (self.headers()?, self.body()?);
-        if !body.is_empty() && matches!(self.status.as_u16(), 204 | 205 | 304) {
-            return Err(format!("a {} response cannot have a body", self.status.as_u16()).into());
+        if !body.is_empty() && matches!(status.as_u16(), 204 | 205 | 304) {
+            return Err(format!("a {} response cannot have a body", status.as_u16()).into());
         }
         if let Some(implied) = implied_type(&headers, &body) {
             let entry = headers.entry(header::CONTENT_TYPE);
@@ -49,13 +65,13 @@ impl Answer {
         }
         let media_type = media_type(&headers);
         if media_type.split('+').next() == Some(GRPC) {
-            check_grpc(self.status, &headers, &body)?;
+            check_grpc(status, &headers, &body)?;
         } else if media_type == JSON || media_type.ends_with("+json") {
             check_json(&headers, &body)?;
         }
 
         let mut response = Response::new(body);
-        *response.status_mut() = self.status;
+        *response.status_mut() = status;
         *response.headers_mut() = headers;
         Ok(response)
     }
@@ -139,13 +155,7 @@ fn check_grpc(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Result<()
         _ if status != StatusCode::OK => Err("a gRPC answer has --status 200, even for an error"),
         None => Err("a gRPC answer needs a grpc-status header with a number from 0 to 16"),
         Some(_) if body.is_empty() => Ok(()),
-        Some(0) if is_framed(body) => {
-            output::note(
-                "warning: the status goes before the message and not in a trailer, which tonic \
-                 accepts and other gRPC clients may not",
-            );
-            Ok(())
-        }
+        Some(0) if is_framed(body) => Ok(()),
         Some(0) => Err("each gRPC message in the body must follow a flag byte and a 4-byte length"),
         Some(_) => Err("a gRPC error has no body; put its text in a grpc-message header"),
     }

@@ -6,7 +6,7 @@ use tower_idempotency::store::StorageKey;
 use crate::{answer::Answer, output::Format, row::State};
 
 /// The filters that say whose record is meant, which an ID says already.
-const NAMES: [&str; 5] = ["key", "user", "ip", "global", "namespace"];
+const NAMES: [&str; 6] = ["key", "user", "ip", "global", "job", "namespace"];
 
 const EXAMPLES: &str = r#"After a crash:
   export TOWER_IDEMPOTENCY_STORE=postgres://app:password@db/shop
@@ -21,7 +21,8 @@ const EXAMPLES: &str = r#"After a crash:
 const ANSWERS: &str = r#"Examples:
   tower-idempotency resolve --key order-7 --user alice --status 201 --body '{"id":7}'
   tower-idempotency resolve ID --status 200 -H 'content-type: text/html' --body-file receipt.html
-  tower-idempotency resolve ID --status 200 -H 'grpc-status: 9' -H 'grpc-message: declined'"#;
+  tower-idempotency resolve ID --status 200 -H 'grpc-status: 9' -H 'grpc-message: declined'
+  tower-idempotency resolve --job --namespace shipping --key order-7 --result '{"parcel":7}'"#;
 
 /// Lists, shows, resolves and forgets the idempotency keys in a store.
 #[derive(Parser)]
@@ -154,6 +155,9 @@ pub(crate) struct Filters {
     /// Only the global scope
     #[arg(long, group = "scope")]
     pub(crate) global: bool,
+    /// Only jobs
+    #[arg(long, group = "scope")]
+    pub(crate) job: bool,
     /// Only this namespace; '' is the default one
     #[arg(long)]
     pub(crate) namespace: Option<String>,

@@ -10,6 +10,7 @@ mod row;
 mod select;
 mod show;
 mod steps;
+mod stored;
 
 use std::process::ExitCode;
 

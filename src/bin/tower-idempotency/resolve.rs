@@ -1,5 +1,8 @@
 use tower::BoxError;
-use tower_idempotency::store::{StorageKey, StoreAdmin};
+use tower_idempotency::{
+    job,
+    store::{Caller, StorageKey, StoreAdmin},
+};
 
 use crate::{
     args::ResolveArgs,
@@ -25,10 +28,21 @@ pub(crate) async fn run(
     }
 
     // The body may take long to arrive. Whatever happens to the record meanwhile wins over it.
-    let response = args.answer.response()?;
-    let status = response.status().as_u16();
-    match tower_idempotency::resolve(store, &entry, response).await {
-        Ok(true) => output::note(format_args!("resolved: retries now get this {status}")),
+    let (resolved, answer) = if entry.key.caller() == Caller::Job {
+        (
+            job::resolve(store, &entry, args.answer.result()?).await,
+            "result".to_owned(),
+        )
+    } else {
+        let response = args.answer.response()?;
+        let status = response.status().as_str().to_owned();
+        (
+            tower_idempotency::resolve(store, &entry, response).await,
+            status,
+        )
+    };
+    match resolved {
+        Ok(true) => output::note(format_args!("resolved: retries now get this {answer}")),
         Ok(false) => return Err(lost(store, id).await.into()),
         Err(error) => {
             return Err(format!("{error}; `show` tells whether the answer was stored").into());

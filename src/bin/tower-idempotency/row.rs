@@ -4,12 +4,9 @@ use std::{fmt, iter, time::SystemTime};
 
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
-use tower_idempotency::{
-    StoredResponse,
-    store::{Entry, KeyState, StorageKey},
-};
+use tower_idempotency::store::{Entry, KeyState, StorageKey};
 
-use crate::{output, steps::Steps};
+use crate::{output, steps::Steps, stored::Stored};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum State {
@@ -98,23 +95,14 @@ impl Row {
     }
 
     pub(crate) fn with_step_results(entry: &Entry, with_results: bool) -> Self {
-        use tower_idempotency::ErrorCode::{HandlerFailed, ResponseNotStored};
-
-        let response = StoredResponse::from_entry(entry);
+        let response = Stored::of(entry);
         let state = match (entry.record.state(), &response) {
             (KeyState::Running, _) => State::Running,
             (KeyState::Abandoned, _) => State::Abandoned,
             (KeyState::Completed, Ok(_)) => State::Completed,
             _ => State::Unreadable,
         };
-        let (status, error) = match response.ok().flatten() {
-            Some(StoredResponse::Whole { status, .. }) => (Some(status), None),
-            Some(StoredResponse::NotStored { status, .. }) => {
-                (Some(status), Some(ResponseNotStored))
-            }
-            Some(StoredResponse::HandlerFailed { .. }) => (None, Some(HandlerFailed)),
-            _ => (None, None),
-        };
+        let stored = response.ok().flatten();
         let mut target = entry.route.iter().flat_map(|text| text.splitn(2, ' '));
         let details = Details {
             namespace: entry.key.namespace().to_owned(),
@@ -124,8 +112,8 @@ impl Row {
             attempt: entry.record.attempt(),
             claimed_at: Time(entry.claimed_at),
             expires_at: Time(entry.expires_at),
-            status: status.map(u16::from),
-            error: error.map(|code| code.as_str()),
+            status: stored.as_ref().and_then(Stored::status),
+            error: stored.and_then(|it| it.error()).map(|code| code.as_str()),
             downstream_key: entry.downstream_key(),
             method: target.next().map(String::from),
             route: target.next().map(String::from),
@@ -173,7 +161,7 @@ impl Row {
             self.state.to_string(),
             cell(|details| details.namespace.clone()),
             cell(|details| match details.scope {
-                "global" => details.scope.into(),
+                "global" | "job" => details.scope.into(),
                 scope => format!("{scope}:{}", details.caller),
             }),
             cell(|details| details.key.clone()),

@@ -47,7 +47,8 @@ pub(crate) async fn search(
     let address = filters.ip.map(|ip| ip.to_canonical().to_string());
     let caller = (filters.user.as_deref().map(Caller::User))
         .or(address.as_deref().map(Caller::Ip))
-        .or(filters.global.then_some(Caller::Global));
+        .or(filters.global.then_some(Caller::Global))
+        .or(filters.job.then_some(Caller::Job));
 
     if let (Some(namespace), Some(caller), Some(key)) = (&filters.namespace, caller, &filters.key) {
         let row = get(store, ScopedKey::new(namespace, caller, key).storage_key()).await?;

@@ -3,6 +3,7 @@ use serde::Serialize;
 use tower::BoxError;
 use tower_idempotency::{
     StoredResponse,
+    job::StoredResult,
     store::{StorageKey, StoreAdmin, StoreError, StoreErrorKind},
 };
 
@@ -12,6 +13,7 @@ use crate::{
     row::{HEADINGS, Row},
     select::{self, NO_RECORD},
     steps::{StepState, Steps},
+    stored::Stored,
 };
 
 #[derive(Serialize)]
@@ -70,7 +72,7 @@ pub(crate) async fn print(
     let (row, stored) = match store.get(&id).await {
         Ok(Some(entry)) => (
             Row::with_step_results(&entry, with_body),
-            StoredResponse::from_entry(&entry),
+            Stored::of(&entry),
         ),
         Ok(None) => return Err(NO_RECORD.into()),
         Err(error) if error.kind() == StoreErrorKind::Unreadable => {
@@ -111,15 +113,17 @@ async fn print_step_key(
 }
 
 impl Response {
-    fn new(stored: StoredResponse, with_body: bool) -> Option<Self> {
-        let StoredResponse::Whole {
-            headers,
-            body,
-            trailers,
-            ..
-        } = stored
-        else {
-            return None;
+    /// A job's result is shown as a body.
+    fn new(stored: Stored, with_body: bool) -> Option<Self> {
+        let (headers, body, trailers) = match stored {
+            Stored::Response(StoredResponse::Whole {
+                headers,
+                body,
+                trailers,
+                ..
+            }) => (headers, body, trailers),
+            Stored::Result(StoredResult::Json(json)) => (HeaderMap::new(), json, None),
+            _ => return None,
         };
         Some(Self {
             headers: fields(&headers, with_body),

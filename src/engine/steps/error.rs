@@ -19,7 +19,7 @@ pub struct StepError {
 pub(super) enum Cause {
     #[error("the store did not answer, or another attempt has taken the key")]
     Interrupted,
-    #[error("its request has been answered already")]
+    #[error("its handler has ended already")]
     Ended,
     #[error("an earlier attempt started it with `once`, and nobody knows whether it took effect")]
     Unknown,
@@ -45,9 +45,8 @@ pub(super) enum Cause {
     NoTransactions,
     #[error("`Step::result` is only for `Steps::transaction`")]
     NotInTransaction,
-    #[cfg(feature = "axum")]
     #[error(
-        "`Steps` needs a route under `IdempotencyLayer::resumable`, on a method that the layer covers"
+        "steps need `Jobs::resumable`, or `IdempotencyLayer::resumable` on a route and a method that the layer covers"
     )]
     NotResumable,
 }

@@ -12,7 +12,7 @@ use super::{
 /// Runs the parts of a handler so that, after a crash, the client's retry resumes where it left off.
 ///
 /// A [resumable](crate::IdempotencyLayer::resumable) layer adds it to each request as an extension.
-/// With the `axum` feature it is also an extractor.
+/// With the `axum` feature it is also an extractor. A job gets it from [`Job::steps`](crate::job::Job::steps).
 ///
 /// A step whose result is in the record returns it and does not run. Code outside steps runs on
 /// every attempt.
@@ -45,7 +45,7 @@ use super::{
 /// let app: Router = Router::new().route("/checkout", post(checkout).layer(idempotent.resumable()));
 /// ```
 #[derive(Clone)]
-pub struct Steps(pub(in crate::engine) Arc<Journal>);
+pub struct Steps(pub(in crate::engine) Option<Arc<Journal>>);
 
 /// What came of a [`once`](Steps::once) step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,11 +88,12 @@ impl Steps {
         F: Future<Output = Result<T, E>>,
     {
         let failed = |cause| StepError::new(Some(name), cause);
-        if let Some(value) = self.begin(name).await.map_err(failed)? {
+        let journal = self.journal().map_err(failed)?;
+        if let Some(value) = begin(journal, name).await.map_err(failed)? {
             return Ok(value);
         }
-        let value = work(Step::new(&self.0, name)).await?;
-        Ok(self.finish(name, value).await.map_err(failed)?)
+        let value = work(Step::new(journal, name)).await?;
+        Ok(finish(journal, name, value).await.map_err(failed)?)
     }
 
     /// Runs `work` unless any attempt has started it. Its start and its result are a write each.
@@ -113,16 +114,19 @@ impl Steps {
         F: Future<Output = Result<T, E>>,
     {
         let failed = |cause| StepError::new(Some(name), cause);
-        match self.begin(name).await {
+        let journal = self.journal().map_err(failed)?;
+        match begin(journal, name).await {
             Ok(None) => {}
             Ok(Some(value)) => return Ok(Once::Done(value)),
             Err(Cause::Unknown) => return Ok(Once::Unknown),
             Err(cause) => return Err(failed(cause).into()),
         }
-        let start = stored::start(&self.0.claim, name);
-        self.0.record(start).await.map_err(failed)?;
-        let value = work(Step::new(&self.0, name)).await?;
-        Ok(Once::Done(self.finish(name, value).await.map_err(failed)?))
+        let start = stored::start(&journal.claim, name);
+        journal.record(start).await.map_err(failed)?;
+        let value = work(Step::new(journal, name)).await?;
+        Ok(Once::Done(
+            finish(journal, name, value).await.map_err(failed)?,
+        ))
     }
 
     /// Runs `work`, a transaction on the store's PostgreSQL database by any driver, unless it has
@@ -161,39 +165,44 @@ impl Steps {
         F: Future<Output = Result<StepResult<T>, E>>,
     {
         let failed = |cause| StepError::new(Some(name), cause);
-        self.0.transactions().map_err(failed)?;
-        if let Some(value) = self.begin(name).await.map_err(failed)? {
+        let journal = self.journal().map_err(failed)?;
+        journal.transactions().map_err(failed)?;
+        if let Some(value) = begin(journal, name).await.map_err(failed)? {
             return Ok(value);
         }
-        let _result = work(Step::in_transaction(&self.0, name)).await?;
-        let committed = self.0.committed(name).await.map_err(failed)?;
+        let _result = work(Step::in_transaction(journal, name)).await?;
+        let committed = journal.committed(name).await.map_err(failed)?;
         Ok(decode(&committed).map_err(failed)?)
     }
 
-    /// The step's recorded result, or `None` if it may start now.
-    async fn begin<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Cause> {
-        match self.0.look_up(name)? {
-            Found::Result(json) => decode(&json).map(Some),
-            // Also if a deploy has changed its kind: what `once` did had no key and no transaction.
-            Found::Start => Err(Cause::Unknown),
-            Found::Nothing => self.0.confirm_lease().await.map(|()| None),
-        }
+    fn journal(&self) -> Result<&Arc<Journal>, Cause> {
+        self.0.as_ref().ok_or(Cause::NotResumable)
     }
+}
 
-    async fn finish<T: Serialize + DeserializeOwned>(
-        &self,
-        name: &str,
-        value: T,
-    ) -> Result<T, Cause> {
-        let fitting = encode(&value)
-            .and_then(|(json, value)| self.0.make_room(json.len(), 0).map(|()| (json, value)));
-        // The step has run and its result is lost, so whatever the handler goes on to say is wrong.
-        let (json, value) = fitting.inspect_err(|_| _ = self.0.stop(Stop::Interrupted))?;
-        self.0
-            .record(stored::result(&self.0.claim, name, json))
-            .await?;
-        Ok(value)
+/// The step's recorded result, or `None` if it may start now.
+async fn begin<T: DeserializeOwned>(journal: &Journal, name: &str) -> Result<Option<T>, Cause> {
+    match journal.look_up(name)? {
+        Found::Result(json) => decode(&json).map(Some),
+        // Also if a deploy has changed its kind: what `once` did had no key and no transaction.
+        Found::Start => Err(Cause::Unknown),
+        Found::Nothing => journal.confirm_lease().await.map(|()| None),
     }
+}
+
+async fn finish<T: Serialize + DeserializeOwned>(
+    journal: &Journal,
+    name: &str,
+    value: T,
+) -> Result<T, Cause> {
+    let fitting = encode(&value)
+        .and_then(|(json, value)| journal.make_room(json.len(), 0).map(|()| (json, value)));
+    // The step has run and its result is lost, so whatever the handler goes on to say is wrong.
+    let (json, value) = fitting.inspect_err(|_| _ = journal.stop(Stop::Interrupted))?;
+    journal
+        .record(stored::result(&journal.claim, name, json))
+        .await?;
+    Ok(value)
 }
 
 impl fmt::Debug for Steps {

@@ -1,22 +1,29 @@
 use tracing::{Span, field::Empty};
 
-use crate::engine::metrics;
+use super::metrics;
+use crate::store::ScopedKey;
 
-/// A request's span. It reports one outcome, which is `cancelled` if it is dropped without one.
-pub(super) struct Report {
-    pub(super) span: Span,
+/// The span of a request or a job. It reports one outcome, which is `cancelled` if it is dropped without one.
+pub(crate) struct Report {
+    pub(crate) span: Span,
     outcome: &'static str,
 }
 
 impl Report {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             span: tracing::info_span!("idempotency", key = Empty, attempt = Empty, outcome = Empty),
             outcome: "cancelled",
         }
     }
 
-    pub(super) fn finish(mut self, outcome: &'static str) {
+    pub(crate) fn record_key(&self, key: &ScopedKey) {
+        if !self.span.is_disabled() {
+            self.span.record("key", key.key());
+        }
+    }
+
+    pub(crate) fn finish(mut self, outcome: &'static str) {
         self.outcome = outcome;
     }
 }

@@ -1,0 +1,53 @@
+use std::time::Duration;
+
+use crate::store::{OnAbandoned, transaction::Isolation};
+
+/// Longer durations are cut to this, so that adding one to the clock cannot overflow.
+pub(crate) const CENTURY: Duration = Duration::from_hours(100 * 365 * 24);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub(crate) ttl: Duration,
+    pub(crate) lock_timeout: Duration,
+    pub(crate) wait_for: Duration,
+    pub(crate) max_run_time: Duration,
+    pub(crate) store_timeout: Duration,
+    pub(crate) on_abandoned: OnAbandoned,
+    pub(crate) run_unprotected: bool,
+    /// Whether the work has steps. It overrides the two settings above.
+    pub(crate) is_resumable: bool,
+    /// The limit for a response's body, and for the results of all steps together.
+    pub(crate) max_stored_bytes: usize,
+    /// Whether each piece of work gets a transaction, and at which level.
+    pub(crate) transaction: Option<Isolation>,
+}
+
+impl Settings {
+    pub(super) fn runs_unprotected(&self) -> bool {
+        self.run_unprotected && !self.is_resumable
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            ttl: Duration::from_hours(24),
+            lock_timeout: Duration::from_secs(30),
+            wait_for: Duration::ZERO,
+            max_run_time: Duration::from_mins(15),
+            store_timeout: Duration::from_secs(5),
+            on_abandoned: OnAbandoned::Refuse,
+            run_unprotected: false,
+            is_resumable: false,
+            max_stored_bytes: 1 << 20,
+            transaction: None,
+        }
+    }
+}
+
+/// Checks the argument of the builder that is called `option`.
+#[track_caller]
+pub(crate) fn positive(option: &str, duration: Duration) -> Duration {
+    assert!(!duration.is_zero(), "`{option}` must be greater than zero");
+    duration.min(CENTURY)
+}

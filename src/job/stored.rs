@@ -1,0 +1,104 @@
+//! A job's result as it is stored. The kinds below 3 are responses.
+//!
+//! ```text
+//! payload = 3        the job panicked
+//!         | 4 json   its result
+//!         | 5        a result that was not stored
+//! ```
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::Serialize;
+
+use crate::{
+    engine::envelope::{self, FAILED},
+    store::{Caller, Entry, StoreAdmin, StoreError},
+};
+
+const JSON: u8 = 4;
+const NOT_STORED: u8 = 5;
+
+/// What a completed record says about its job, for operators' tools.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum StoredResult {
+    /// The result that redeliveries get.
+    Json(Bytes),
+    /// The result was too large or did not serialise. Redeliveries get `response_not_stored`.
+    NotStored,
+    /// The job panicked. Redeliveries get `handler_failed`.
+    Failed,
+}
+
+impl StoredResult {
+    /// Decodes a listed record whose caller is [`Caller::Job`]. It is `None` unless it is completed.
+    ///
+    /// # Errors
+    ///
+    /// If the record is damaged, from a newer version or not a job's.
+    pub fn from_entry(entry: &Entry) -> Result<Option<Self>, StoreError> {
+        let payload = envelope::open(&entry.key.storage_key(), &entry.record)?;
+        payload.as_ref().map(Self::decode).transpose()
+    }
+
+    pub(super) fn decode(payload: &Bytes) -> Result<Self, StoreError> {
+        match payload[..] {
+            [JSON, ..] => Ok(Self::Json(payload.slice(1..))),
+            [NOT_STORED] => Ok(Self::NotStored),
+            [FAILED] => Ok(Self::Failed),
+            _ => Err(StoreError::unreadable("it holds no result of a job")),
+        }
+    }
+}
+
+impl fmt::Debug for StoredResult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Json(json) => write!(f, "Json({} bytes)", json.len()),
+            Self::NotStored => f.write_str("NotStored"),
+            Self::Failed => f.write_str("Failed"),
+        }
+    }
+}
+
+pub(super) fn encode(value: &impl Serialize, max_bytes: usize) -> Vec<u8> {
+    let payload = as_json(value).filter(|payload| payload.len() - 1 <= max_bytes);
+    payload.unwrap_or_else(|| {
+        tracing::warn!(
+            "a job's result is over `max_response_body` or does not serialise, and is not stored"
+        );
+        vec![NOT_STORED]
+    })
+}
+
+fn as_json(value: &(impl Serialize + ?Sized)) -> Option<Vec<u8>> {
+    let mut payload = Vec::with_capacity(128);
+    payload.push(JSON);
+    serde_json::to_writer(&mut payload, value)
+        .ok()
+        .map(|()| payload)
+}
+
+/// Stores an operator's result for an abandoned job, as [`resolve`](crate::resolve) does for a request.
+///
+/// # Errors
+///
+/// If the record is not a job's or `result` does not serialise. Or if the store fails, or does not
+/// implement [`StoreAdmin::complete_abandoned`].
+pub async fn resolve(
+    store: &(impl StoreAdmin + ?Sized),
+    entry: &Entry,
+    result: &(impl Serialize + ?Sized),
+) -> Result<bool, StoreError> {
+    if entry.key.caller() != Caller::Job {
+        return Err(StoreError::unreadable(
+            "it is a request's, and takes a response, not a result",
+        ));
+    }
+    let payload =
+        as_json(result).ok_or_else(|| StoreError::unreadable("the result does not serialise"))?;
+    store
+        .complete_abandoned(entry, envelope::wrap_for(entry, payload))
+        .await
+}
