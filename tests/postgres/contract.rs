@@ -14,8 +14,10 @@ use crate::{
 #[tokio::test(flavor = "multi_thread")]
 async fn the_store_passes_the_conformance_suite() {
     let store = store().await;
+    assert!(store.keeps_steps());
     testkit::check_store(store.clone()).await.unwrap();
     testkit::check_admin(store.clone()).await.unwrap();
+    testkit::check_resolve(store.clone()).await.unwrap();
     let newer = async |key| {
         let sql =
             format!("UPDATE idempotency_records SET format = 2 WHERE storage_key = '\\x{key}'");
@@ -31,8 +33,10 @@ async fn the_store_conforms_in_a_database_that_defaults_to_serializable() {
     let store = PostgresStore::connect(serializable_database())
         .await
         .unwrap();
+    assert!(store.keeps_steps());
     testkit::check_store(store.clone()).await.unwrap();
-    testkit::check_admin(store).await.unwrap();
+    testkit::check_admin(store.clone()).await.unwrap();
+    testkit::check_resolve(store).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,14 +1,17 @@
 use redis::{aio::ConnectionManagerConfig, cluster::ClusterClient};
 use test_servers::{Redis, RedisCluster, RedisSentinel};
-use tower_idempotency::{RedisStore, store::testkit};
+use tower_idempotency::{RedisStore, Store, store::testkit};
 
 use crate::support::connect;
 
 async fn conforms(store: RedisStore) {
+    assert!(store.keeps_steps());
     let admin = testkit::check_admin(store.clone().prefix("admin:"));
-    let (requests, admin) = tokio::join!(testkit::check_store(store), admin);
+    let resolve = testkit::check_resolve(store.clone().prefix("resolve:"));
+    let (requests, admin, resolve) = tokio::join!(testkit::check_store(store), admin, resolve);
     requests.unwrap();
     admin.unwrap();
+    resolve.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -50,7 +53,10 @@ async fn the_applications_cluster_connection_keeps_the_operators_rules() {
     let cluster = RedisCluster::start();
     let client = ClusterClient::new([cluster.nodes[0].url()]).unwrap();
     let store = RedisStore::from_connection(client.get_async_connection().await.unwrap()).await;
-    testkit::check_admin(store.unwrap()).await.unwrap();
+    let store = store.unwrap();
+    assert!(store.keeps_steps());
+    testkit::check_admin(store.clone()).await.unwrap();
+    testkit::check_resolve(store).await.unwrap();
 }
 
 #[tokio::test]

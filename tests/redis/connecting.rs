@@ -97,7 +97,8 @@ async fn a_user_needs_only_the_documented_commands() {
     let redis = Redis::start_with(config.line("user reader on >s3cret ~* +@read"));
     let url = |user| format!("redis://{user}:s3cret@127.0.0.1:{}/2", redis.port());
     let store = connect(&url("app")).await;
-    (tower_idempotency::store::testkit::check_admin(store).await).unwrap();
+    (tower_idempotency::store::testkit::check_admin(store.clone()).await).unwrap();
+    (tower_idempotency::store::testkit::check_resolve(store).await).unwrap();
     let url = url("reader").replace("/2", "");
     assert_refused(&url, Unusable, "eval").await;
 }

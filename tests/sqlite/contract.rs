@@ -20,8 +20,10 @@ use crate::{
 async fn the_store_passes_the_conformance_suite() {
     let file = File::new();
     let store = file.store().await;
+    assert!(store.keeps_steps());
     testkit::check_store(store.clone()).await.unwrap();
     testkit::check_admin(store.clone()).await.unwrap();
+    testkit::check_resolve(store.clone()).await.unwrap();
     let newer = async |key| {
         let sql = format!("UPDATE idempotency_records SET format = 2 WHERE storage_key = x'{key}'");
         execute(&file.pool(), &sql).await;
