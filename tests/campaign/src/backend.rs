@@ -2,7 +2,8 @@
 
 use rand::rngs::StdRng;
 use test_servers::{
-    Folder, Postgres, Proxy, ProxyMode, Redis, RedisCluster, RedisConfig, RedisSentinel,
+    Folder, Postgres, PostgresPair, Proxy, ProxyMode, Redis, RedisCluster, RedisConfig,
+    RedisSentinel,
 };
 
 use crate::{
@@ -14,6 +15,7 @@ use crate::{
 pub(crate) enum Backend {
     Redis(Redis, Proxy),
     Postgres(Postgres, Proxy),
+    PostgresPair(PostgresPair, Proxy),
     Sentinel(RedisSentinel),
     Cluster(RedisCluster),
     Sqlite(Folder),
@@ -68,6 +70,11 @@ impl Backend {
                 let proxy = Proxy::start(server.port());
                 Self::Postgres(server, proxy)
             }
+            StoreKind::PostgresPair => {
+                let pair = PostgresPair::start();
+                let proxy = Proxy::start(pair.primary.port());
+                Self::PostgresPair(pair, proxy)
+            }
             StoreKind::Sqlite => Self::Sqlite(Folder::create()),
         }
     }
@@ -76,6 +83,7 @@ impl Backend {
         match self {
             Self::Redis(server, proxy) => proxy.reroute(&server.url()),
             Self::Postgres(server, proxy) => proxy.reroute(&server.url()),
+            Self::PostgresPair(pair, proxy) => proxy.reroute(&pair.primary.url()),
             Self::Sentinel(servers) => servers.url(),
             Self::Cluster(cluster) => cluster.url(),
             Self::Sqlite(folder) => folder.path().join("records.db").display().to_string(),
@@ -87,6 +95,7 @@ impl Backend {
         match self {
             Self::Redis(server, proxy) => strike!(server, proxy, fault, rng),
             Self::Postgres(server, proxy) => strike!(server, proxy, fault, rng),
+            Self::PostgresPair(pair, proxy) => failover::to_standby(pair, proxy, fault, rng),
             Self::Sentinel(servers) => failover::under_sentinels(servers, fault),
             Self::Cluster(cluster) => failover::in_cluster(cluster, fault, rng),
             Self::Sqlite(_) => panic!("SQLite has no server for {fault:?}"),

@@ -3,9 +3,26 @@
 use std::time::{Duration, Instant};
 
 use rand::{rngs::StdRng, seq::SliceRandom};
-use test_servers::{Redis, RedisCluster, RedisSentinel, wait_until};
+use test_servers::{PostgresPair, Proxy, Redis, RedisCluster, RedisSentinel, wait_until};
 
-use crate::plan::StoreFault;
+use crate::{arena::let_it_last, plan::StoreFault};
+
+/// The proxy stands for a DNS name, which for a while leads to the old primary come back read-only.
+pub(crate) fn to_standby(
+    pair: &mut PostgresPair,
+    name: &Proxy,
+    fault: StoreFault,
+    rng: &mut StdRng,
+) {
+    match fault {
+        StoreFault::KillPrimary => pair.primary.kill(),
+        StoreFault::FreezePrimary => pair.primary.pause(),
+        _ => panic!("this primary cannot suffer {fault:?}"),
+    }
+    pair.fail_over();
+    let_it_last(rng);
+    name.set_upstream(pair.primary.port());
+}
 
 pub(crate) fn under_sentinels(servers: &mut RedisSentinel, fault: StoreFault) {
     let old = servers.primary();

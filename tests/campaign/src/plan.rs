@@ -48,6 +48,8 @@ pub(crate) enum StoreKind {
     /// With the default node timeout, so that a busy machine causes no failover of its own.
     SteadyCluster,
     Postgres,
+    /// A primary with a synchronous standby.
+    PostgresPair,
     Sqlite,
 }
 
@@ -141,7 +143,7 @@ pub(crate) const CHECKOUT: Plan = Plan {
     ..REDIS
 };
 
-pub(crate) static ARENAS: [Plan; 10] = [
+pub(crate) static ARENAS: [Plan; 11] = [
     REDIS,
     Plan {
         name: "PostgreSQL",
@@ -196,6 +198,13 @@ pub(crate) static ARENAS: [Plan; 10] = [
         ..REDIS
     },
     CHECKOUT,
+    Plan {
+        name: "PostgreSQL, failed primaries",
+        store: StoreKind::PostgresPair,
+        data: Data::Kept,
+        store_rounds: 20,
+        ..FAILOVERS
+    },
 ];
 
 impl Plan {

@@ -16,8 +16,10 @@
 
 mod cluster;
 mod folder;
+mod pgbouncer;
 mod port;
 mod postgres;
+mod postgres_pair;
 mod process;
 mod proxy;
 mod redis;
@@ -26,8 +28,10 @@ mod tls;
 
 pub use cluster::RedisCluster;
 pub use folder::Folder;
+pub use pgbouncer::{PgBouncer, PoolMode};
 pub use port::Port;
 pub use postgres::Postgres;
+pub use postgres_pair::PostgresPair;
 pub use process::{Process, wait_until};
 pub use proxy::{Proxy, ProxyMode};
 pub use redis::{Redis, RedisConfig};

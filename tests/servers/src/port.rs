@@ -33,6 +33,13 @@ impl Port {
         self.address
     }
 
+    /// `url` with this port in place of `upstream`.
+    pub(crate) fn in_place_of(&self, upstream: u16, url: &str) -> String {
+        let upstream = format!("127.0.0.1:{upstream}");
+        assert!(url.contains(&upstream), "the URL is not the upstream's");
+        url.replace(&upstream, &self.address.to_string())
+    }
+
     fn lock(number: u16) -> io::Result<Self> {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, number));
         let _lock = UdpSocket::bind(address)?;

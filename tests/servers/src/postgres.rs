@@ -40,11 +40,8 @@ impl Postgres {
     /// Starts a server whose password takes one SCRAM iteration. The usual 4096 make an unoptimised
     /// build slow to connect.
     pub fn start_with_quick_logins() -> Self {
-        const VERIFIER: &str = "SCRAM-SHA-256$1:c2FsdA==$ZMHbe0ufyI6hsfO2Uo0DmZsgbo1I1wwJ90WJYbKcBYk=:\
-            pKVwte7ADydWirHdkyiszLUS9KO+7RrFq9LnQlOkUV8=";
         let server = Self::start();
-        let sql = format!("ALTER ROLE postgres PASSWORD '{VERIFIER}'");
-        server.psql(&server.url(), &sql);
+        server.quicken_logins();
         server
     }
 
@@ -130,7 +127,32 @@ impl Postgres {
         self.process.as_ref().expect("a running server").resume();
     }
 
+    pub(crate) fn quicken_logins(&self) {
+        const VERIFIER: &str = "SCRAM-SHA-256$1:c2FsdA==$ZMHbe0ufyI6hsfO2Uo0DmZsgbo1I1wwJ90WJYbKcBYk=:\
+            pKVwte7ADydWirHdkyiszLUS9KO+7RrFq9LnQlOkUV8=";
+        let sql = format!("ALTER ROLE postgres PASSWORD '{VERIFIER}'");
+        self.psql(&self.url(), &sql);
+    }
+
+    /// Replaces this server's data with a copy of `primary`'s, and starts it as a read-only standby.
+    pub(crate) fn follow(&mut self, primary: &Self) {
+        self.kill();
+        let _ = fs::remove_dir_all(self.folder.path().join("data"));
+        let options = "-D data --write-recovery-conf --checkpoint fast --no-sync --no-manifest -d";
+        let mut copy = self.command("pg_basebackup");
+        succeed(copy.args(options.split(' ')).arg(primary.url()));
+        self.restart();
+    }
+
     fn create(settings: &[&str], certificates: Option<Certificates>) -> Self {
+        let mut server = Self::without_data(settings);
+        server.certificates = certificates;
+        server.initialize();
+        server.restart();
+        server
+    }
+
+    pub(crate) fn without_data(settings: &[&str]) -> Self {
         let defaults = [
             "fsync=off",
             "shared_buffers=32MB",
@@ -138,22 +160,20 @@ impl Postgres {
             "dynamic_shared_memory_type=mmap",
         ];
         let settings = defaults.iter().chain(settings);
-        let mut server = Self {
+        let folder = Folder::create();
+        hand_over(folder.path());
+        Self {
             process: None,
             settings: settings.map(ToString::to_string).collect(),
             databases: AtomicU32::new(1),
-            certificates,
+            certificates: None,
             port: Port::reserve(),
-            folder: Folder::create(),
-        };
-        server.initialize();
-        server.restart();
-        server
+            folder,
+        }
     }
 
     fn initialize(&self) {
         let folder = self.folder.path();
-        hand_over(folder);
         fs::write(folder.join("password"), Self::PASSWORD).expect("the password file");
         hand_over(&folder.join("password"));
         let options = "-D data -U postgres -A scram-sha-256 --pwfile password -E UTF8 --no-locale";
@@ -178,14 +198,18 @@ impl Postgres {
     }
 
     fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(binaries().join(program));
-        command.current_dir(self.folder.path());
-        command.env("HOME", self.folder.path()).env("LC_ALL", "C");
-        if let Some(user) = unprivileged_user() {
-            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
-        }
-        command
+        unprivileged_command(&binaries().join(program), self.folder.path())
     }
+}
+
+pub(crate) fn unprivileged_command(program: &Path, folder: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(folder);
+    command.env("HOME", folder).env("LC_ALL", "C");
+    if let Some(user) = unprivileged_user() {
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+    }
+    command
 }
 
 /// Debian's folder for the newest version, or else an empty path, which leaves it to `PATH`.
@@ -197,13 +221,13 @@ fn binaries() -> PathBuf {
         .unwrap_or_default()
 }
 
-/// Whom to run as, since PostgreSQL refuses to run as root.
+/// Whom to run as, since PostgreSQL and PgBouncer refuse to run as root.
 fn unprivileged_user() -> Option<User> {
     let nobody = || User::from_name("nobody").ok().flatten();
     (Uid::effective().is_root()).then(|| nobody().expect("the user `nobody`"))
 }
 
-fn hand_over(path: &Path) {
+pub(crate) fn hand_over(path: &Path) {
     if let Some(user) = unprivileged_user() {
         chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw())).expect("a change of owner");
     }

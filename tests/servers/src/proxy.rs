@@ -85,9 +85,8 @@ impl Proxy {
 
     /// The upstream server's `url`, changed to go through the proxy.
     pub fn reroute(&self, url: &str) -> String {
-        let upstream = format!("127.0.0.1:{}", self.shared.upstream.load(Ordering::SeqCst));
-        assert!(url.contains(&upstream), "the URL is not the upstream's");
-        url.replace(&upstream, &self.port.address().to_string())
+        let upstream = self.shared.upstream.load(Ordering::SeqCst);
+        self.port.in_place_of(upstream, url)
     }
 
     /// Sends new connections to another port, as a changed DNS name does.
