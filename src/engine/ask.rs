@@ -186,7 +186,7 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, release: &mut ReleaseNeeded) 
     match error.kind() {
         StoreErrorKind::Unreadable => return Asked::Refused(unreadable(&error)),
         StoreErrorKind::Unavailable => *release = ReleaseNeeded::UntilItLands,
-        StoreErrorKind::Full => {}
+        StoreErrorKind::Full | StoreErrorKind::Refused => {}
     }
     tracing::warn!(%error, "could not claim the key");
     Asked::StoreFailed

@@ -129,6 +129,7 @@ impl Timer {
         let kind = error.map(|error| match error.kind() {
             StoreErrorKind::Unavailable => "unavailable",
             StoreErrorKind::Full => "full",
+            StoreErrorKind::Refused => "refused",
             StoreErrorKind::Unreadable => "unreadable",
         });
         #[cfg(feature = "metrics")]

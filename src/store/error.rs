@@ -22,6 +22,9 @@ pub enum StoreErrorKind {
     Full,
     /// The record is damaged or from a newer version. The operation had no effect.
     Unreadable,
+    /// The store takes no new keys for now, as while its replicas are down. The operation had no
+    /// effect.
+    Refused,
 }
 
 impl StoreError {
@@ -47,7 +50,7 @@ impl StoreError {
     }
 
     /// The same failure for another caller that shared the operation.
-    #[cfg(feature = "sqlite")]
+    #[cfg(any(feature = "redis", feature = "sqlite"))]
     pub(crate) fn duplicate(&self) -> Self {
         Self::new(self.kind, self.source.to_string().into())
     }
@@ -61,6 +64,17 @@ impl StoreError {
         }
     }
 
+    /// The same failure, for an operation that is not sent because of it.
+    #[cfg(feature = "redis")]
+    pub(crate) fn before_writing(self) -> Self {
+        Self::new(StoreErrorKind::Refused, self.source)
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn into_cause(self) -> BoxError {
+        self.source
+    }
+
     fn new(kind: StoreErrorKind, source: BoxError) -> Self {
         Self { kind, source }
     }
@@ -72,6 +86,7 @@ impl fmt::Display for StoreErrorKind {
             Self::Unavailable => "the store is unavailable",
             Self::Full => "the store is full",
             Self::Unreadable => "the record is unreadable",
+            Self::Refused => "the store takes no new keys",
         })
     }
 }

@@ -7,7 +7,7 @@
 mod adapter;
 mod admin;
 mod backend;
-#[cfg(feature = "sqlite")]
+#[cfg(any(feature = "redis", feature = "sqlite"))]
 mod batcher;
 mod claim;
 #[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]

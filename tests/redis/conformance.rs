@@ -4,7 +4,7 @@ use tower_idempotency::{RedisStore, Store, store::testkit};
 
 use crate::support::connect;
 
-async fn conforms(store: RedisStore) {
+pub(crate) async fn conforms(store: RedisStore) {
     assert!(store.keeps_steps());
     let admin = testkit::check_admin(store.clone().prefix("admin:"));
     let resolve = testkit::check_resolve(store.clone().prefix("resolve:"));

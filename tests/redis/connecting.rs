@@ -1,16 +1,10 @@
-use std::{
-    fs::{self, File},
-    sync::Arc,
-};
-
 use test_servers::{Certificates, Folder, Port, Redis, RedisCluster, RedisConfig, RedisSentinel};
 use tower_idempotency::{
     RedisStore,
     store::ConnectErrorKind::{self, Authentication, InvalidOptions, Unreachable, Unusable},
 };
-use tracing::instrument::WithSubscriber;
 
-use crate::support::{assert_replays, bid, connect, keys, name, run_first};
+use crate::support::{assert_replays, bid, connect, keys, log_of, name, run_first};
 
 const PASSWORD: &str = "s3cret/with@every:sign#+?";
 
@@ -174,19 +168,11 @@ async fn a_server_of_the_wrong_kind_is_named() {
 
 #[tokio::test]
 async fn an_eviction_policy_on_any_primary_is_warned_of() {
-    async fn log_of_connecting(url: &str) -> String {
-        let folder = Folder::create();
-        let path = folder.path().join("log");
-        let log = tracing_subscriber::fmt().with_writer(Arc::new(File::create(&path).unwrap()));
-        connect(url).with_subscriber(log.finish()).await;
-        fs::read_to_string(path).unwrap()
-    }
-
     let (redis, cluster) = (Redis::start(), RedisCluster::start());
     for (url, node) in [(redis.url(), &redis), (cluster.url(), &cluster.nodes[2])] {
-        assert_eq!(log_of_connecting(&url).await, "");
+        assert_eq!(log_of(connect(&url)).await, "");
         node.cli(&["CONFIG", "SET", "maxmemory-policy", "volatile-lru"]);
-        let log = log_of_connecting(&url).await;
+        let log = log_of(connect(&url)).await;
         assert!(log.contains("volatile-lru") && log.contains("noeviction"));
     }
 }

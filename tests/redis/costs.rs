@@ -4,15 +4,7 @@ use tower_idempotency::{
     store::{Bytes, ClaimOutcome, Filter, KeyState, Ownership, StoreAdmin, StoreErrorKind},
 };
 
-use crate::support::{RESPONSE, assert_replays, bid, connect, name, run_first};
-
-/// The number after `label` in `INFO everything`, or zero.
-fn statistic(redis: &Redis, label: &str) -> u64 {
-    let info = redis.cli(&["INFO", "everything"]);
-    let rest = info.split_once(label).map_or("0", |(_, rest)| rest);
-    let digits = rest.split(|character: char| !character.is_ascii_digit());
-    digits.take(1).collect::<String>().parse().unwrap()
-}
+use crate::support::{RESPONSE, assert_replays, bid, connect, name, run_first, statistic};
 
 #[tokio::test]
 async fn a_claim_a_completion_and_a_replay_take_one_round_trip_each() {

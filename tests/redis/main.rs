@@ -8,5 +8,7 @@ mod fixture;
 mod healing;
 mod layout;
 mod listing;
+mod managed;
+mod replicas;
 mod support;
 mod version_2;

@@ -1,12 +1,23 @@
-use std::time::{Duration, Instant};
+use std::{
+    fs::{self, File},
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use test_servers::{Folder, Redis};
 use tower_idempotency::{
     RedisStore, Store,
     store::{Bytes, Caller, Claim, ClaimOutcome, Fingerprint, Ownership, ScopedKey, StoreError},
 };
+use tracing::instrument::WithSubscriber;
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 pub(crate) const RESPONSE: Bytes = Bytes::from_static(b"the response");
+
+/// The access rules in the manual.
+pub(crate) const DOCUMENTED_RULES: &str = "on >s3cret ~idempotency:* +set +get +getrange +strlen \
+    +pttl +pexpire +pexpiretime +del +scan +time +eval +evalsha +ping +info +select +cluster|slots \
+    +asking";
 
 pub(crate) async fn connect(url: &str) -> RedisStore {
     RedisStore::connect(url).await.unwrap()
@@ -59,4 +70,20 @@ pub(crate) async fn assert_replays(store: &RedisStore, key: &str) {
 /// A connection of the test's own, for binary values.
 pub(crate) fn raw(url: &str) -> redis::Connection {
     redis::Client::open(url).unwrap().get_connection().unwrap()
+}
+
+/// The number after `label` in `INFO everything`, or zero.
+pub(crate) fn statistic(redis: &Redis, label: &str) -> u64 {
+    let info = redis.cli(&["INFO", "everything"]);
+    let rest = info.split_once(label).map_or("0", |(_, rest)| rest);
+    let digits = rest.split(|character: char| !character.is_ascii_digit());
+    digits.take(1).collect::<String>().parse().unwrap()
+}
+
+pub(crate) async fn log_of(work: impl Future) -> String {
+    let folder = Folder::create();
+    let path = folder.path().join("log");
+    let log = tracing_subscriber::fmt().with_writer(Arc::new(File::create(&path).unwrap()));
+    work.with_subscriber(log.finish()).await;
+    fs::read_to_string(path).unwrap()
 }

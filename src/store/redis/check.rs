@@ -2,33 +2,97 @@
 
 use std::time::Duration;
 
-use redis::{InfoDict, RedisResult, Value};
+use redis::{InfoDict, RedisError, RedisResult, Value};
 
-use super::{connection::Connection, error::within, node::Server};
+use super::{
+    error::{refuses_writes, unusable, within},
+    node::Server,
+    operations::Records,
+    script,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) async fn inspect_server(connection: &Connection) -> RedisResult<Server> {
-    let server = Server::from_hello(within(TIMEOUT, connection.send(&redis::cmd("HELLO"))).await)?;
-    within(
-        TIMEOUT,
-        connection.send(redis::cmd("EVAL").arg("return").arg(0)),
-    )
-    .await?;
-    // `INFO` may be forbidden, or a node may be down. Neither should stop the application.
-    if let Ok(reply) = within(TIMEOUT, connection.send(redis::cmd("INFO").arg("memory"))).await {
-        warn_of_eviction(reply);
-    }
-    Ok(server)
+pub(super) struct Findings {
+    pub(super) is_cluster: bool,
+    pub(super) has_replicas: bool,
 }
 
-fn warn_of_eviction(info: Value) {
+pub(super) async fn inspect_server(records: &Records) -> RedisResult<Findings> {
+    let ask = async |name| within(TIMEOUT, records.connection.send(&redis::cmd(name))).await;
+    let is_cluster = Server::from_hello(ask("HELLO").await)?.is_cluster;
+    match within(TIMEOUT, try_commands(records)).await {
+        // The trial's key may belong to a node that is down, while the others can serve.
+        Err(error) if is_cluster && error.code().is_none() => {}
+        tried => tried?,
+    }
+    // `INFO` may be forbidden, or a node may be down. Neither should stop the application.
+    let nodes = ask("INFO").await.map(of_each_node).unwrap_or_default();
+    warn_of_eviction(&nodes);
+    Ok(Findings {
+        is_cluster,
+        has_replicas: (nodes.iter()).any(|info| info.get("connected_slaves") > Some(0_u32)),
+    })
+}
+
+/// Sends each kind of command that requests use, with arguments that leave nothing behind.
+async fn try_commands(records: &Records) -> RedisResult<()> {
+    let (connection, name) = (&records.connection, format!("{}check", records.prefix));
+    let name = name.as_bytes();
+    let expired_at_once = script::command(&[b"SET", name, b""], &[b"NX", b"GET", b"PXAT", b"1"]);
+    judge(
+        "the `SET … NX GET`",
+        connection.send(&expired_at_once).await,
+    )?;
+    // The scripts would hide this one's failure, and take every record for damaged.
+    let range = script::command(&[b"GETRANGE", name], &[b"0", b"0"]);
+    judge("the `GETRANGE`", connection.send(&range).await)?;
+    let scripts: [(_, &[&[u8]]); 4] = [
+        (&script::READ, &[b"-1"]),
+        (&script::COMPLETE, &[b"nobody", b"", b"1"]),
+        (&script::SWAP, &[b"", b"0", b"1", b""]),
+        (&script::SWAP_WHEN_FULL, &[b"", b"0", b"1", b""]),
+    ];
+    for (script, arguments) in scripts {
+        judge(
+            "a Lua script",
+            script.run(connection, name, arguments).await,
+        )?;
+    }
+    Ok(())
+}
+
+fn judge(what: &str, reply: RedisResult<Value>) -> RedisResult<()> {
+    match reply {
+        Err(error) if error.code().is_none() => Err(error),
+        Err(error) if !is_harmless(&error) => Err(unusable(format!(
+            "it refuses {what} that requests need: {error}"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn is_harmless(error: &RedisError) -> bool {
+    match error.code() {
+        // The prefix can still change, and an operator's user need not be able to write.
+        Some("NOPERM") => !error.detail().is_some_and(|text| text.contains("'eval")),
+        Some("CLUSTERDOWN" | "TRYAGAIN") => true,
+        _ => refuses_writes(error),
+    }
+}
+
+fn of_each_node(info: Value) -> Vec<InfoDict> {
     let nodes = match info {
         Value::Map(nodes) => nodes.into_iter().map(|(_, info)| info).collect(),
         info => vec![info],
     };
-    let evicting = (nodes.into_iter())
-        .filter_map(|info| redis::from_redis_value::<InfoDict>(info).ok())
+    (nodes.into_iter())
+        .filter_map(|info| redis::from_redis_value(info).ok())
+        .collect()
+}
+
+fn warn_of_eviction(nodes: &[InfoDict]) {
+    let evicting = (nodes.iter())
         .filter_map(|info| info.get::<String>("maxmemory_policy"))
         .find(|policy| policy != "noeviction");
     if let Some(policy) = evicting {

@@ -10,7 +10,9 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
-use redis::{Cmd, RedisError, RedisResult, Value, aio::ConnectionLike};
+use redis::{
+    Cmd, Pipeline, RedisError, RedisResult, Value, aio::ConnectionLike, cluster_routing::Slot,
+};
 use tokio::time::Instant;
 
 use super::{
@@ -29,26 +31,21 @@ type SendCommand = dyn Fn(&Cmd) -> BoxFuture<'_, RedisResult<Value>> + Send + Sy
 
 pub(super) enum Connection {
     Managed(Arc<Managed>),
-    Borrowed(Box<SendCommand>),
+    /// The application's connection, or one that waits for replicas.
+    Custom(Box<SendCommand>),
 }
 
 impl Connection {
     pub(super) async fn open(url: RedisUrl) -> RedisResult<Self> {
         let dialer = Dialer::new(url);
         let session = dialer.dial().await?;
-        let managed = Arc::new(Managed {
-            driver_resends: session.is_cluster(),
-            current: RwLock::new(Some(Arc::new(session))),
-            last_failure: tokio::sync::Mutex::default(),
-            resends: AtomicU64::new(0),
-            dialer,
-        });
-        tokio::spawn(supervise(Arc::downgrade(&managed)));
+        let is_cluster = session.is_cluster();
+        let managed = Managed::start(Arc::new(dialer), Some(session), is_cluster);
         Ok(Self::Managed(managed))
     }
 
     pub(super) fn borrow(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
-        Self::Borrowed(Box::new(move |command| {
+        Self::Custom(Box::new(move |command| {
             let mut connection = connection.clone();
             Box::pin(async move { connection.req_packed_command(command).await })
         }))
@@ -58,14 +55,14 @@ impl Connection {
     pub(super) async fn send(&self, command: &Cmd) -> RedisResult<Value> {
         match self {
             Self::Managed(managed) => managed.send(command).await,
-            Self::Borrowed(send) => send(command).await?.extract_error(),
+            Self::Custom(send) => send(command).await?.extract_error(),
         }
     }
 
-    /// How many commands have been sent twice, unless the driver may do that unseen.
+    /// How many commands have been sent twice, unless a driver may do that unseen.
     pub(super) fn resends(&self) -> Option<u64> {
         match self {
-            Self::Managed(managed) if !managed.driver_resends => {
+            Self::Managed(managed) if !managed.is_cluster => {
                 Some(managed.resends.load(Ordering::Relaxed))
             }
             _ => None,
@@ -74,15 +71,59 @@ impl Connection {
 }
 
 pub(super) struct Managed {
-    dialer: Dialer,
+    dialer: Arc<Dialer>,
     current: RwLock<Option<Arc<Session>>>,
     /// Locked while dialing, so that one attempt serves every waiting command.
     last_failure: tokio::sync::Mutex<Option<(Instant, RedisError)>>,
     resends: AtomicU64,
-    driver_resends: bool,
+    is_cluster: bool,
 }
 
 impl Managed {
+    fn start(dialer: Arc<Dialer>, session: Option<Session>, is_cluster: bool) -> Arc<Self> {
+        let managed = Arc::new(Self {
+            dialer,
+            current: RwLock::new(session.map(Arc::new)),
+            last_failure: tokio::sync::Mutex::default(),
+            resends: AtomicU64::new(0),
+            is_cluster,
+        });
+        tokio::spawn(supervise(Arc::downgrade(&managed)));
+        managed
+    }
+
+    /// A second connection to the same deployment, dialed when it is first used.
+    pub(super) fn another(&self) -> Arc<Self> {
+        Self::start(Arc::clone(&self.dialer), None, self.is_cluster)
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        self.is_cluster
+    }
+
+    /// Sends commands of which the last must succeed, and gives its reply apart from the others'.
+    pub(super) async fn send_together(
+        &self,
+        commands: Pipeline,
+        slot: Option<Slot>,
+    ) -> RedisResult<(Vec<Value>, Value)> {
+        let session = match self.current() {
+            Some(session) => session,
+            None => self.replace(None).await?,
+        };
+        let send = async {
+            let mut replies = session.send_together(commands, slot).await?;
+            let last = replies.pop().unwrap_or_default().extract_error()?;
+            Ok((replies, last))
+        };
+        let replies = within(PATIENCE, send).await;
+        // A demoted primary refuses `WAIT` with no code of its own, so any failure may mean that.
+        if replies.is_err() && !self.is_cluster {
+            self.retire(&session);
+        }
+        replies
+    }
+
     async fn send(&self, command: &Cmd) -> RedisResult<Value> {
         if let Some(session) = self.current() {
             match session.send(command).await {
@@ -120,7 +161,7 @@ impl Managed {
         *last_failure = (dialed.as_ref().err()).map(|error| (Instant::now(), error.clone()));
         let session = Arc::new(dialed?);
         *self.current.write() = Some(session.clone());
-        tracing::info!("reconnected to Redis");
+        tracing::info!("opened a new connection to Redis");
         Ok(session)
     }
 

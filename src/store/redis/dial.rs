@@ -2,10 +2,11 @@
 
 use futures_util::future::select_ok;
 use redis::{
-    Cmd, ConnectionAddr, ConnectionInfo, RedisError, RedisResult, ServerErrorKind, Value,
+    Cmd, ConnectionAddr, ConnectionInfo, Pipeline, RedisError, RedisResult, ServerErrorKind, Value,
     aio::{ConnectionLike, MultiplexedConnection},
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
+    cluster_routing::{Route, Slot, SlotAddr},
 };
 
 use super::{
@@ -27,6 +28,25 @@ impl Session {
             Self::Cluster(connection) => connection.clone().req_packed_command(command).await,
         };
         reply?.extract_error()
+    }
+
+    /// Sends the commands on one connection: in a cluster, to the primary of `slot`.
+    pub(super) async fn send_together(
+        &self,
+        commands: Pipeline,
+        slot: Option<Slot>,
+    ) -> RedisResult<Vec<Value>> {
+        let count = commands.len();
+        match self {
+            Self::Primary(connection, _) => {
+                (connection.clone().send_packed_commands(&commands, 0, count)).await
+            }
+            Self::Cluster(connection) => {
+                let route = slot.map(|slot| Route::with_slot(slot, SlotAddr::Master));
+                let mut connection = connection.clone();
+                (connection.route_pipeline(commands, 0, count, route.into())).await
+            }
+        }
     }
 
     pub(super) fn is_cluster(&self) -> bool {

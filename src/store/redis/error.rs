@@ -13,6 +13,11 @@ pub(super) fn store_error(error: RedisError) -> StoreError {
     }
 }
 
+/// Out of memory, unable to save to disk, or short of replicas.
+pub(super) fn refuses_writes(error: &RedisError) -> bool {
+    matches!(error.code(), Some("OOM" | "MISCONF" | "NOREPLICAS"))
+}
+
 /// The reply is left out, since it may hold a response.
 pub(super) fn unexpected_reply() -> StoreError {
     StoreError::unavailable("Redis sent a reply of an unexpected type")

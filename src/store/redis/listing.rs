@@ -1,9 +1,6 @@
 //! Walks the keys under the prefix, one primary after another.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    ops::RangeInclusive,
-};
+use std::{collections::HashSet, ops::RangeInclusive};
 
 use futures_util::future::join_all;
 use redis::{FromRedisValue, RedisResult, Value, cluster_routing::Slot};
@@ -12,6 +9,7 @@ use super::{
     error::{store_error, unexpected_reply},
     operations::Records,
     script,
+    shards::{self, Shards},
 };
 use crate::store::{
     Cursor, Entry, Filter, KeyState, Page, ScopedKey, StorageKey, StoreError, machine::layout,
@@ -23,9 +21,6 @@ const PREVIEW: i32 = 1024;
 
 /// More would hold up the server's other clients.
 const LARGEST_STEP: usize = 1000;
-
-/// The slots of each primary, by its node id.
-type Shards = BTreeMap<String, Vec<RangeInclusive<u16>>>;
 
 #[derive(Default)]
 struct Position {
@@ -136,26 +131,16 @@ impl Records {
 
     /// Empty if one server holds every record.
     async fn shards(&self, is_cluster: bool) -> Result<Shards, StoreError> {
-        let mut shards = Shards::new();
         let has_hash_tag = Slot::for_key(self.numbered(0)) == Slot::for_key(self.numbered(1));
         if !is_cluster || has_hash_tag {
-            return Ok(shards);
+            return Ok(Shards::new());
         }
-        let ranges: Vec<Value> =
-            ask(self.connection.send(redis::cmd("CLUSTER").arg("SLOTS"))).await?;
-        for range in &ranges {
-            let (id, slots) = parse_range(range).ok_or_else(unexpected_reply)?;
-            shards.entry(id).or_default().push(slots);
-        }
-        for ranges in shards.values_mut() {
-            ranges.sort_by_key(|range| *range.start());
-        }
-        Ok(shards)
+        shards::read(&self.connection).await
     }
 
     /// The name of a key in one of these slots, which routes a script to their primary.
     fn name_within(&self, ranges: &[RangeInclusive<u16>]) -> String {
-        let slots: HashSet<_> = (ranges.iter().cloned().flatten().filter_map(Slot::new)).collect();
+        let slots: HashSet<_> = shards::slots(ranges).collect();
         let mut names = (0..1_000_000).map(|number| self.numbered(number));
         (names.find(|name| slots.contains(&Slot::for_key(name))))
             .unwrap_or_else(|| self.numbered(0))
@@ -170,14 +155,4 @@ async fn ask<T: FromRedisValue>(
     command: impl Future<Output = RedisResult<Value>>,
 ) -> Result<T, StoreError> {
     redis::from_redis_value(command.await.map_err(store_error)?).map_err(|_| unexpected_reply())
-}
-
-/// One item of `CLUSTER SLOTS`: first slot, last slot, then the primary's host, port and id.
-fn parse_range(range: &Value) -> Option<(String, RangeInclusive<u16>)> {
-    let [first, last, primary, ..] = range.as_sequence()? else {
-        return None;
-    };
-    let id = redis::from_redis_value_ref(primary.as_sequence()?.get(2)?).ok()?;
-    let slot = |value| redis::from_redis_value_ref(value).ok();
-    Some((id, slot(first)?..=slot(last)?))
 }

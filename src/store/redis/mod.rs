@@ -7,11 +7,16 @@ mod error;
 mod listing;
 mod node;
 mod operations;
+mod replicas;
 mod script;
 mod sentinel;
+mod shards;
 mod url;
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Once},
+};
 
 use redis::{RedisError, aio::ConnectionLike};
 
@@ -19,6 +24,7 @@ use self::{
     connection::Connection,
     error::connect_error,
     operations::Records,
+    replicas::Replicas,
     url::{DEFAULT_PREFIX, RedisUrl},
 };
 use super::{
@@ -32,7 +38,8 @@ use super::{
 /// A store on Redis 7.0 or later, or Valkey: one server, Sentinel or Cluster.
 ///
 /// The server must run with `maxmemory-policy noeviction`. A key whose record it loses, in a
-/// restart without an append-only file or in a failover, runs its handler again.
+/// restart without an append-only file or in a failover, runs its handler again. With replicas,
+/// set [`wait_for_replicas`](Self::wait_for_replicas).
 ///
 /// Clones share one connection, which is replaced when it breaks or the primary changes.
 ///
@@ -48,6 +55,17 @@ pub struct RedisStore {
     records: Records,
     route_names: Arc<RouteNames>,
     is_cluster: bool,
+    replication: Replication,
+}
+
+#[derive(Clone)]
+enum Replication {
+    Ignored,
+    /// The primary has replicas, and the application has not said whether to wait for them.
+    Undecided {
+        warning: Arc<Once>,
+    },
+    Awaited(Arc<Replicas>),
 }
 
 impl RedisStore {
@@ -69,7 +87,7 @@ impl RedisStore {
     /// # Errors
     ///
     /// If the URL is malformed, or the server is unreachable, refuses the password, is a replica,
-    /// is too old or does not run scripts.
+    /// is too old or refuses a command that requests need.
     pub async fn connect(url: impl AsRef<str>) -> Result<Self, ConnectError> {
         let url = RedisUrl::parse(url.as_ref())
             .map_err(|cause| ConnectError::new(ConnectErrorKind::InvalidOptions, "Redis", cause))?;
@@ -85,7 +103,8 @@ impl RedisStore {
     ///
     /// # Errors
     ///
-    /// If the server is unreachable, is a replica, is too old or does not run scripts.
+    /// If the server is unreachable, is a replica, is too old or refuses a command that requests
+    /// need.
     pub async fn from_connection<C>(connection: C) -> Result<Self, ConnectError>
     where
         C: ConnectionLike + Clone + Send + Sync + 'static,
@@ -102,16 +121,60 @@ impl RedisStore {
         self
     }
 
+    /// Starts a handler only once `count` replicas have its claim, so that no failover runs it
+    /// again. Responses, steps and releases wait likewise; replays do not.
+    ///
+    /// `count` must be the number of a primary's replicas that can be promoted. While fewer answer,
+    /// new keys get 503 and stay free for their retry. Zero waits for none, and silences the warning
+    /// that the store logs about a primary with replicas.
+    ///
+    /// ```no_run
+    /// use tower_idempotency::{RedisStore, store::ConnectError};
+    ///
+    /// async fn store() -> Result<RedisStore, ConnectError> {
+    ///     let url = "redis+sentinel://10.0.0.1,10.0.0.2,10.0.0.3/main";
+    ///     Ok(RedisStore::connect(url).await?.wait_for_replicas(1))
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// Unless `count` is zero, on a store from [`from_connection`](Self::from_connection). Waiting
+    /// blocks a connection, so the store must be able to open another.
+    #[must_use]
+    #[track_caller]
+    pub fn wait_for_replicas(mut self, count: usize) -> Self {
+        self.replication = match &*self.records.connection {
+            _ if count == 0 => Replication::Ignored,
+            Connection::Managed(connection) => {
+                Replication::Awaited(Arc::new(Replicas::new(Arc::clone(connection), count)))
+            }
+            Connection::Custom(_) => panic!(
+                "`wait_for_replicas` would block the application's Redis connection; \
+                 make the store with `RedisStore::connect`"
+            ),
+        };
+        self
+    }
+
     async fn on(connection: Connection, prefix: &str) -> Result<Self, RedisError> {
-        let is_cluster = check::inspect_server(&connection).await?.is_cluster;
         let records = Records {
             connection: Arc::new(connection),
             prefix: prefix.into(),
+            read: &script::READ,
+        };
+        let server = check::inspect_server(&records).await?;
+        let replication = if server.has_replicas {
+            let warning = Arc::new(Once::new());
+            Replication::Undecided { warning }
+        } else {
+            Replication::Ignored
         };
         Ok(Self {
             records,
             route_names: Arc::default(),
-            is_cluster,
+            is_cluster: server.is_cluster,
+            replication,
         })
     }
 }
@@ -120,6 +183,17 @@ store_on_backend!(impl for RedisStore {});
 
 impl Backend for RedisStore {
     async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
+        match &self.replication {
+            Replication::Awaited(replicas) => {
+                // Boxed, or stores that do not wait would pay for the larger future.
+                return Box::pin(replicas.apply(&self.records, &operation)).await;
+            }
+            // Not in `connect`, which returns before the option can be set.
+            Replication::Undecided { warning } if matches!(operation, Operation::Claim(_)) => {
+                warning.call_once(warn_of_failovers);
+            }
+            _ => {}
+        }
         self.records.apply(&operation).await
     }
 
@@ -139,6 +213,13 @@ impl Backend for RedisStore {
     fn route_names(&self) -> &RouteNames {
         &self.route_names
     }
+}
+
+fn warn_of_failovers() {
+    tracing::warn!(
+        "this Redis has replicas, and a failover can lose claims and so run their handlers again; \
+         set `RedisStore::wait_for_replicas`, to 0 if that is acceptable"
+    );
 }
 
 impl fmt::Debug for RedisStore {

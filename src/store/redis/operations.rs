@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use redis::{RedisError, Value};
+use redis::Value;
 
 use super::{
     connection::Connection,
-    error::{store_error, unexpected_reply},
+    error::{refuses_writes, store_error, unexpected_reply},
     script,
 };
 use crate::store::{
@@ -23,6 +23,7 @@ const MARKER_LIFE_WHEN_FULL: Micros = 600_000_000;
 pub(super) struct Records {
     pub(super) connection: Arc<Connection>,
     pub(super) prefix: Arc<str>,
+    pub(super) read: &'static script::Script,
 }
 
 pub(super) struct Snapshot {
@@ -66,19 +67,30 @@ impl Records {
         );
         match self.connection.send(&set).await {
             Ok(Value::Nil) => Ok(Some(Outcome::Acquired(1, None))),
-            Ok(Value::BulkString(found)) => {
-                // Only a completed record means the same whatever its expiry.
-                let row = layout::decode(&found, Micros::MAX)?;
-                if row.record.is_none_or(|record| record.response.is_none()) {
-                    return Ok(None);
-                }
-                Ok(Some(machine::apply(Ok(row), claim, 0)?.1))
-            }
+            Ok(Value::BulkString(found)) => replay(&found, claim),
             Ok(_) => Err(unexpected_reply()),
             // Such a server can still be read, and so still replays.
             Err(error) if refuses_writes(&error) => Ok(None),
             Err(error) => Err(store_error(error)),
         }
+    }
+
+    /// The answer to a claim, unless it is one that must be written.
+    pub(super) async fn answer_without_writing(
+        &self,
+        claim: &Operation,
+    ) -> Result<Option<Outcome>, StoreError> {
+        let get = script::command(&[b"GET", &self.name(claim.key())], &[]);
+        let Value::BulkString(found) = self.connection.send(&get).await.map_err(store_error)?
+        else {
+            return Ok(None);
+        };
+        if let Some(outcome) = replay(&found, claim)? {
+            return Ok(Some(outcome));
+        }
+        let (snapshot, now) = self.read(claim.key()).await?;
+        let (write, outcome) = machine::apply(Self::decode(&snapshot), claim, now)?;
+        Ok(write.is_none().then_some(outcome))
     }
 
     async fn complete_own_claim(
@@ -102,7 +114,7 @@ impl Records {
         last: i32,
     ) -> Result<Snapshot, StoreError> {
         let (name, last) = (self.name(key), last.to_string());
-        let reply = (script::READ.run(&self.connection, &name, &[last.as_bytes()])).await;
+        let reply = (self.read.run(&self.connection, &name, &[last.as_bytes()])).await;
         let (value, expiry, (seconds, micros)): (_, _, (i64, i64)) =
             redis::from_redis_value(reply.map_err(store_error)?).map_err(|_| unexpected_reply())?;
         let now = seconds * 1_000_000 + micros / 1000 * 1000;
@@ -110,7 +122,7 @@ impl Records {
     }
 
     /// The prefix, then the storage key in hexadecimal.
-    fn name(&self, key: &StorageKey) -> Vec<u8> {
+    pub(super) fn name(&self, key: &StorageKey) -> Vec<u8> {
         let mut digits = [0; 64];
         // It fails only for a buffer of the wrong length.
         let _ = hex::encode_to_slice(key.as_bytes(), &mut digits);
@@ -173,6 +185,15 @@ impl CompareAndSwap for Records {
     }
 }
 
+/// Only a completed record means the same whatever its expiry, and so needs no second read.
+fn replay(found: &[u8], claim: &Operation) -> Result<Option<Outcome>, StoreError> {
+    let row = layout::decode(found, Micros::MAX)?;
+    if row.record.is_none_or(|record| record.response.is_none()) {
+        return Ok(None);
+    }
+    Ok(Some(machine::apply(Ok(row), claim, 0)?.1))
+}
+
 /// What `operation` would store under a new key, and for how many milliseconds. Only operators
 /// read the time in it, so this process's clock will do.
 fn first_value(operation: &Operation) -> Result<(Vec<u8>, i64), StoreError> {
@@ -182,9 +203,4 @@ fn first_value(operation: &Operation) -> Result<(Vec<u8>, i64), StoreError> {
     // Redis refuses a life of zero.
     let life = ((row.expires_at - now) / 1000).max(1);
     Ok((layout::encode(&row), life))
-}
-
-/// Out of memory, unable to save to disk, or short of replicas.
-fn refuses_writes(error: &RedisError) -> bool {
-    matches!(error.code(), Some("OOM" | "MISCONF" | "NOREPLICAS"))
 }

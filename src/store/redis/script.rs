@@ -22,6 +22,8 @@ macro_rules! script {
 }
 
 pub(super) static READ: Script = script!(include_str!("lua/read.lua"));
+pub(super) static TOUCH_AND_READ: Script =
+    script!(include_str!("lua/touch.lua"), include_str!("lua/read.lua"));
 pub(super) static SWAP: Script = script!(include_str!("lua/swap.lua"));
 pub(super) static SWAP_WHEN_FULL: Script =
     script!("#!lua flags=allow-oom\n", include_str!("lua/swap.lua"));
