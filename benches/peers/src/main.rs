@@ -7,6 +7,7 @@ mod latency;
 mod loopback;
 mod memory;
 mod redis;
+mod replicas;
 mod rounds;
 #[path = "../../layer/workload.rs"]
 mod workload;
@@ -33,6 +34,8 @@ enum Measure {
     Memory,
     /// Requests each second on Redis.
     Redis,
+    /// What waiting for a Redis replica costs.
+    Replicas,
     /// The fingerprint's throughput.
     Fingerprint,
     /// Throughput and p99 over loopback, with wrk.
@@ -48,12 +51,13 @@ enum Measure {
 async fn main() {
     let args = Args::parse();
     use Measure::*;
-    let all = vec![Latency, Memory, Redis, Fingerprint, Loopback];
+    let all = vec![Latency, Memory, Redis, Replicas, Fingerprint, Loopback];
     for measure in args.measure.map_or(all, |one| vec![one]) {
         match measure {
             Latency => latency::compare(args.chart.as_deref()).await,
             Memory => memory::compare(),
             Redis => redis::compare().await,
+            Replicas => replicas::compare().await,
             Fingerprint => fingerprint::compare().await,
             Loopback => loopback::compare().await,
             Soak => memory::soak().await,

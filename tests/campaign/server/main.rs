@@ -13,7 +13,7 @@ use tower_idempotency::{IdempotencyLayer, PostgresStore, RedisStore, Scope, Sqli
 
 use journal::{Journal, JournaledStore};
 
-/// The flags of the ledger example, and the journal.
+/// The flags of the ledger example, and the campaign's own.
 #[derive(Parser)]
 struct Flags {
     #[arg(long)]
@@ -24,6 +24,8 @@ struct Flags {
     lock_timeout_ms: u64,
     #[arg(long)]
     journal: PathBuf,
+    #[arg(long, default_value_t = 0)]
+    wait_for_replicas: usize,
 }
 
 #[derive(Deserialize)]
@@ -36,7 +38,10 @@ struct Transfer {
 async fn main() -> Result<(), Box<dyn Error>> {
     let flags = Flags::parse();
     let inner: Box<dyn Store> = match flags.database.as_str() {
-        url if url.starts_with("redis") => Box::new(RedisStore::connect(url).await?),
+        url if url.starts_with("redis") => {
+            let store = RedisStore::connect(url).await?;
+            Box::new(store.wait_for_replicas(flags.wait_for_replicas))
+        }
         url if url.starts_with("postgres") => Box::new(PostgresStore::connect(url).await?),
         path => Box::new(SqliteStore::open(path).await?),
     };

@@ -36,7 +36,8 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
     let (started, mut rng) = (Instant::now(), StdRng::seed_from_u64(seed));
     let mut backend = Backend::start(plan.store);
     let provider = (plan.application == Application::Checkout).then(|| Provider::start(runtime));
-    let flags = provider.as_ref().map(Provider::flags).unwrap_or_default();
+    let mut flags = provider.as_ref().map(Provider::flags).unwrap_or_default();
+    flags.extend((plan.awaited_replicas).map(|count| format!("--wait-for-replicas={count}")));
     let mut fleet = Fleet::start(plan.application, backend.url(), flags);
     let path = plan.application.path();
     let load = Load::start(runtime, fleet.addresses(), path, size, rng.random());

@@ -19,6 +19,8 @@ pub(crate) struct Plan {
     pub(crate) store: StoreKind,
     pub(crate) application: Application,
     pub(crate) data: Data,
+    /// For `RedisStore::wait_for_replicas`.
+    pub(crate) awaited_replicas: Option<usize>,
     store_faults: &'static [StoreFault],
     /// How often the full campaign deals each kind of fault.
     store_rounds: usize,
@@ -116,6 +118,7 @@ const REDIS: Plan = Plan {
     store: StoreKind::RedisAppendOnly,
     application: Application::Journal,
     data: Data::Kept,
+    awaited_replicas: None,
     store_faults: ONE_SERVER,
     store_rounds: 30,
     process_rounds: 90,
@@ -128,6 +131,16 @@ const FAILOVERS: Plan = Plan {
     store_rounds: 12,
     process_rounds: 20,
     ..REDIS
+};
+
+const AWAITED_FAILOVERS: Plan = Plan {
+    data: Data::Kept,
+    awaited_replicas: Some(1),
+    least: Least {
+        keys: 14_000,
+        faults: 0,
+    },
+    ..FAILOVERS
 };
 
 pub(crate) const CHECKOUT: Plan = Plan {
@@ -143,7 +156,7 @@ pub(crate) const CHECKOUT: Plan = Plan {
     ..REDIS
 };
 
-pub(crate) static ARENAS: [Plan; 11] = [
+pub(crate) static ARENAS: [Plan; 14] = [
     REDIS,
     Plan {
         name: "PostgreSQL",
@@ -205,13 +218,33 @@ pub(crate) static ARENAS: [Plan; 11] = [
         store_rounds: 20,
         ..FAILOVERS
     },
+    Plan {
+        name: "Cluster, failed primaries, waiting",
+        store: StoreKind::Cluster,
+        store_rounds: 20,
+        ..AWAITED_FAILOVERS
+    },
+    Plan {
+        name: "Sentinel, failed primaries, waiting",
+        store: StoreKind::Sentinel,
+        ..AWAITED_FAILOVERS
+    },
+    Plan {
+        name: "Sentinel, ordered failovers, waiting",
+        store: StoreKind::Sentinel,
+        store_faults: &[OrderFailover],
+        store_rounds: 20,
+        ..AWAITED_FAILOVERS
+    },
 ];
 
 impl Plan {
     pub(crate) fn store_faults(&self, size: Size) -> Vec<StoreFault> {
         match size {
             // A failover takes many seconds.
-            Size::Short if self.data == Data::AtRisk => self.store_faults[..1].to_vec(),
+            Size::Short if self.data == Data::AtRisk || self.awaited_replicas.is_some() => {
+                self.store_faults[..1].to_vec()
+            }
             Size::Short => self.store_faults.to_vec(),
             Size::Full => self.store_faults.repeat(self.store_rounds),
         }
