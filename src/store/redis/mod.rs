@@ -124,7 +124,7 @@ impl RedisStore {
     /// Starts a handler only once `count` replicas have its claim, so that no failover runs it
     /// again. Responses, steps and releases wait likewise; replays do not.
     ///
-    /// `count` must be the number of a primary's replicas that can be promoted. While fewer answer,
+    /// `count` must be the number of replicas that each primary has. While fewer answer,
     /// new keys get 503 and stay free for their retry. Zero waits for none, and silences the warning
     /// that the store logs about a primary with replicas.
     ///
