@@ -14,6 +14,7 @@ mod fleet;
 mod load;
 mod overload;
 mod plan;
+mod queue;
 mod report;
 mod verdict;
 
@@ -46,8 +47,12 @@ fn the_promise_holds_through_the_full_campaign() {
     }
 }
 
+fn seed() -> u64 {
+    env::var("SEED").map_or(1, |seed| seed.parse().expect("SEED is a number"))
+}
+
 fn campaign(size: Size) -> Report {
-    let seed: u64 = env::var("SEED").map_or(1, |seed| seed.parse().expect("SEED is a number"));
+    let seed = seed();
     let filter = env::var("ARENA").unwrap_or_default();
     println!("seed {seed}");
 
