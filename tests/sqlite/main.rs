@@ -2,6 +2,7 @@
 #![cfg(all(feature = "sqlite", feature = "testkit", feature = "axum"))]
 
 mod contract;
+mod durability;
 mod fixture;
 mod rows;
 mod set_up;

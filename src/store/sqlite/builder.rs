@@ -1,12 +1,13 @@
 use std::{path::Path, time::Duration};
 
 use sqlx::{
-    Connection, SqliteConnection, SqlitePool,
-    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
+    SqlitePool,
+    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions},
 };
 
 use super::{
     SqliteStore,
+    connections::{Connector, Pools},
     database::{Database, SCHEMA},
     lock,
 };
@@ -14,8 +15,6 @@ use crate::store::{
     ConnectError, ConnectErrorKind, StorageKey,
     sql::{DEFAULT_TABLE, PURGE_INTERVAL, Purger, Table},
 };
-
-const READERS: u32 = 4;
 
 /// Sets up a [`SqliteStore`] with other than the default options.
 ///
@@ -100,7 +99,7 @@ impl SqliteStoreBuilder {
             options = options.create_if_missing(true);
             options = options.journal_mode(SqliteJournalMode::Wal);
         }
-        self.set_up(SqlitePoolOptions::new(), options).await
+        self.set_up(options, None).await
     }
 
     /// Uses the database of the application's pool, as [`SqliteStore::from_pool`] does.
@@ -110,7 +109,7 @@ impl SqliteStoreBuilder {
     /// As for [`SqliteStore::open`], or if the table's name is invalid.
     pub async fn open_pool(self, pool: SqlitePool) -> Result<SqliteStore, ConnectError> {
         let options = (*pool.connect_options()).clone();
-        self.set_up(pool.options().clone(), options).await
+        self.set_up(options, Some(pool.options().clone())).await
     }
 
     fn parse_table(&self) -> Result<Table, ConnectError> {
@@ -119,13 +118,14 @@ impl SqliteStoreBuilder {
 
     async fn set_up(
         self,
-        pool: SqlitePoolOptions,
         options: SqliteConnectOptions,
+        pool: Option<SqlitePoolOptions>,
     ) -> Result<SqliteStore, ConnectError> {
         const CANNOT_OPEN: u8 = 14;
         let table = self.parse_table()?;
         let target = format!("SQLite at {}", options.get_filename().display());
-        let database = self.connect(pool, options, &table).await.map_err(|error| {
+        let connector = Connector::new(options, pool);
+        let database = self.connect(&connector, &table).await.map_err(|error| {
             let kind = match lock::result_code(&error) {
                 Some(CANNOT_OPEN) | None => ConnectErrorKind::Unreachable,
                 Some(_) => ConnectErrorKind::Unusable,
@@ -139,38 +139,8 @@ impl SqliteStoreBuilder {
         Ok(SqliteStore::start(database, purger, &self.table))
     }
 
-    async fn connect(
-        &self,
-        pool: SqlitePoolOptions,
-        options: SqliteConnectOptions,
-        table: &Table,
-    ) -> sqlx::Result<Database> {
-        // A claim must be on disk before its handler starts, whatever the application settles for.
-        let options = options
-            .synchronous(SqliteSynchronous::Extra)
-            .pragma("fullfsync", "ON")
-            .busy_timeout(lock::PATIENCE);
-        // A log that has grown shrinks to this when it starts again.
-        let options = options.pragma("journal_size_limit", (64 << 20).to_string());
-        // Switching to WAL takes a lock that the busy timeout does not wait for.
-        let mut first = lock::patiently(|| SqliteConnection::connect_with(&options)).await?;
-        let journal = sqlx::query_scalar::<_, String>("PRAGMA journal_mode");
-        let journal = journal.fetch_one(&mut first).await?;
-
-        let pool = pool.min_connections(0).test_before_acquire(false);
-        // A database in memory lasts only as long as a connection to it.
-        let pool = pool.idle_timeout(None).max_lifetime(None);
-        let writes = pool.clone().max_connections(1);
-        let (writes, reads) = if journal == "wal" {
-            let impatient = options.clone().busy_timeout(lock::WAL_BUSY_TIMEOUT);
-            let reads = pool.max_connections(READERS).connect_lazy_with(options);
-            (writes.connect_lazy_with(impatient), reads)
-        } else {
-            // In the other modes a reader and a writer shut each other out, so they take turns.
-            let both = writes.connect_lazy_with(options);
-            (both.clone(), both)
-        };
-
+    async fn connect(&self, connector: &Connector, table: &Table) -> sqlx::Result<Database> {
+        let Pools { reads, writes } = connector.connect().await?;
         let exists = || {
             let exists = "SELECT EXISTS (SELECT 1 FROM pragma_table_info(?1))";
             sqlx::query_scalar::<_, bool>(exists).bind(&self.table)
@@ -186,7 +156,6 @@ impl SqliteStoreBuilder {
         let database = Database::new(reads, writes, table);
         // It names every column, so it fails on a table that is somebody else's.
         drop(database.get(&StorageKey::from_bytes([0; 32])).await?);
-        first.close().await?;
         Ok(database)
     }
 }

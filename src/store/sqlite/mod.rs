@@ -1,8 +1,10 @@
 //! The SQLite store.
 
 mod builder;
+mod connections;
 mod database;
 mod lock;
+mod risks;
 
 use std::{fmt, path::Path, sync::Arc};
 
@@ -60,7 +62,8 @@ impl SqliteStore {
     /// Uses the database of the application's pool, and leaves its journal mode as it is.
     ///
     /// The store opens connections of its own, with the pool's options and `after_connect` hook, so
-    /// that busy handlers cannot use them up.
+    /// that busy handlers cannot use them up. It syncs its writes whatever those set, and logs a
+    /// warning if they endanger the file.
     ///
     /// # Errors
     ///
