@@ -51,7 +51,7 @@ impl Engine {
         self.in_flight = Arc::new(InFlight::new(max));
     }
 
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    #[cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
     pub(crate) fn has_transactions(&self) -> bool {
         self.shared.transactions.is_some()
     }

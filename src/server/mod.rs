@@ -25,7 +25,7 @@ mod scope;
 mod serve;
 mod service;
 mod stored;
-#[cfg(feature = "postgres")]
+#[cfg(feature = "postgres-base")]
 mod transaction;
 
 #[cfg(feature = "axum")]
@@ -42,7 +42,7 @@ pub use resolve::resolve;
 pub use scope::Scope;
 pub use service::IdempotencyService;
 pub use stored::StoredResponse;
-#[cfg(all(feature = "postgres", feature = "axum"))]
+#[cfg(all(feature = "postgres-base", feature = "axum"))]
 pub use transaction::MissingTransaction;
-#[cfg(feature = "postgres")]
+#[cfg(feature = "postgres-base")]
 pub use transaction::{CommitOnError, Transaction, TransactionConnection};

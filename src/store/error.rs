@@ -50,13 +50,13 @@ impl StoreError {
     }
 
     /// The same failure for another caller that shared the operation.
-    #[cfg(any(feature = "redis", feature = "sqlite"))]
+    #[cfg(any(feature = "redis-base", feature = "sqlite"))]
     pub(crate) fn duplicate(&self) -> Self {
         Self::new(self.kind, self.source.to_string().into())
     }
 
     /// The same failure, where an earlier copy of the operation may yet take effect.
-    #[cfg(feature = "redis")]
+    #[cfg(feature = "redis-base")]
     pub(crate) fn in_doubt(self) -> Self {
         match self.kind {
             StoreErrorKind::Full => Self::unavailable(self.source),
@@ -65,12 +65,12 @@ impl StoreError {
     }
 
     /// The same failure, for an operation that is not sent because of it.
-    #[cfg(feature = "redis")]
+    #[cfg(feature = "redis-base")]
     pub(crate) fn before_writing(self) -> Self {
         Self::new(StoreErrorKind::Refused, self.source)
     }
 
-    #[cfg(feature = "redis")]
+    #[cfg(feature = "redis-base")]
     pub(crate) fn into_cause(self) -> BoxError {
         self.source
     }
@@ -92,7 +92,7 @@ impl fmt::Display for StoreErrorKind {
 }
 
 /// Requests have the layer's `store_timeout`; an operator's calls to a server have this.
-#[cfg(any(feature = "redis", feature = "postgres"))]
+#[cfg(any(feature = "redis-base", feature = "postgres-base"))]
 pub(super) const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) async fn within<T>(

@@ -7,24 +7,24 @@
 mod adapter;
 mod admin;
 mod backend;
-#[cfg(any(feature = "redis", feature = "sqlite"))]
+#[cfg(any(feature = "redis-base", feature = "sqlite"))]
 mod batcher;
 mod claim;
-#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
 mod connect;
 mod contract;
 pub(crate) mod error;
 mod key;
 mod machine;
 pub(crate) mod memory;
-#[cfg(feature = "postgres")]
+#[cfg(feature = "postgres-base")]
 pub(crate) mod postgres;
 mod record;
-#[cfg(feature = "redis")]
+#[cfg(feature = "redis-base")]
 pub(crate) mod redis;
 pub(crate) mod route;
 mod route_names;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "postgres-base", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
 pub(crate) mod sqlite;
@@ -41,7 +41,7 @@ pub mod transaction;
 pub use adapter::{Adapter, VersionedBackend};
 pub use admin::{Cursor, Entry, Filter, Forget, Page, StoreAdmin};
 pub use claim::{Claim, OnAbandoned, Owner};
-#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
 pub use connect::{ConnectError, ConnectErrorKind};
 pub use contract::{ClaimOutcome, Ownership, SETTLED_OWNERS_KEPT, Store};
 pub use error::{StoreError, StoreErrorKind};

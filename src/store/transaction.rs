@@ -3,7 +3,7 @@
 //! Only [`Transactions`] and [`Isolation`] are part of the API. The rest changes without notice: it
 //! is reachable under `testkit` only so that the repository's simulation can implement it.
 #![allow(missing_docs, missing_debug_implementations, unreachable_pub)]
-#![cfg_attr(not(feature = "postgres"), allow(dead_code))]
+#![cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
 
 use std::{any::Any, fmt, sync::Arc, time::Duration};
 

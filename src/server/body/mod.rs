@@ -14,7 +14,7 @@ pub(super) use buffered::{Buffered, ReadLimits, ReadTimeouts};
 pub(super) use chunks::content_length;
 pub(super) use pipe::{Writer, pipe};
 pub(super) use recorded::{Recorded, Tail};
-#[cfg(feature = "postgres")]
+#[cfg(feature = "postgres-base")]
 pub(super) use recorder::End;
 pub(super) use recorder::Recorder;
 pub use request::RequestBody;

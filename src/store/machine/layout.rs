@@ -55,7 +55,7 @@ pub(crate) fn decode(value: &[u8], expires_at: Micros) -> Result<Row<'_>, Unread
 }
 
 /// The ordinary record at the start of a value, which may be cut off after the scoped key.
-#[cfg(feature = "redis")]
+#[cfg(feature = "redis-base")]
 pub(crate) fn decode_start(value: &[u8]) -> Option<StoredRecord<'_>> {
     let (record, _) = decode_head(value)?;
     (value[0] == ORDINARY && is_intact(value)).then_some(record)

@@ -116,6 +116,12 @@ impl From<sqlx::Error> for Failure {
         let kind = connect_error_kind(&error);
         match error {
             sqlx::Error::Database(error) => Self(kind, error.message().into()),
+            sqlx::Error::Tls(_) if !sqlx_core::net::tls::available() => {
+                let cause = "`sslmode` asks for TLS, which is not compiled in; enable \
+                    tower-idempotency's feature `postgres`, or one of sqlx's, such as \
+                    `tls-rustls-aws-lc-rs` or `tls-native-tls`";
+                Self(ConnectErrorKind::InvalidOptions, cause.into())
+            }
             other => Self(kind, other.into()),
         }
     }

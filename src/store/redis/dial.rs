@@ -69,14 +69,9 @@ pub(super) struct Dialer {
 
 impl Dialer {
     pub(super) fn new(url: RedisUrl) -> Self {
+        #[cfg(feature = "redis")]
         if url.tls.is_some() {
-            // Left to choose, rustls panics when the application enables a second provider. This
-            // fails only if one is installed already.
-            #[allow(
-                deprecated,
-                reason = "an application can install any other provider first"
-            )]
-            let _ = rustls::crypto::ring::default_provider().install_default();
+            super::tls::install_ring();
         }
         Self {
             url,
@@ -117,7 +112,7 @@ impl Dialer {
     }
 
     async fn dial_cluster(&self, seed: ConnectionInfo) -> RedisResult<ClusterConnection> {
-        let mut builder = ClusterClient::builder([seed])
+        let builder = ClusterClient::builder([seed])
             .database_id(self.url.login.db())
             .tcp_settings(tcp_settings())
             .connection_timeout(PATIENCE)
@@ -125,9 +120,10 @@ impl Dialer {
             .overall_response_timeout(None)
             .min_retry_wait(10)
             .max_retry_wait(250);
-        if let Some(certificates) = &self.url.tls {
-            builder = builder.certs(certificates.clone());
-        }
-        builder.build()?.get_async_connection().await
+        let client = match &self.url.tls {
+            Some(certificates) => certificates.cluster(builder),
+            None => builder.build(),
+        };
+        client?.get_async_connection().await
     }
 }

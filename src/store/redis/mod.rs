@@ -11,6 +11,7 @@ mod replicas;
 mod script;
 mod sentinel;
 mod shards;
+mod tls;
 mod url;
 
 use std::{
@@ -82,7 +83,8 @@ impl RedisStore {
     /// query may set `prefix`, `sentinel_username`, `sentinel_password`, and the PEM files
     /// `ca_file`, `cert_file` and `key_file`.
     ///
-    /// With TLS, this makes *ring* the process's rustls provider unless one is installed already.
+    /// With TLS and the feature `redis`, this makes *ring* the process's rustls provider unless one
+    /// is installed already. With only `redis-base`, [the application chooses](crate#tls).
     ///
     /// # Errors
     ///

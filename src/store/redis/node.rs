@@ -4,11 +4,10 @@ use std::{collections::HashMap, time::Duration};
 
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo,
-    RedisConnectionInfo, RedisResult, TlsCertificates, Value, aio::MultiplexedConnection,
-    io::tcp::TcpSettings,
+    RedisConnectionInfo, RedisResult, Value, aio::MultiplexedConnection, io::tcp::TcpSettings,
 };
 
-use super::error::unusable;
+use super::{error::unusable, tls::Certificates};
 
 /// How long a server may stay silent before another is looked for.
 pub(super) const PATIENCE: Duration = Duration::from_secs(2);
@@ -61,10 +60,10 @@ pub(super) fn node_info(
 
 pub(super) async fn connect(
     node: ConnectionInfo,
-    tls: Option<&TlsCertificates>,
+    tls: Option<&Certificates>,
 ) -> RedisResult<MultiplexedConnection> {
     let client = match tls {
-        Some(certificates) => Client::build_with_tls(node, certificates.clone()),
+        Some(certificates) => certificates.client(node),
         None => Client::open(node),
     }?;
     let config = AsyncConnectionConfig::new()

@@ -5,9 +5,11 @@
 use std::{fmt, fs};
 
 use percent_encoding::percent_decode_str;
-use redis::{ClientTlsConfig, ConnectionAddr, RedisConnectionInfo, TlsCertificates};
+use redis::{ConnectionAddr, RedisConnectionInfo};
 use tower::BoxError;
 use url::Host;
+
+use super::tls::{self, Certificates};
 
 pub(super) const DEFAULT_PREFIX: &str = "idempotency:";
 
@@ -20,7 +22,7 @@ pub(super) struct RedisUrl {
     /// At least one: the server, some of the cluster's nodes, or the sentinels.
     pub(super) addresses: Vec<ConnectionAddr>,
     pub(super) login: RedisConnectionInfo,
-    pub(super) tls: Option<TlsCertificates>,
+    pub(super) tls: Option<Certificates>,
     pub(super) prefix: String,
 }
 
@@ -168,22 +170,20 @@ impl Query {
         Some(self.0.remove(index).1)
     }
 
-    fn take_certificates(&mut self) -> Result<TlsCertificates, BoxError> {
+    fn take_certificates(&mut self) -> Result<Certificates, BoxError> {
+        tls::check_available()?;
         let mut read = |option| {
             let contents = self.take(option).map(fs::read).transpose();
             contents.map_err(|error| format!("cannot read `{option}`: {error}"))
         };
-        let client_tls = match (read("cert_file")?, read("key_file")?) {
-            (Some(client_cert), Some(client_key)) => Some(ClientTlsConfig {
-                client_cert,
-                client_key,
-            }),
+        let identity = match (read("cert_file")?, read("key_file")?) {
+            (Some(certificate), Some(key)) => Some((certificate, key)),
             (None, None) => None,
             _ => return Err("`cert_file` and `key_file` go together".into()),
         };
-        Ok(TlsCertificates {
-            client_tls,
-            root_cert: read("ca_file")?,
+        Ok(Certificates {
+            identity,
+            authority: read("ca_file")?,
         })
     }
 

@@ -1,0 +1,26 @@
+//! The base features, in an application that chose rustls with its default provider.
+
+mod support;
+
+use support::*;
+use test_servers::{RedisCluster, RedisConfig};
+use tower_idempotency::RedisStore;
+
+#[tokio::test]
+async fn redis_uses_the_applications_provider() {
+    assert_redis_has_tls().await;
+    assert_eq!(own_provider(), "AwsLcRs");
+}
+
+#[tokio::test]
+async fn a_cluster_trusts_the_urls_authority() {
+    let cluster = RedisCluster::start_with(&RedisConfig::new().tls());
+    let url = trusting(&cluster.url(), cluster.nodes[0].certificates());
+    assert_replays(RedisStore::connect(url).await.unwrap()).await;
+}
+
+#[tokio::test]
+async fn postgres_uses_the_applications_provider() {
+    assert_postgres_has_tls().await;
+    assert_eq!(own_provider(), "AwsLcRs");
+}

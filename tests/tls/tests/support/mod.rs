@@ -1,0 +1,71 @@
+#![allow(dead_code, reason = "each application uses a part")]
+
+use std::time::Duration;
+
+use test_servers::{Certificates, Postgres, Redis, RedisConfig};
+use tower_idempotency::{
+    PostgresStore, RedisStore, Store,
+    store::{Bytes, Caller, Claim, ClaimOutcome, Fingerprint, ScopedKey},
+};
+
+pub async fn assert_replays(store: impl Store) {
+    let claim = || {
+        let (key, hour) = (
+            ScopedKey::new("", Caller::Global, "order"),
+            Duration::from_hours(1),
+        );
+        Claim::new(key, Fingerprint::new(1, [0; 32]), hour, hour)
+    };
+    let (first, response) = (claim(), Bytes::from_static(b"paid"));
+    assert_eq!(
+        store.claim(&first).await.unwrap(),
+        ClaimOutcome::acquired(1)
+    );
+    store.complete(&first, response.clone()).await.unwrap();
+    match store.claim(&claim()).await.unwrap() {
+        ClaimOutcome::Held(record) => assert_eq!(record.response(), Some(&response)),
+        other => panic!("the retry got {other:?}"),
+    }
+}
+
+pub fn trusting(url: &str, certificates: &Certificates) -> String {
+    format!("{url}?ca_file={}", certificates.authority().display())
+}
+
+/// The server accepts only TLS, and demands a certificate of the client.
+pub async fn assert_redis_has_tls() {
+    let redis = Redis::start_with(RedisConfig::new().tls());
+    redis.cli(&["CONFIG", "SET", "tls-auth-clients", "yes"]);
+    let own = redis.certificates();
+    let connect = |trusted| {
+        let (url, certificate, key) = (
+            trusting(&redis.url(), trusted),
+            own.certificate(),
+            own.key(),
+        );
+        let (certificate, key) = (certificate.display(), key.display());
+        RedisStore::connect(format!("{url}&cert_file={certificate}&key_file={key}"))
+    };
+    assert_replays(connect(own).await.unwrap()).await;
+    let error = connect(&Certificates::generate()).await.unwrap_err();
+    assert!(error.to_string().contains("certificate"), "{error}");
+}
+
+/// The server accepts only TLS.
+pub async fn assert_postgres_has_tls() {
+    let postgres = Postgres::start_tls();
+    let url = format!("{}?sslmode=verify-full", postgres.url());
+    let error = PostgresStore::connect(&url).await.unwrap_err();
+    assert!(error.to_string().contains("certificate"), "{error}");
+    let authority = postgres.certificates().authority();
+    let url = format!("{url}&sslrootcert={}", authority.display());
+    assert_replays(PostgresStore::connect(url).await.unwrap()).await;
+}
+
+/// The provider of the application's own TLS clients: `Ring` or `AwsLcRs`.
+#[cfg(any(feature = "aws-lc", feature = "both-providers"))]
+#[allow(deprecated, reason = "it is the call that panics in applications")]
+pub fn own_provider() -> String {
+    let builder = rustls::ClientConfig::builder();
+    format!("{:?}", builder.crypto_provider().secure_random)
+}
