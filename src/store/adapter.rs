@@ -89,6 +89,19 @@ impl<B: VersionedBackend> CompareAndSwap for Adapter<B> {
         Ok((self.backend.read(key).await?, now))
     }
 
+    async fn read_for(
+        &self,
+        operation: &Operation,
+    ) -> Result<(Self::Snapshot, Micros), StoreError> {
+        if let Operation::Claim(_) | Operation::Forget(..) | Operation::Resolve(_) = operation {
+            return self.read(operation.key()).await;
+        }
+        // The others judge nobody's lease, but set times. With one from before a slow read, a
+        // renewal would cut short the lease that later renewals had extended.
+        let snapshot = self.backend.read(operation.key()).await?;
+        Ok((snapshot, machine::to_micros(self.backend.now().await?)))
+    }
+
     fn decode(snapshot: &Self::Snapshot) -> Result<Row<'_>, Unreadable> {
         let Some((value, _)) = snapshot else {
             return Ok(Row::default());

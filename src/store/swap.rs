@@ -14,6 +14,14 @@ pub(super) trait CompareAndSwap: Sync {
         key: &StorageKey,
     ) -> impl Future<Output = Result<(Self::Snapshot, Micros), StoreError>> + Send;
 
+    /// For a backend whose time does not come with its read, and so depends on what it is for.
+    fn read_for(
+        &self,
+        operation: &Operation,
+    ) -> impl Future<Output = Result<(Self::Snapshot, Micros), StoreError>> + Send {
+        self.read(operation.key())
+    }
+
     fn decode(snapshot: &Self::Snapshot) -> Result<Row<'_>, Unreadable>;
 
     /// Writes `row` if the key is still as in `snapshot`, and returns whether it was.
@@ -31,7 +39,7 @@ pub(super) async fn apply<B: CompareAndSwap>(
 ) -> Result<Outcome, StoreError> {
     let mut owner_at_first_read = None;
     loop {
-        let (snapshot, now) = backend.read(operation.key()).await?;
+        let (snapshot, now) = backend.read_for(operation).await?;
         let found = B::decode(&snapshot);
         // A swap that a driver sent twice reports a conflict with itself. Forgetting once more
         // could then delete the record of the key's next request.

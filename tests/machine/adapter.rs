@@ -1,10 +1,16 @@
 use std::{
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::{Duration, SystemTime},
 };
 
+use tokio::time::{Instant, sleep};
 use tower_idempotency::{
-    OnAbandoned, Store,
+    ErrorCode, OnAbandoned, Store,
+    job::Jobs,
     store::{
         Adapter, Bytes, Caller, Claim, ClaimOutcome, Filter, Fingerprint, Forget, KeyState,
         ScopedKey, StorageKey, StoreAdmin, StoreError, StoreErrorKind, VersionedBackend,
@@ -137,5 +143,71 @@ async fn listing_a_backend_without_keys_names_what_it_lacks() {
             .unwrap_err()
             .to_string()
             .contains("VersionedBackend::keys")
+    );
+}
+
+/// A map on Tokio's clock, whose next read can be held up on its way there.
+#[derive(Clone)]
+struct Distant {
+    map: Map,
+    started: Instant,
+    next_delay: Arc<parking_lot::Mutex<Duration>>,
+}
+
+#[async_trait]
+impl VersionedBackend for Distant {
+    type Version = u64;
+
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Bytes, u64)>, StoreError> {
+        let delay = std::mem::take(&mut *self.next_delay.lock());
+        sleep(delay).await;
+        self.map.read(key).await
+    }
+
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<&u64>,
+        value: Bytes,
+        expires_at: SystemTime,
+    ) -> Result<bool, StoreError> {
+        self.map.write(key, expected, value, expires_at).await
+    }
+
+    async fn now(&self) -> Result<SystemTime, StoreError> {
+        Ok(SystemTime::UNIX_EPOCH + self.started.elapsed())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_renewal_does_not_undo_the_renewals_that_overtook_it() {
+    let ms = Duration::from_millis;
+    let backend = Distant {
+        map: Map::default(),
+        started: Instant::now(),
+        next_delay: Arc::default(),
+    };
+    let deliver = async |after| {
+        sleep(after).await;
+        let jobs = Jobs::new(Adapter::new(backend.clone()), "shop")
+            .lock_timeout(ms(2_000))
+            .on_abandoned(OnAbandoned::Rerun);
+        let job = async |job: tower_idempotency::job::Job| {
+            assert_eq!(job.attempt(), 1, "the job ran again");
+            sleep(ms(6_000)).await;
+            Ok::<_, Infallible>(())
+        };
+        jobs.run("order", "", job).await
+    };
+    // Renewals are 400 ms apart. The one that is sent at 1,200 ms lands at 4,300 ms.
+    let delay = async {
+        sleep(ms(1_000)).await;
+        *backend.next_delay.lock() = ms(3_100);
+    };
+    let (first, second, ()) = tokio::join!(deliver(ms(0)), deliver(ms(4_350)), delay);
+    assert!(!first.unwrap().replayed());
+    assert_eq!(
+        second.unwrap_err().code(),
+        Some(ErrorCode::RequestInProgress)
     );
 }
