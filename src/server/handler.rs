@@ -3,14 +3,14 @@
 use std::{future::poll_fn, task::Poll};
 
 use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode, request, response};
+use http::{HeaderMap, Method, Request, Response, StatusCode, request, response};
 use http_body::Body;
 use tokio::sync::oneshot;
 use tower::{BoxError, Service};
 use tracing::Span;
 
 use super::{
-    body::{Recorded, Recorder, RequestBody, ResponseBody, Tail, pipe},
+    body::{End, Recorded, Recorder, RequestBody, ResponseBody, Tail, pipe},
     extension::{Idempotency, ReleaseKey},
     identify::keys_in_head,
     nesting::{Original, mark_if_misleading},
@@ -103,7 +103,7 @@ where
             };
         }
         if is_stored {
-            return Ending::Settle(Settlement::Store(self.record(&method, head, body).await));
+            return Ending::Settle(self.record(&method, head, body).await);
         }
         let response = Response::from_parts(head, ResponseBody::untouched(body));
         self.reply = Some(Reply::Response(response));
@@ -148,9 +148,14 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         }
     }
 
-    /// Reads the body to its end, and gives the payload. If that takes a wait, the client gets the
-    /// head and the data meanwhile, but nothing that would tell it that the response is whole.
-    async fn record(&mut self, method: &Method, head: response::Parts, body: ResBody) -> Vec<u8> {
+    /// Reads the body to its end. If that takes a wait, the client gets the head and the data
+    /// meanwhile, but nothing that would tell it that the response is whole.
+    async fn record(
+        &mut self,
+        method: &Method,
+        head: response::Parts,
+        body: ResBody,
+    ) -> Settlement {
         let options = self.options;
         let mut recorder = Recorder::new(method, &head, body, options.max_response_body());
         let end = match poll_fn(|cx| Poll::Ready(recorder.read_ready(cx))).await {
@@ -159,14 +164,18 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
             None if recorder.length() == Some(0) => Box::pin(recorder.read_all(|_| ())).await,
             None => return Box::pin(self.stream(head, recorder)).await,
         };
-        let payload = recorder.payload(&end, head.status, &head.headers, options.replay_cookies);
+        let settlement = settlement(options, &recorder, &end, head.status, &head.headers);
         let Recorded { data, tail } = recorder.finish(end, 0);
         let response = Response::from_parts(head, ResponseBody::recorded(data, tail));
         self.reply = Some(Reply::Response(response));
-        payload
+        settlement
     }
 
-    async fn stream(&mut self, head: response::Parts, mut recorder: Recorder<ResBody>) -> Vec<u8> {
+    async fn stream(
+        &mut self,
+        head: response::Parts,
+        mut recorder: Recorder<ResBody>,
+    ) -> Settlement {
         let (status, headers) = (head.status, head.headers.clone());
         let (writer, reader) = pipe();
         if let Some(client) = self.client.take() {
@@ -187,10 +196,31 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
             }
         };
         let end = recorder.read_all(pass_on).await;
-        let payload = recorder.payload(&end, status, &headers, self.options.replay_cookies);
+        let settlement = settlement(self.options, &recorder, &end, status, &headers);
         *last = recorder.finish(end, sent);
-        payload
+        settlement
     }
+}
+
+/// What becomes of the key of a response that was recorded. With steps, a failure in its body counts
+/// as one in its head does.
+fn settlement<B: Body<Error: Into<BoxError>>>(
+    options: &Options,
+    recorder: &Recorder<B>,
+    end: &End,
+    status: StatusCode,
+    headers: &HeaderMap,
+) -> Settlement {
+    let has_failed = || match end {
+        End::Failed(_) | End::Panicked(_) => true,
+        #[cfg(feature = "grpc")]
+        End::Whole(Some(trailers)) => super::grpc::is_server_error(trailers),
+        End::Whole(_) | End::TooLarge(_) => false,
+    };
+    if options.engine.settings.is_resumable && has_failed() {
+        return Settlement::Suspend;
+    }
+    Settlement::Store(recorder.payload(end, status, headers, options.replay_cookies))
 }
 
 fn is_server_error(head: &response::Parts) -> bool {

@@ -81,6 +81,43 @@ async fn a_grpc_server_error_suspends_the_key_and_any_other_status_is_stored() {
     assert_eq!(app.starts(), 2);
 }
 
+#[cfg(feature = "grpc")]
+#[tokio::test]
+async fn a_grpc_server_error_in_the_trailers_suspends_the_key_too() {
+    let app = Started::default().app(layer(), async |start, _, _| {
+        let status = fields(&[("grpc-status", if start == 1 { "14" } else { "9" })]);
+        Ok(chunked([http_body::Frame::trailers(status)]))
+    });
+    for status in ["14", "9", "9"] {
+        let trailers = app.send(payment()).await.trailers.unwrap();
+        assert_eq!(trailers["grpc-status"], status);
+    }
+    assert_eq!(app.starts(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_fails_or_panics_suspends_the_key() {
+    for (waits, panics) in [(false, false), (false, true), (true, false), (true, true)] {
+        let (layer, started) = (layer(), Started::default());
+        let breaking = started.app(layer.clone(), move |_, steps, started| async move {
+            started.run(&steps, "charge").await?;
+            let chunk = futures_util::stream::once(async move {
+                if waits {
+                    tokio::time::sleep(SECOND).await;
+                }
+                assert!(!panics, "the source broke");
+                Err::<String, _>("the source broke")
+            });
+            Ok(axum::body::Body::from_stream(chunk))
+        });
+        let body = breaking.head(payment()).await.into_body();
+        let read = tokio::spawn(axum::body::to_bytes(body, 99)).await;
+        assert!(!matches!(read, Ok(Ok(_))));
+        let retry = started.checkout(layer).send(payment()).await;
+        retry.assert_fresh("1 Done(2)");
+    }
+}
+
 #[tokio::test]
 async fn a_declined_card_stays_declined() {
     let app = Started::default().app(layer(), async |_, steps, started| {
