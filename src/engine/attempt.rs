@@ -95,7 +95,7 @@ impl Attempt {
                 tracing::warn!(attempt = number, "took over an abandoned claim");
             }
         }
-        let journal = recorded.map(|recorded| Arc::new(Journal::new(&claimant, recorded)));
+        let journal = recorded.map(|recorded| Arc::new(Journal::new(&claimant, number, recorded)));
         let mut attempt = Self::new(
             engine,
             Some((claimant.claim.clone(), now)),

@@ -86,7 +86,8 @@ pub trait Store: Send + Sync + 'static {
     /// Adds `step` to a resumable record, provided that this owner holds the key and is not settled.
     /// The lease stays as it is, and may have lapsed.
     ///
-    /// If the record has a step of that name already, nothing changes and it is [`Ownership::Held`].
+    /// If the record has a step of that name already, nothing changes. It is then [`Ownership::Held`]
+    /// only if the value is the same: another value is another attempt's, which this one has missed.
     async fn record_step(&self, _claim: &Claim, _step: StepEntry) -> Result<Ownership, StoreError> {
         Err(StoreError::unavailable(
             "the store does not implement `record_step`",
@@ -173,7 +174,7 @@ impl fmt::Debug for ClaimOutcome {
 pub enum Ownership {
     /// The write took effect, now or when it first arrived.
     Held,
-    /// The key is not this owner's, so the record is unchanged.
+    /// The key, or the step, is not this owner's, so the record is unchanged.
     Lost,
 }
 

@@ -123,8 +123,8 @@ mod checkout {
     }
 
     #[test]
-    fn a_step_recorded_without_an_owner_check_is_caught() {
-        let sabotage = Sabotage::Store(Flaw::StepIgnoresOwner);
+    fn a_step_recorded_without_a_check_of_its_owner_or_value_is_caught() {
+        let sabotage = Sabotage::Store(Flaw::StepIsUnchecked);
         assert_caught(Variant::Checkout, sabotage, "at_most_one_receipt");
     }
 

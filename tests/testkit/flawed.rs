@@ -51,6 +51,9 @@ pub(crate) enum Flaw {
     StepExtendsExpiry,
     RepeatedStepReplaces,
     RepeatedStepIsAdded,
+    ChangedStepIsHeld,
+    /// Both that and `StepIgnoresOwner`.
+    StepIsUnchecked,
     OrdinaryRecordTakesSteps,
     StepNameIsText,
     StepCutAt64Kib,
@@ -383,7 +386,9 @@ impl Store for FlawedStore {
             _ => {}
         }
         self.update(claim, Flaw::StepNotAtomic, |row| {
-            let owns = row.is_held_by(claim) || self.has(Flaw::StepIgnoresOwner);
+            let owns = row.is_held_by(claim)
+                || self.has(Flaw::StepIgnoresOwner)
+                || self.has(Flaw::StepIsUnchecked);
             let is_settled = row.is_settled(claim) && !self.has(Flaw::StepIgnoresSettling);
             let is_resumable = row.first.is_resumable() || self.has(Flaw::OrdinaryRecordTakesSteps);
             if !(row.is_open() && owns && is_resumable) || is_settled {
@@ -398,8 +403,12 @@ impl Store for FlawedStore {
                 Flaw::KeepsOneHundredSteps => row.steps.truncate(99),
                 _ => {}
             }
-            let is_new = row.steps.iter().all(|old| old.name != step.name);
-            if is_new || self.has(Flaw::RepeatedStepIsAdded) {
+            let old = row.steps.iter().find(|old| old.name == step.name);
+            let compares = !self.has(Flaw::ChangedStepIsHeld) && !self.has(Flaw::StepIsUnchecked);
+            if compares && old.is_some_and(|old| *old != step) {
+                return Ownership::Lost;
+            }
+            if old.is_none() || self.has(Flaw::RepeatedStepIsAdded) {
                 row.steps.push(step);
             }
             Ownership::Held

@@ -121,7 +121,7 @@ impl Steps {
             Err(Cause::Unknown) => return Ok(Once::Unknown),
             Err(cause) => return Err(failed(cause).into()),
         }
-        let start = stored::start(&journal.claim, name);
+        let start = stored::start(&journal.claim, name, journal.attempt);
         journal.record(start).await.map_err(failed)?;
         let value = work(Step::new(journal, name)).await?;
         Ok(Once::Done(

@@ -22,6 +22,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 
 pub(in crate::engine) struct Journal {
     pub(super) claim: Claim,
+    pub(super) attempt: u32,
     engine: Arc<Engine>,
     slot: Arc<KeySlot>,
     state: Mutex<State>,
@@ -57,13 +58,14 @@ pub(in crate::engine) enum Stop {
 }
 
 impl Journal {
-    pub(in crate::engine) fn new(claimant: &Claimant, recorded: Recorded) -> Self {
+    pub(in crate::engine) fn new(claimant: &Claimant, attempt: u32, recorded: Recorded) -> Self {
         let results = recorded.iter().filter_map(|(_, result)| result.as_ref());
         let result_bytes = results.map(Bytes::len).sum();
         let found =
             |(name, result): (_, Option<_>)| (name, result.map_or(Found::Start, Found::Result));
         Self {
             claim: claimant.claim.clone(),
+            attempt,
             engine: Arc::clone(&claimant.engine),
             slot: Arc::clone(&claimant.slot),
             state: Mutex::new(State {

@@ -3,7 +3,7 @@
 //! | Entry's name | Payload |
 //! |---|---|
 //! | `=` and the step's name | its result, as JSON |
-//! | `>` and the step's name | nothing: a `once` step has started |
+//! | `>` and the step's name | the number of the attempt that started a `once` step, as a big-endian u32 |
 
 use std::fmt;
 
@@ -67,8 +67,10 @@ impl fmt::Debug for StoredStep {
     }
 }
 
-pub(super) fn start(claim: &Claim, name: &str) -> StepEntry {
-    wrap(claim, [&[START], name.as_bytes()].concat(), Vec::new())
+/// With the number in it, the store can tell this attempt's repeated write from another's start.
+pub(super) fn start(claim: &Claim, name: &str, attempt: u32) -> StepEntry {
+    let name = [&[START], name.as_bytes()].concat();
+    wrap(claim, name, attempt.to_be_bytes().into())
 }
 
 pub(super) fn result(claim: &Claim, name: &str, json: Vec<u8>) -> StepEntry {

@@ -174,12 +174,16 @@ fn record_step<'a>(
     let Some(steps) = row.steps.as_mut().filter(|_| is_holder) else {
         return (None, blocked(&row, now));
     };
-    if steps.iter().any(|recorded| recorded.name == step.name) {
-        return (None, Outcome::Applied);
-    }
     let (name, value) = (&step.name[..], &step.value[..]);
-    steps.push(Step { name, value });
-    (Some(row), Outcome::Applied)
+    match steps.iter().find(|recorded| recorded.name == name) {
+        Some(recorded) if recorded.value == value => (None, Outcome::Applied),
+        // Another attempt recorded it, and then a late copy of this owner's claim took the key back.
+        Some(_) => (None, blocked(&row, now)),
+        None => {
+            steps.push(Step { name, value });
+            (Some(row), Outcome::Applied)
+        }
+    }
 }
 
 fn suspend<'a>(mut row: Row<'a>, claim: &Claim, now: Micros) -> Transition<'a> {

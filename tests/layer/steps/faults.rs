@@ -190,3 +190,49 @@ async fn a_stream_whose_step_was_not_recorded_breaks_off_and_is_not_stored() {
         .await;
     retry.assert_fresh("2 Done(3)");
 }
+
+/// An attempt is cut off for a minute before `rest`. Meanwhile another runs `rest` and is suspended,
+/// and then a late copy of the first one's claim takes the key back. Gives the first one's answer.
+async fn after_regaining_the_key<F, Fut>(store: &FaultyStore, started: &Started, rest: F) -> Answer
+where
+    F: Fn(Steps, Started) -> Fut + Copy + Send + Sync + 'static,
+    Fut: Future<Output = Result<String, Failure>> + Send + 'static,
+{
+    let slow = started.app(store.layer(), move |_, steps, started| async move {
+        sleep(60 * SECOND).await;
+        rest(steps, started).await
+    });
+    let failing = started.app(store.other_process(), move |_, steps, started| async move {
+        rest(steps, started).await?;
+        Err::<(), _>(Failure::Provider)
+    });
+    let first = slow.begin(payment()).await;
+    store.cut_off();
+    sleep(59 * SECOND).await;
+    assert_eq!(failing.send(payment()).await.status, 502);
+    store.deliver_claim_again().await;
+    store.heal();
+    first.await.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_regains_its_key_does_not_repeat_anothers_once_step() {
+    let (store, started) = (FaultyStore::default(), Started::default());
+    let answer = after_regaining_the_key(&store, &started, async |steps, started| {
+        Ok(format!("{:?}", started.once(&steps, "receipt").await?))
+    });
+    let answer = answer.await;
+    assert_eq!(started.names(), ["receipt"]);
+    answer.assert_error(503, "store_unavailable");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_regains_its_key_never_goes_on_with_a_result_that_is_not_recorded() {
+    let (store, started) = (FaultyStore::default(), Started::default());
+    let answer = after_regaining_the_key(&store, &started, async |steps, started| {
+        Ok(started.run(&steps, "charge").await?.to_string())
+    });
+    answer.await.assert_error(503, "store_unavailable");
+    let retry = started.checkout(store.layer()).send(payment()).await;
+    retry.assert_fresh("1 Done(3)");
+}

@@ -40,7 +40,7 @@ async fn each_kind_of_step_has_its_golden_bytes() {
     let key = entry.key.storage_key();
     let expected = [
         ("=charge", "\x011"),
-        (">receipt", "\x01"),
+        (">receipt", "\x01\0\0\0\x01"),
         ("=receipt", "\x012"),
     ]
     .map(|(name, value)| {

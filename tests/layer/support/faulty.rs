@@ -45,6 +45,7 @@ pub(crate) struct FaultyStore {
     pub(crate) memory: MemoryStore,
     faults: Arc<Mutex<HashMap<Operation, Fault>>>,
     calls: Arc<Mutex<Vec<Operation>>>,
+    last_claim: Arc<Mutex<Option<Claim>>>,
     connection: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -84,6 +85,12 @@ impl FaultyStore {
 
     pub(crate) fn calls(&self) -> Vec<Operation> {
         self.calls.lock().clone()
+    }
+
+    /// Delivers a copy of the latest claim, as a driver that resent it would.
+    pub(crate) async fn deliver_claim_again(&self) {
+        let claim = self.last_claim.lock().clone().unwrap();
+        self.memory.claim(&claim).await.unwrap();
     }
 
     async fn call<T: Send + 'static, F>(
@@ -131,6 +138,7 @@ impl FaultyStore {
 #[async_trait]
 impl Store for FaultyStore {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        *self.last_claim.lock() = Some(claim.clone());
         let call = async |store: MemoryStore, claim| store.claim(&claim).await;
         self.call(Operation::Claim, claim, call).await
     }

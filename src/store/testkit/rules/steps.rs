@@ -12,6 +12,7 @@ pub(in super::super) const RULES: &[&Rule] = rules![
     a_step_needs_a_resumable_record,
     a_step_leaves_the_lease_as_it_is,
     a_repeated_step_is_held_and_changes_nothing,
+    another_value_for_a_recorded_step_is_refused,
     a_late_step_leaves_the_response_alone,
     an_ordinary_claim_never_takes_over_a_resumable_record,
     a_resumable_claim_never_takes_over_an_ordinary_record,
@@ -79,13 +80,23 @@ async fn a_step_leaves_the_lease_as_it_is(kit: Kit) -> Verdict {
 
 async fn a_repeated_step_is_held_and_changes_nothing(kit: Kit) -> Verdict {
     let (steps, second) = ([step("a")], kit.lapsing_resumer());
-    let changed = StepEntry::new(step("a").name, OTHER_RESPONSE);
     let first = kit.interrupted(&steps).await?;
     kit.records(&first, &steps[0]).await?;
-    kit.records(&first, &changed).await?;
     kit.resumes(&second, 2, &steps).await?;
-    kit.records(&second, &changed).await?;
+    kit.records(&second, &steps[0]).await?;
     kit.resumes(&kit.resumer(), 3, &steps).await
+}
+
+/// A late copy of its claim gives the first owner the key back, but not the steps that it missed.
+async fn another_value_for_a_recorded_step_is_refused(kit: Kit) -> Verdict {
+    let (steps, second) = ([step("a")], kit.lapsing_resumer());
+    let first = kit.interrupted(&[]).await?;
+    kit.resumes(&second, 2, &[]).await?;
+    kit.records(&second, &steps[0]).await?;
+    kit.resumes(&first, 3, &steps).await?;
+    let changed = StepEntry::new(step("a").name, OTHER_RESPONSE);
+    kit.cannot_record(&first, &changed).await?;
+    kit.resumes(&kit.resumer(), 4, &steps).await
 }
 
 async fn a_late_step_leaves_the_response_alone(kit: Kit) -> Verdict {
