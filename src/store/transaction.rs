@@ -1,7 +1,7 @@
 //! What a store offers when a response can commit together with the handler's own writes.
 //!
 //! Only [`Transactions`] and [`Isolation`] are part of the API. The rest changes without notice: it
-//! is reachable under `testkit` only so that the repository's simulation can implement it.
+//! is reachable under `testkit` only so that the repository's tests can implement and call it.
 #![allow(missing_docs, missing_debug_implementations, unreachable_pub)]
 #![cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
 
@@ -61,6 +61,11 @@ pub fn with_steps(transactions: Transactions, steps: Arc<dyn StepTransactions>) 
         steps,
         ..transactions
     }
+}
+
+#[cfg(feature = "testkit")]
+pub fn steps_of(transactions: Transactions) -> Option<Arc<dyn StepTransactions>> {
+    transactions.steps
 }
 
 /// Records a step in a transaction that the handler runs with a driver of its own.
