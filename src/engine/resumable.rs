@@ -12,7 +12,7 @@ use crate::{protocol::ErrorCode, store::KeyState};
 
 const RETRY: Answer = Answer::Refused(ErrorCode::StoreUnavailable);
 
-pub(super) async fn settle_steps(
+pub(super) async fn settle_resumable(
     attempt: &mut Attempt,
     journal: &Journal,
     settlement: Settlement,

@@ -5,17 +5,21 @@ use super::{
     claim::{Claimed, claim},
     claimant::Identity,
     envelope::FAILED,
-    resumable::settle_steps,
+    resumable::settle_resumable,
     state::Engine,
     transaction::{abandon_stuck, commit, roll_back},
-    work::{Ended, Ending, Failure, Settlement, Work, watch},
+    work::{Ending, Exit, Failure, Settlement, Work, run_work},
 };
 use crate::{protocol::ErrorCode, store::transaction::Rollback};
 
-/// The whole life of a key. Work without one runs only for its transaction, and leaves no record.
+/// The whole life of a key. The work keeps its own result, and the answer says whether that stands.
 ///
-/// Dropping this future while the work runs leaves the claim abandoned. Before that the claim is
-/// released, and afterwards it is settled in the background.
+/// `identity` is `None` for a request that has no key but needs its route's transaction. It leaves
+/// no record.
+///
+/// If this future is dropped before the work starts, the claim is released; while it runs, the claim
+/// is abandoned; and afterwards, it is settled in the background. So when a client leaves, the
+/// server moves this future to a task and does not drop it.
 pub(crate) async fn run(
     engine: &Arc<Engine>,
     identity: Option<Identity>,
@@ -37,28 +41,29 @@ pub(crate) async fn run(
     };
 
     // Run. The attempt's lease is renewed from here until it is settled.
-    let mut settlement = match watch(work, &attempt).await {
-        Ended::Returned(Ending::Settle(settlement)) => settlement,
-        Ended::Returned(Ending::Commit(payload)) => match commit(&attempt, payload).await {
+    let mut settlement = match run_work(work, &attempt).await {
+        Exit::Returned(Ending::Settle(settlement)) => settlement,
+        Exit::Returned(Ending::Commit(payload)) => match commit(&attempt, payload).await {
             Ok(answer) => return answer,
             Err(cause) => work.failed(Failure::CannotCommit(cause)),
         },
-        Ended::Panicked(payload) => work.failed(Failure::Panic(payload)),
-        Ended::OutOfTime => Settlement::Unknown,
-        Ended::StuckOnTransaction => return abandon_stuck(&mut attempt).await,
+        Exit::Panicked(payload) => work.failed(Failure::Panic(payload)),
+        Exit::OutOfTime => Settlement::Unknown,
+        Exit::StuckOnTransaction => return abandon_stuck(&mut attempt).await,
     };
 
     // Roll back a transaction that did not commit, before anything can free the key.
     if roll_back(&attempt).await == Rollback::EndedByWork {
-        // Its writes may have committed, so no rule of the route's may let a retry repeat them.
-        let _overruled = work.failed(Failure::CannotCommit("the handler ended it itself"));
+        // The work sent its own COMMIT or ROLLBACK, so its writes may have committed. Retries get
+        // `handler_failed`, even on a route that would release the key after a failure.
+        let _may_be_a_release = work.failed(Failure::CannotCommit("the handler ended it itself"));
         settlement = Settlement::Store(vec![FAILED]);
     }
 
-    // Settle. A release lets the work start again, and so does an unknown outcome under `Rerun`.
-    // Work with steps is suspended in both cases, and starts again after its recorded steps.
+    // Settle. A release lets the work start again, and so does an abandoned claim under `Rerun`.
+    // Resumable work, which has a journal of steps, is suspended instead, and a retry resumes it.
     if let Some(journal) = attempt.journal.clone() {
-        return Box::pin(settle_steps(&mut attempt, &journal, settlement, work)).await;
+        return Box::pin(settle_resumable(&mut attempt, &journal, settlement, work)).await;
     }
     match settlement {
         Settlement::Store(payload) => attempt.complete(payload).await,

@@ -37,7 +37,7 @@ pub(crate) enum Settlement {
     Store(Vec<u8>),
     /// Nothing happened, so a retry runs.
     Release,
-    /// Work with steps has failed, and a retry resumes it.
+    /// Resumable work has failed, and a retry resumes it. Other work never asks for this.
     Suspend,
     /// Nobody can say what happened, so the claim is abandoned.
     Unknown,
@@ -49,7 +49,8 @@ pub(crate) enum Failure {
     CannotCommit(&'static str),
 }
 
-pub(super) enum Ended {
+/// How the work's future ended.
+pub(super) enum Exit {
     Returned(Ending),
     Panicked(Box<dyn Any + Send>),
     OutOfTime,
@@ -58,20 +59,20 @@ pub(super) enum Ended {
 }
 
 /// Runs the work until it ends or has to be dropped.
-pub(super) async fn watch(work: &mut impl Work, attempt: &Attempt) -> Ended {
+pub(super) async fn run_work(work: &mut impl Work, attempt: &Attempt) -> Exit {
     let mut running = pin!(AssertUnwindSafe(work.run(attempt)).catch_unwind());
     let mut stuck = attempt.transaction.as_ref().map(|it| it.until_stuck());
     let watched = poll_fn(|cx| match running.poll_unpin(cx) {
-        Poll::Ready(Ok(ending)) => Poll::Ready(Ended::Returned(ending)),
-        Poll::Ready(Err(payload)) => Poll::Ready(Ended::Panicked(payload)),
+        Poll::Ready(Ok(ending)) => Poll::Ready(Exit::Returned(ending)),
+        Poll::Ready(Err(payload)) => Poll::Ready(Exit::Panicked(payload)),
         Poll::Pending => match &mut stuck {
-            Some(stuck) => stuck.poll_unpin(cx).map(|()| Ended::StuckOnTransaction),
+            Some(stuck) => stuck.poll_unpin(cx).map(|()| Exit::StuckOnTransaction),
             None => Poll::Pending,
         },
     });
     attempt.in_time(watched).await.unwrap_or_else(|| {
         tracing::error!("dropped a handler that ran past `max_run_time`");
-        Ended::OutOfTime
+        Exit::OutOfTime
     })
 }
 

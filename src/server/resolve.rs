@@ -8,7 +8,8 @@ use crate::{
 };
 
 /// Stores an operator's answer for an abandoned key, so that retries get `response` as a replay and
-/// not `outcome_unknown`. Nothing runs for the key from then on.
+/// not `outcome_unknown`. No retry runs from then on, but a handler that was
+/// only frozen can still finish.
 ///
 /// `entry` is the record as the operator saw it. If it has changed since, because its owner completed
 /// after all or a retry took it over, nothing is stored and the answer is `false`.

@@ -42,7 +42,8 @@ pub(super) trait Backend: Sync {
     }
 }
 
-/// Call it when a lease has started. Only operators read a route, so no request fails for it.
+/// Call it when a lease has started. Only operators read a route, so a failure is ignored. The write
+/// does count against the caller's deadline.
 pub(super) async fn keep_route(backend: &impl Backend, claim: &Claim) {
     if let Some(write) = backend.route_names().write_for(claim)
         && let Err(error) = Box::pin(backend.apply(write)).await
