@@ -3,6 +3,7 @@
 mod chart;
 mod contender;
 mod fingerprint;
+mod jobs;
 mod latency;
 mod loopback;
 mod memory;
@@ -36,6 +37,8 @@ enum Measure {
     Redis,
     /// What waiting for a Redis replica costs.
     Replicas,
+    /// A job's time, on the memory store and on Redis.
+    Jobs,
     /// The fingerprint's throughput.
     Fingerprint,
     /// Throughput and p99 over loopback, with wrk.
@@ -51,13 +54,22 @@ enum Measure {
 async fn main() {
     let args = Args::parse();
     use Measure::*;
-    let all = vec![Latency, Memory, Redis, Replicas, Fingerprint, Loopback];
+    let all = vec![
+        Latency,
+        Memory,
+        Redis,
+        Replicas,
+        Jobs,
+        Fingerprint,
+        Loopback,
+    ];
     for measure in args.measure.map_or(all, |one| vec![one]) {
         match measure {
             Latency => latency::compare(args.chart.as_deref()).await,
             Memory => memory::compare(),
             Redis => redis::compare().await,
             Replicas => replicas::compare().await,
+            Jobs => jobs::compare().await,
             Fingerprint => fingerprint::compare().await,
             Loopback => loopback::compare().await,
             Soak => memory::soak().await,
