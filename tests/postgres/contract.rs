@@ -9,6 +9,7 @@ use crate::{
     SERVER, execute, select, serializable_database,
     sql::{RESPONSE, acquire, assert_replays, claim, finish},
     store,
+    transaction::{Books, create, send},
 };
 
 #[tokio::test(flavor = "multi_thread")]
@@ -112,6 +113,31 @@ async fn each_common_operation_is_one_round_trip() {
     let before = proxy.round_trips();
     five_operations("counted").await;
     assert_eq!(proxy.round_trips() - before, 5);
+}
+
+#[tokio::test]
+async fn a_request_transaction_adds_six_round_trips_to_its_handlers() {
+    let proxy = Proxy::start(SERVER.port());
+    let url = SERVER.create_database();
+    let builder = PostgresStore::builder().max_connections(1);
+    let store = builder
+        .purge_interval(crate::sql::HOUR)
+        .connect(proxy.reroute(&url));
+    let books = Books::with_store(store.await.unwrap(), &url).await;
+    let app = books.app(books.layer(), create);
+    let round_trips = async |key| {
+        let before = proxy.round_trips();
+        assert!(send(&app, key).await.starts_with("201"));
+        let is_back = async || books.store.pool().num_idle() == 1;
+        crate::sql::eventually("the connection is back in the pool", is_back).await;
+        proxy.round_trips() - before
+    };
+    // By then the statements are prepared, and the first purge has had its turns.
+    for key in ["a", "b", "c", "d"] {
+        round_trips(key).await;
+    }
+    // The claim and the handler's statement are the other two.
+    assert_eq!(round_trips("counted").await, 8);
 }
 
 #[tokio::test]

@@ -2,9 +2,12 @@
 #![cfg(all(feature = "postgres", feature = "testkit", feature = "axum"))]
 
 mod contract;
+mod credentials;
+mod failover;
 mod faults;
 mod fixture;
 mod handshakes;
+mod pooler;
 mod rows;
 mod set_up;
 #[path = "../sql/mod.rs"]
@@ -14,7 +17,7 @@ mod version_2;
 
 use std::sync::LazyLock;
 
-use sqlx::{AssertSqlSafe, PgPool};
+use sqlx::{AssertSqlSafe, PgPool, postgres::PgConnectOptions};
 use test_servers::Postgres;
 use tower_idempotency::PostgresStore;
 
@@ -33,6 +36,12 @@ fn serializable_database() -> String {
     let sql = format!("ALTER DATABASE {name} SET default_transaction_isolation = serializable");
     SERVER.psql(&url, &sql);
     url
+}
+
+/// The options for an application's own pool, which PgBouncer would refuse as sqlx makes them.
+fn options(url: &str) -> PgConnectOptions {
+    let options: PgConnectOptions = url.parse().unwrap();
+    options.extra_float_digits(None)
 }
 
 async fn execute(pool: &PgPool, sql: &str) {

@@ -11,6 +11,7 @@ use super::{
     PostgresStore,
     connections::Connections,
     database::Database,
+    dial::{Dialer, PoolOwner},
     set_up::{Failure, SetUp},
     statements::SCHEMA,
     steps,
@@ -116,8 +117,7 @@ impl PostgresStoreBuilder {
     pub async fn connect(self, url: impl AsRef<str>) -> Result<PostgresStore, ConnectError> {
         let options = parse_url(url.as_ref()).map_err(invalid)?;
         let pool = PgPoolOptions::new().connect_lazy_with(options);
-        let connections = Connections::new(pool, false, self.max_connections);
-        self.set_up(connections).await
+        self.set_up(Dialer::new(pool, PoolOwner::Store)).await
     }
 
     /// Uses the database of the application's pool, as [`PostgresStore::from_pool`] does.
@@ -126,8 +126,7 @@ impl PostgresStoreBuilder {
     ///
     /// As for [`PostgresStore::connect`], or if the table's name is invalid.
     pub async fn connect_pool(self, pool: PgPool) -> Result<PostgresStore, ConnectError> {
-        let connections = Connections::new(pool, true, self.max_connections);
-        self.set_up(connections).await
+        self.set_up(Dialer::new(pool, PoolOwner::Application)).await
     }
 
     fn parse_table(&self) -> Result<Table, ConnectError> {
@@ -138,26 +137,25 @@ impl PostgresStoreBuilder {
         .map_err(invalid)
     }
 
-    async fn set_up(self, connections: Connections) -> Result<PostgresStore, ConnectError> {
+    async fn set_up(self, mut dialer: Dialer) -> Result<PostgresStore, ConnectError> {
         let table = self.parse_table()?;
         let set_up = SetUp {
             table: &table,
             name: &self.table,
             may_create: self.create,
         };
-        let target = target(&connections.pool.connect_options());
+        let target = target(&dialer.pool.connect_options());
         let ready = tokio::time::timeout(CONNECT_TIMEOUT, async {
-            let mut connection = connections.open().await?;
-            let statements = set_up.run(&mut connection).await?;
-            Ok((connection, statements))
+            let mut session = dialer.open_first().await?;
+            let statements = set_up.run(&mut session).await?;
+            Ok((session, statements))
         });
         let silent = |_| Err(Failure(Unreachable, "no answer in 10 seconds".into()));
-        let (connection, (sql, steps)) = (ready.await.unwrap_or_else(silent))
+        let (session, (sql, steps)) = (ready.await.unwrap_or_else(silent))
             .map_err(|Failure(kind, cause)| ConnectError::new(kind, target, cause))?;
-        connections.keep(connection);
         Ok(PostgresStore {
             database: Arc::new(Database {
-                connections,
+                connections: Connections::new(dialer, session, self.max_connections),
                 sql,
                 steps,
             }),

@@ -4,16 +4,27 @@
 //! the round trips, and with no deadline, so that a network partition can empty it for good.
 
 use std::{
-    sync::Arc,
-    time::{Duration, Instant},
+    pin::pin,
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join, select},
+};
 use parking_lot::Mutex;
-use sqlx::{Connection, PgConnection, PgPool};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use sqlx::{Connection, PgPool};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
+    time::{Instant, sleep, timeout},
+};
 
-use super::error::is_disconnect;
+use super::{
+    dial::{Dialer, MAX_IDLE_AT_POOLER, Session},
+    error::is_stale,
+    peer::Peer,
+};
 use crate::store::StoreError;
 
 /// Firewalls forget connections that idle for some minutes, and tell nobody.
@@ -23,46 +34,120 @@ const MAX_IDLE: Duration = Duration::from_secs(60);
 /// once would pile new connections on a server that is only slow.
 const GRACE: Duration = Duration::from_secs(10);
 
-type Idle = Arc<Mutex<Vec<(PgConnection, Instant)>>>;
+/// After so long, a wait for a pooler is taken to mean that it has no server connection left.
+const POOLER_IS_FULL: Duration = Duration::from_millis(250);
 
 pub(super) struct Connections {
-    /// The pool of the request transactions, whose current credentials new connections use.
-    pub(super) pool: PgPool,
-    /// An empty copy of the application's pool, which runs its `after_connect` hook.
-    factory: Option<PgPool>,
-    permits: Arc<Semaphore>,
-    idle: Idle,
+    pub(super) dialer: Arc<Dialer>,
+    /// A permit for each further connection that may be opened.
+    room: Arc<Semaphore>,
+    idle: Arc<Idle>,
+}
+
+struct Kept {
+    session: Session,
+    _room: OwnedSemaphorePermit,
+}
+
+struct Idle {
+    /// Each with the time of its last use, the latest last.
+    connections: Mutex<Vec<(Kept, Instant)>>,
+    /// A permit for each connection that was put back, so that those who wait take turns.
+    returns: Semaphore,
+}
+
+impl Idle {
+    fn put(&self, kept: Kept) {
+        self.connections.lock().push((kept, Instant::now()));
+        self.returns.add_permits(1);
+    }
+
+    /// Closes those that have been idle for so long, but for the last, on which leases are renewed.
+    fn close_spares(&self, idle_for: Duration) {
+        let mut connections = self.connections.lock();
+        let old = connections.partition_point(|(_, since)| since.elapsed() >= idle_for);
+        let spares = old.min(connections.len().saturating_sub(1));
+        connections.drain(..spares);
+    }
+}
+
+async fn keep_closing_spares(idle: Weak<Idle>) {
+    loop {
+        sleep(MAX_IDLE_AT_POOLER).await;
+        let Some(idle) = idle.upgrade() else { return };
+        idle.close_spares(MAX_IDLE_AT_POOLER);
+    }
 }
 
 /// A connection that is in use.
 struct Busy<'a> {
-    home: &'a Connections,
-    held: Option<(PgConnection, OwnedSemaphorePermit)>,
+    idle: &'a Arc<Idle>,
+    kept: Option<Kept>,
 }
 
 impl Connections {
-    pub(super) fn new(pool: PgPool, run_hooks: bool, max: u32) -> Self {
-        let factory = run_hooks.then(|| {
-            let options = pool.options().clone().min_connections(0);
-            let options = options.max_connections(max);
-            options.connect_lazy_with((*pool.connect_options()).clone())
+    pub(super) fn new(dialer: Dialer, session: Session, max: u32) -> Self {
+        let room = Arc::new(Semaphore::new(max as usize));
+        let idle = Arc::new(Idle {
+            connections: Mutex::default(),
+            returns: Semaphore::new(0),
         });
-        Self {
-            pool,
-            factory,
-            permits: Arc::new(Semaphore::new(max as usize)),
-            idle: Idle::default(),
+        if session.peer != Peer::Server {
+            tokio::spawn(keep_closing_spares(Arc::downgrade(&idle)));
+        }
+        if let Ok(_room) = Arc::clone(&room).try_acquire_owned() {
+            idle.put(Kept { session, _room });
+        }
+        let dialer = Arc::new(dialer);
+        Self { dialer, room, idle }
+    }
+
+    /// Runs an operation that is safe to repeat. If an earlier connection proves stale, as all do
+    /// after a restart, a failover or a change of credentials, the operation runs again on another.
+    ///
+    /// The second argument of `operation` only tells the compiler that it may borrow for `'a`.
+    pub(super) async fn run<'a, T>(
+        &'a self,
+        operation: impl for<'c> Fn(&'c mut Session, &'c &'a ()) -> BoxFuture<'c, sqlx::Result<T>>,
+    ) -> Result<T, StoreError> {
+        let started = Instant::now();
+        loop {
+            let mut busy = Busy {
+                idle: &self.idle,
+                kept: None,
+            };
+            let session = &mut busy.kept.insert(self.take().await?).session;
+            let is_new = session.opened_at >= started;
+            let result = operation(session, &&()).await;
+            if result.as_ref().is_err_and(is_stale) {
+                busy.kept = None;
+                self.idle.connections.lock().clear();
+                if !is_new {
+                    continue;
+                }
+            } else if let Some(kept) = busy.kept.take_if(|_| result.is_ok()) {
+                self.idle.put(kept);
+            }
+            return result.map_err(StoreError::unavailable);
         }
     }
 
-    pub(super) fn open(&self) -> impl Future<Output = sqlx::Result<PgConnection>> + use<> {
-        let (options, factory) = (self.pool.connect_options(), self.factory.clone());
-        async move {
-            let Some(factory) = factory else {
-                return PgConnection::connect_with(&options).await;
-            };
-            factory.set_connect_options((*options).clone());
-            Ok(factory.acquire().await?.detach())
+    /// An idle connection or a new one, whichever comes first. A pooler in session mode that has no
+    /// server connection left lets a new one wait for as long as the others stay open.
+    async fn take(&self) -> Result<Kept, StoreError> {
+        let (idle, new) = (pin!(self.next_idle()), pin!(self.open_for_anyone()));
+        select(idle, new).await.factor_first().0
+    }
+
+    async fn next_idle(&self) -> Result<Kept, StoreError> {
+        loop {
+            let returned = self.idle.returns.acquire().await;
+            returned.map_err(StoreError::unavailable)?.forget();
+            let (is_current, mut idle) = (self.dialer.is_current(), self.idle.connections.lock());
+            idle.retain(|(kept, since)| since.elapsed() < MAX_IDLE && is_current(&kept.session));
+            if let Some((kept, _)) = idle.pop() {
+                return Ok(kept);
+            }
         }
     }
 
@@ -70,71 +155,56 @@ impl Connections {
     ///
     /// After an outage each permit goes to the operation that is closest to its deadline. If the
     /// handshake ended with it, none would ever finish, and the server would be flooded with them.
-    async fn open_for_anyone(
-        &self,
-        permit: OwnedSemaphorePermit,
-    ) -> Result<(PgConnection, OwnedSemaphorePermit), StoreError> {
-        let (open, idle) = (self.open(), Arc::clone(&self.idle));
+    async fn open_for_anyone(&self) -> Result<Kept, StoreError> {
+        let room = Arc::clone(&self.room).acquire_owned().await;
+        let _room = room.map_err(StoreError::unavailable)?;
+        let (dialer, idle) = (Arc::clone(&self.dialer), Arc::clone(&self.idle));
         let (sender, receiver) = oneshot::channel();
         tokio::spawn(async move {
-            let opened = match tokio::time::timeout(GRACE, open).await {
+            let opened = match timeout(GRACE, dialer.open()).await {
                 Ok(opened) => opened.map_err(StoreError::unavailable),
                 Err(elapsed) => Err(StoreError::unavailable(elapsed)),
             };
-            if let Err(Ok((unwanted, _permit))) = sender.send(opened.map(|new| (new, permit))) {
-                idle.lock().push((unwanted, Instant::now()));
+            if let Err(Ok(unwanted)) = sender.send(opened.map(|session| Kept { session, _room })) {
+                idle.put(unwanted);
             }
         });
-        receiver.await.map_err(StoreError::unavailable)?
+        let opened = self.making_room(receiver).await;
+        opened.map_err(StoreError::unavailable)?
     }
 
-    pub(super) fn keep(&self, connection: PgConnection) {
-        self.idle.lock().push((connection, Instant::now()));
-    }
-
-    /// Runs an operation that is safe to repeat. If a kept connection proves dead, as all do after a
-    /// restart or a failover, the operation runs again on a new one.
-    ///
-    /// The second argument of `operation` only tells the compiler that it may borrow for `'a`.
-    pub(super) async fn run<'a, T>(
-        &'a self,
-        operation: impl for<'c> Fn(&'c mut PgConnection, &'c &'a ()) -> BoxFuture<'c, sqlx::Result<T>>,
-    ) -> Result<T, StoreError> {
-        let permit = Arc::clone(&self.permits).acquire_owned().await;
-        let mut permit = permit.map_err(StoreError::unavailable)?;
-        let mut kept = self.take_idle();
-        loop {
-            let is_new = kept.is_none();
-            let held = match kept.take() {
-                Some(connection) => (connection, permit),
-                None => self.open_for_anyone(permit).await?,
-            };
-            let mut busy = Busy {
-                home: self,
-                held: None,
-            };
-            let (connection, _) = busy.held.insert(held);
-            let result = operation(connection, &&()).await;
-            let dead = result.as_ref().is_err_and(is_disconnect);
-            let Some((connection, freed)) = busy.held.take_if(|_| result.is_ok() || dead) else {
-                return result.map_err(StoreError::unavailable);
-            };
-            if dead {
-                self.idle.lock().clear();
-            } else {
-                self.keep(connection);
-            }
-            if !dead || is_new {
-                return result.map_err(StoreError::unavailable);
-            }
-            permit = freed;
+    /// Waits for a connection's first answer. Through a pooler it closes spare connections meanwhile,
+    /// since in session mode each of them keeps a server connection from this one.
+    pub(super) async fn making_room<T>(&self, answer: impl Future<Output = T>) -> T {
+        if self.dialer.peer() == Peer::Server {
+            return answer.await;
         }
+        let of_the_store = async {
+            loop {
+                sleep(POOLER_IS_FULL).await;
+                self.idle.close_spares(Duration::ZERO);
+            }
+        };
+        let of_the_pool = async {
+            loop {
+                sleep(POOLER_IS_FULL).await;
+                close_a_spare(&self.dialer.pool).await;
+            }
+        };
+        let closing = join(of_the_store, of_the_pool).map(|(never, ())| never);
+        let (answer, closing) = (pin!(answer), pin!(closing));
+        select(answer, closing).await.factor_first().0
     }
+}
 
-    fn take_idle(&self) -> Option<PgConnection> {
-        let mut idle = self.idle.lock();
-        idle.retain(|(_, since)| since.elapsed() < MAX_IDLE);
-        idle.pop().map(|(connection, _)| connection)
+async fn close_a_spare(pool: &PgPool) {
+    let mut spare = pool.try_acquire();
+    // A pool that is full may have a queue, and then none of its connections is ever idle.
+    if spare.is_none() && pool.size() == pool.options().get_max_connections() {
+        spare = pool.acquire().await.ok();
+    }
+    if let Some(mut spare) = spare {
+        spare.close_on_drop();
     }
 }
 
@@ -142,15 +212,14 @@ impl Drop for Busy<'_> {
     /// The operation failed or was dropped. The ping sends the rollback that sqlx has queued, and
     /// reads whatever the server had yet to say.
     fn drop(&mut self) {
-        if let Some((mut connection, permit)) = self.held.take()
+        if let Some(mut kept) = self.kept.take()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            let idle = Arc::clone(&self.home.idle);
+            let idle = Arc::clone(self.idle);
             runtime.spawn(async move {
-                if let Ok(Ok(())) = tokio::time::timeout(GRACE, connection.ping()).await {
-                    idle.lock().push((connection, Instant::now()));
+                if let Ok(Ok(())) = timeout(GRACE, kept.session.connection.ping()).await {
+                    idle.put(kept);
                 }
-                drop(permit);
             });
         }
     }

@@ -16,7 +16,9 @@ use sqlx::{Connection, PgConnection, Row as _, postgres::PgRow};
 
 use super::{
     connections::Connections,
-    error::is_serialization_failure,
+    dial::Session,
+    error::{is_denied, is_serialization_failure},
+    peer::Peer,
     statements::{IDLE_TIME, Statement, Statements, as_owner, at_key},
     steps::{self, StepsTable},
 };
@@ -72,25 +74,42 @@ fn unless_raced<T>(result: sqlx::Result<T>) -> sqlx::Result<Option<T>> {
 impl Database {
     pub(super) async fn apply(&self, operation: &Operation) -> Answer {
         let was_sent = &AtomicBool::new(false);
-        let run = self.connections.run(|connection, _| {
+        let run = self.connections.run(|session, _| {
             async move {
                 // Only forgetting is not safe to repeat: the key may be in use again. The ping
                 // keeps a connection that died while idle from counting as a try.
                 if let Operation::Forget(..) = operation {
-                    connection.ping().await?;
+                    session.connection.ping().await?;
                     if was_sent.swap(true, Relaxed) {
                         let unknown = "the connection broke; the key may have been forgotten";
                         return Ok(Err(StoreError::unavailable(unknown)));
                     }
                 }
-                match self.in_one_statement(connection, operation).await? {
-                    Some(answer) => Ok(answer),
-                    None => self.under_lock(connection, operation).await,
+                let answer = self.apply_on(session, operation).await;
+                if answer.as_ref().is_err_and(is_denied) {
+                    was_sent.store(false, Relaxed);
                 }
+                answer
             }
             .boxed()
         });
         run.await?
+    }
+
+    async fn apply_on(&self, session: &mut Session, operation: &Operation) -> sqlx::Result<Answer> {
+        let connection = &mut session.connection;
+        let answer = if session.peer == Peer::Pooler {
+            let mut transaction = connection.begin_with(BEGIN).await?;
+            let answer = self.in_one_statement(&mut transaction, operation).await?;
+            transaction.commit().await?;
+            answer
+        } else {
+            self.in_one_statement(connection, operation).await?
+        };
+        match answer {
+            Some(answer) => Ok(answer),
+            None => self.under_lock(connection, operation).await,
+        }
     }
 
     /// `None` if the operation needs a write that no single statement makes.
@@ -291,15 +310,19 @@ impl Database {
             .map(|it| Duration::from_millis(it.unsigned_abs())))
     }
 
-    /// Runs one statement and, if it loses a race, again at READ COMMITTED, where it cannot.
+    /// Runs one statement and, if it loses a race, again at READ COMMITTED, where it cannot. Through
+    /// a pooler it needs that transaction from the start.
     async fn fetch(
         &self,
         statement: impl Fn() -> Statement<'static> + Sync,
     ) -> Result<Vec<PgRow>, StoreError> {
         let statement = &statement;
-        let run = self.connections.run(|connection, _| {
+        let run = self.connections.run(|session, _| {
             async move {
-                if let Some(rows) = unless_raced(statement().fetch_all(&mut *connection).await)? {
+                let connection = &mut session.connection;
+                if session.peer != Peer::Pooler
+                    && let Some(rows) = unless_raced(statement().fetch_all(&mut *connection).await)?
+                {
                     return Ok(rows);
                 }
                 let mut transaction = connection.begin_with(BEGIN).await?;

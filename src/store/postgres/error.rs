@@ -28,10 +28,43 @@ pub(super) fn is_disconnect(error: &sqlx::Error) -> bool {
         || has_code(error, &["08", "57P", "25P03", "25006"])
 }
 
+/// The role lacks a right, as one does whose credentials have been revoked.
+pub(super) fn is_denied(error: &sqlx::Error) -> bool {
+    has_code(error, &["42501"])
+}
+
+/// The fault may be this connection's alone, so that a new one would work.
+pub(super) fn is_stale(error: &sqlx::Error) -> bool {
+    is_disconnect(error) || is_denied(error)
+}
+
+/// PgBouncer gives all its errors one code.
+fn pooler_says(error: &sqlx::Error, words: &str) -> bool {
+    let message = error.as_database_error().map(|error| error.message());
+    has_code(error, &["08P01"]) && message.is_some_and(|message| message.contains(words))
+}
+
+pub(super) fn refuses_parameter(error: &sqlx::Error, name: &str) -> bool {
+    pooler_says(error, "unsupported startup parameter") && pooler_says(error, name)
+}
+
+/// What to change when a pooler's configuration is at odds with the store.
+pub(super) fn pooler_cure(error: &sqlx::Error) -> Option<&'static str> {
+    if refuses_parameter(error, "options") {
+        Some("take `options` out of the URL and PGOPTIONS, and use ALTER ROLE … SET instead")
+    } else if pooler_says(error, "statement pooling") {
+        Some("set the pooler's pool_mode to transaction or session")
+    } else {
+        None
+    }
+}
+
 pub(super) fn connect_error_kind(error: &sqlx::Error) -> ConnectErrorKind {
     match error {
         sqlx::Error::Configuration(_) => ConnectErrorKind::InvalidOptions,
         _ if has_code(error, &["28"]) => ConnectErrorKind::Authentication,
+        _ if pooler_says(error, "authentication failed") => ConnectErrorKind::Authentication,
+        _ if pooler_cure(error).is_some() => ConnectErrorKind::Unusable,
         _ if has_code(error, &["08", "53300", "57P"]) => ConnectErrorKind::Unreachable,
         sqlx::Error::Database(_) => ConnectErrorKind::Unusable,
         _ => ConnectErrorKind::Unreachable,

@@ -1,9 +1,12 @@
 //! The PostgreSQL store.
 
+mod begin;
 mod builder;
 mod connections;
 mod database;
+mod dial;
 mod error;
+mod peer;
 mod set_up;
 mod statements;
 mod steps;
@@ -61,7 +64,8 @@ impl PostgresStore {
     ///
     /// Request transactions take their connections from `pool`. For its own statements the store
     /// opens up to 10 more, with the pool's credentials and `after_connect` hook, so that busy
-    /// handlers cannot keep their own leases from being renewed.
+    /// handlers cannot keep their own leases from being renewed. It replaces them when the pool is
+    /// given new connect options.
     ///
     /// # Errors
     ///
@@ -77,9 +81,12 @@ impl PostgresStore {
 
     /// The pool that request transactions use, and that the application may use too: the one given
     /// to [`from_pool`](Self::from_pool), or else one of up to 10 connections, opened on demand.
+    ///
+    /// To rotate credentials, call its `set_connect_options`. Through a connection pooler in
+    /// transaction mode, run your own queries on it inside transactions only.
     #[must_use]
     pub fn pool(&self) -> &PgPool {
-        &self.database.connections.pool
+        &self.database.connections.dialer.pool
     }
 }
 

@@ -4,7 +4,10 @@ use sqlx::{Connection, PgConnection};
 use tower::BoxError;
 
 use super::{
-    error::connect_error_kind,
+    database::BEGIN,
+    dial::Session,
+    error::{connect_error_kind, pooler_cure},
+    peer::Peer,
     statements::{SCHEMA, Statements, at_key},
     steps::{self, StepsTable},
 };
@@ -31,8 +34,16 @@ const WRITABLE: &str = r#"
 const DURABLE: &str =
     "SELECT 'off' NOT IN (current_setting('fsync'), current_setting('synchronous_commit'))";
 
-const SCHEMA_OF_RECORDS: &str = r#"
-    SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = '"idempotency_records"'::regclass"#;
+/// The schema of the records as an identifier, and their table's whole name as a literal.
+const LOCATE: &str = r#"
+    SELECT relnamespace::regnamespace::text,
+        quote_literal(relnamespace::regnamespace::text || '.' || quote_ident(relname))
+    FROM pg_class WHERE oid = '"idempotency_records"'::regclass"#;
+
+const HAS_NAMESAKE: &str = r#"
+    SELECT EXISTS (SELECT FROM pg_class ours JOIN pg_class other USING (relname, relkind)
+        WHERE ours.oid = '"idempotency_records"'::regclass AND other.oid <> ours.oid
+            AND has_table_privilege(other.oid, 'INSERT'))"#;
 
 /// Routes without steps must work on the first release's tables, with its rights.
 const SHOULD_CREATE_STEPS: &str = r#"
@@ -51,24 +62,57 @@ pub(super) struct SetUp<'a> {
 }
 
 impl SetUp<'_> {
+    /// It is one transaction, so that a pooler sends all of it over one server connection.
     pub(super) async fn run(
         &self,
-        connection: &mut PgConnection,
+        session: &mut Session,
     ) -> Result<(Statements, StepsTable), Failure> {
-        let (table, sql) = (self.table, Statements::new(self.table));
-        let ask = |question| sqlx::query_scalar::<_, bool>(table.statement(question));
-        if self.may_create {
-            let mut transaction = connection.begin_with(BEGIN_SET_UP).await?;
-            if !ask(EXISTS).fetch_one(&mut *transaction).await? {
-                let schema = sqlx::raw_sql(table.statement(SCHEMA));
-                schema.execute(&mut *transaction).await?;
-            }
-            transaction.commit().await?;
+        let begin = if self.may_create { BEGIN_SET_UP } else { BEGIN };
+        let mut transaction = session.connection.begin_with(begin).await?;
+        if self.may_create && !self.ask(EXISTS, &mut transaction).await? {
+            let schema = sqlx::raw_sql(self.table.statement(SCHEMA));
+            schema.execute(&mut *transaction).await?;
         }
+        if session.peer != Peer::Server {
+            self.check_unambiguous(&mut transaction).await?;
+        }
+        // From here on the schema is named, because a handler may change its search path.
+        let locate = sqlx::query_as::<_, (String, String)>(self.table.statement(LOCATE));
+        let (schema, literal) = locate.fetch_one(&mut *transaction).await?;
+        let table = self.table.in_schema(&schema);
+        let sql = Statements::new(&table, &literal);
         // It names every column that is read, so it fails on a table that is somebody else's.
         let probe = at_key(&sql.read, &StorageKey::from_bytes([0; 32]));
-        probe.execute(&mut *connection).await?;
-        if self.may_create && !ask(WRITABLE).fetch_one(&mut *connection).await? {
+        probe.execute(&mut *transaction).await?;
+        if self.may_create {
+            self.check_writable(&mut transaction).await?;
+        }
+        let steps = self.steps(&table, &mut transaction).await?;
+        transaction.commit().await?;
+        Ok((sql, steps))
+    }
+
+    async fn ask(&self, question: &str, connection: &mut PgConnection) -> sqlx::Result<bool> {
+        let question = sqlx::query_scalar(self.table.statement(question));
+        question.fetch_one(connection).await
+    }
+
+    /// A pooler's server connections can each have another search path, left by whoever set it last.
+    /// Two instances could then settle on two tables, and each run the same request.
+    async fn check_unambiguous(&self, connection: &mut PgConnection) -> Result<(), Failure> {
+        if !self.name.contains('.') && self.ask(HAS_NAMESAKE, connection).await? {
+            let cause = format!(
+                "more than one schema has a table {0}, and through a connection pooler the search \
+                 path cannot choose between them: name the table as schema.{0}",
+                self.name
+            );
+            return Err(Failure(Unusable, cause.into()));
+        }
+        Ok(())
+    }
+
+    async fn check_writable(&self, connection: &mut PgConnection) -> Result<(), Failure> {
+        if !self.ask(WRITABLE, connection).await? {
             let cause = format!(
                 "the server is read-only, or the role may not INSERT, UPDATE and DELETE in {0} \
                  and {0}_leases",
@@ -76,36 +120,29 @@ impl SetUp<'_> {
             );
             return Err(Failure(Unusable, cause.into()));
         }
-        if self.may_create && !ask(DURABLE).fetch_one(&mut *connection).await? {
+        if !self.ask(DURABLE, connection).await? {
             tracing::warn!(
                 "PostgreSQL has fsync or synchronous_commit off: a crash of the server can lose \
                  records, and their retries then run again"
             );
         }
-        Ok((sql, self.steps(connection).await?))
+        Ok(())
     }
 
-    async fn steps(&self, connection: &mut PgConnection) -> sqlx::Result<StepsTable> {
-        let schema = sqlx::query_scalar::<_, String>(self.table.statement(SCHEMA_OF_RECORDS));
-        let table = self
-            .table
-            .in_schema(&schema.fetch_one(&mut *connection).await?);
+    async fn steps(
+        &self,
+        table: &Table,
+        connection: &mut PgConnection,
+    ) -> sqlx::Result<StepsTable> {
         let name = table.rename(r#""idempotency_records_steps""#);
         let ask =
             |question| sqlx::query_scalar::<_, bool>(self.table.statement(question)).bind(&name);
-        if self.may_create {
-            let mut transaction = connection.begin_with(BEGIN_SET_UP).await?;
-            if ask(SHOULD_CREATE_STEPS)
-                .fetch_one(&mut *transaction)
-                .await?
-            {
-                let schema = sqlx::raw_sql(table.statement(steps::SCHEMA));
-                schema.execute(&mut *transaction).await?;
-            }
-            transaction.commit().await?;
+        if self.may_create && ask(SHOULD_CREATE_STEPS).fetch_one(&mut *connection).await? {
+            let schema = sqlx::raw_sql(table.statement(steps::SCHEMA));
+            schema.execute(&mut *connection).await?;
         }
         let is_usable = ask(STEPS_USABLE).fetch_one(connection).await?;
-        Ok(StepsTable::new(&table, is_usable))
+        Ok(StepsTable::new(table, is_usable))
     }
 }
 
@@ -114,15 +151,18 @@ pub(super) struct Failure(pub(super) ConnectErrorKind, pub(super) BoxError);
 impl From<sqlx::Error> for Failure {
     fn from(error: sqlx::Error) -> Self {
         let kind = connect_error_kind(&error);
-        match error {
-            sqlx::Error::Database(error) => Self(kind, error.message().into()),
-            sqlx::Error::Tls(_) if !sqlx_core::net::tls::available() => {
+        match (pooler_cure(&error), error) {
+            (Some(cure), sqlx::Error::Database(error)) => {
+                Self(kind, format!("{}: {cure}", error.message()).into())
+            }
+            (None, sqlx::Error::Database(error)) => Self(kind, error.message().into()),
+            (_, sqlx::Error::Tls(_)) if !sqlx_core::net::tls::available() => {
                 let cause = "`sslmode` asks for TLS, which is not compiled in; enable \
                     tower-idempotency's feature `postgres`, or one of sqlx's, such as \
                     `tls-rustls-aws-lc-rs` or `tls-native-tls`";
                 Self(ConnectErrorKind::InvalidOptions, cause.into())
             }
-            other => Self(kind, other.into()),
+            (_, other) => Self(kind, other.into()),
         }
     }
 }

@@ -76,10 +76,17 @@ const DELETE_RECORD: &str = r#"
     DELETE FROM "idempotency_records"
     WHERE storage_key = $1 AND (date_part('epoch', expires_at) * 1e6)::bigint IS NOT DISTINCT FROM $2"#;
 
-/// The setting is local to the request transaction, so it is gone if the handler ended that.
-pub(super) const IS_OPEN: &str = "
-    SELECT current_setting('tower_idempotency.open', true) IS NOT DISTINCT FROM 'on' AS open,
-        true AS held";
+/// What a request transaction asks of its connection: its server process, its role as a literal, and
+/// whether it could store a response.
+const DESCRIBE: &str = "
+    SELECT pg_backend_pid(), quote_literal(current_setting('role')),
+        current_setting('transaction_read_only') = 'off'
+            AND has_table_privilege(to_regclass({records}), 'UPDATE') IS NOT FALSE";
+
+/// The first setting is local to the request transaction, so it is gone if the handler ended that.
+pub(super) const IS_OPEN_AND_ROLE: &str = "
+    SELECT current_setting('tower_idempotency.open', true) IS NOT DISTINCT FROM 'on',
+        current_setting('role')";
 
 /// In milliseconds, and zero for a server process that is running a statement.
 pub(super) const IDLE_TIME: &str = "
@@ -89,18 +96,19 @@ pub(super) const IDLE_TIME: &str = "
 
 /// The request transaction's fenced write. An `UPDATE` would read the index, and at SERIALIZABLE
 /// make requests conflict merely because their keys share a page; `ON CONFLICT` does not.
+///
+/// It then goes back to the handler's role, `$7`, as which deferred triggers must run.
 const STAGE: &str = r#"
-    WITH state AS ({is_open}), written AS (
+    WITH written AS (
         INSERT INTO "idempotency_records" AS r (storage_key, format, owner, attempt, claimed_at,
             expires_at, response, fingerprint, scoped_key)
-        SELECT $1, 1, $2, 1, clock_timestamp(), clock_timestamp() + $3, $4, $5, $6
-        FROM state WHERE open
+        VALUES ($1, 1, $2, 1, clock_timestamp(), clock_timestamp() + $3, $4, $5, $6)
         ON CONFLICT (storage_key) DO UPDATE
         SET response = excluded.response, expires_at = excluded.expires_at, previous_owner = NULL
         WHERE r.owner = $2 AND r.response IS NULL AND r.format = 1
         RETURNING 1
     )
-    SELECT open, EXISTS (SELECT FROM written) AS held FROM state"#;
+    SELECT count(*) > 0 AS held, set_config('role', $7, true) FROM written"#;
 
 /// Waits for whoever is writing the record's row, even if that is an insert. It is rolled back.
 const LOCK_RECORD: &str = r#"
@@ -158,6 +166,7 @@ pub(super) struct Statements {
     pub(super) delete_lease: SqlStr,
     pub(super) write_record: SqlStr,
     pub(super) delete_record: SqlStr,
+    pub(super) describe: String,
     pub(super) stage: SqlStr,
     pub(super) lock_record: SqlStr,
     pub(super) lock_steps: SqlStr,
@@ -165,13 +174,13 @@ pub(super) struct Statements {
 }
 
 impl Statements {
-    pub(super) fn new(table: &Table) -> Self {
+    /// `literal` is the name of the table of records, quoted as text.
+    pub(super) fn new(table: &Table, literal: &str) -> Self {
         let expand = |sql: &str, response, format: i16| {
             let sql = sql
                 .replace("{columns}", include_str!("sql/columns.sql"))
                 .replace("{open}", include_str!("sql/open.sql"))
                 .replace("{settled_bytes}", &(16 * SETTLED_OWNERS_KEPT).to_string())
-                .replace("{is_open}", IS_OPEN)
                 .replace("{response}", response)
                 .replace("{format}", &format.to_string())
                 .replace(
@@ -204,6 +213,7 @@ impl Statements {
             delete_lease: statement(DELETE_LEASE),
             write_record: statement(WRITE_RECORD),
             delete_record: statement(DELETE_RECORD),
+            describe: DESCRIBE.replace("{records}", literal),
             stage: statement(STAGE),
             lock_record: statement(LOCK_RECORD),
             lock_steps: statement(LOCK_STEPS),

@@ -20,8 +20,10 @@ const COMMIT: &str = include_str!("sql/commit-step.sql");
 const READ_ALL: &str = r#"
     SELECT name, value FROM "idempotency_records_steps" WHERE storage_key = $1 ORDER BY recorded_at"#;
 
-const READ_ONE: &str =
-    r#"SELECT value FROM "idempotency_records_steps" WHERE storage_key = $1 AND name = $2"#;
+/// The idle `DELETE` makes a standby refuse it. One that lags would deny a step that has committed.
+const READ_ONE: &str = r#"
+    WITH on_the_primary AS (DELETE FROM "idempotency_records_steps" WHERE false)
+    SELECT value FROM "idempotency_records_steps" WHERE storage_key = $1 AND name = $2"#;
 
 /// It locks the lease and not the record, and so never waits for another step's transaction.
 const RECORD: &str = r#"
@@ -58,7 +60,6 @@ pub(super) struct StepsTable {
 }
 
 impl StepsTable {
-    /// `table` must name its schema, because a handler may change its search path.
     pub(super) fn new(table: &Table, is_usable: bool) -> Self {
         Self {
             is_usable,

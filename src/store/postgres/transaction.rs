@@ -20,7 +20,7 @@ use futures_util::{
     future::{Either, select},
 };
 use sqlx::{
-    AssertSqlSafe, Connection, PgConnection, Postgres, Row, pool::PoolConnection,
+    AssertSqlSafe, Connection, FromRow, PgConnection, Postgres, Row, pool::PoolConnection,
     postgres::PgTransactionManager,
 };
 use sqlx_core::transaction::TransactionManager;
@@ -32,15 +32,16 @@ use tokio::{
 };
 
 use super::{
+    begin::{Begun, begin},
     database::{BEGIN, Database},
     error::{is_aborted, is_disconnect, is_missing_savepoint},
-    statements::{IS_OPEN, as_owner, at_key},
+    statements::{IS_OPEN_AND_ROLE, as_owner, at_key},
 };
 use crate::store::{
     Claim, Record, StoreError,
     error::within,
     machine::Operation,
-    transaction::{Commit, Isolation, Rollback, Staged, StoreTransaction, TransactionOptions},
+    transaction::{Commit, Rollback, Staged, StoreTransaction, TransactionOptions},
 };
 
 /// How often the transaction is pinged within its `max_silence`.
@@ -64,6 +65,8 @@ pub(crate) struct PostgresTransaction {
 struct Open {
     /// It closes when it is dropped.
     connection: PoolConnection<Postgres>,
+    /// The role that it began with, as a literal.
+    role: String,
     pinger: AbortHandle,
 }
 
@@ -141,37 +144,51 @@ impl PostgresTransaction {
     }
 
     async fn begin(&self) -> sqlx::Result<Open> {
-        let level = match self.options.isolation {
-            Isolation::ReadCommitted => "READ COMMITTED",
-            Isolation::RepeatableRead => "REPEATABLE READ",
-            Isolation::Serializable => "SERIALIZABLE",
-        };
-        // Both settings are 32-bit milliseconds. A successor must outwait a frozen predecessor.
-        let idle = self.silence().as_millis().max(1);
-        // The process id is read in a transaction of its own, since a `SELECT` fixes the snapshot.
-        let begin = format!(
-            "SELECT pg_backend_pid(); COMMIT; BEGIN ISOLATION LEVEL {level}; \
-             SET LOCAL idle_in_transaction_session_timeout = {idle}; \
-             SET LOCAL lock_timeout = {}; SET LOCAL tower_idempotency.open = on; \
-             SAVEPOINT tower_idempotency",
-            2 * idle
-        );
-        let mut connection = self.database.connections.pool.acquire().await?;
-        connection.close_on_drop();
-        let begun = timeout(self.options.timeout, async {
-            // sqlx must know of the transaction, to make savepoints of the handler's own.
-            PgTransactionManager::begin(&mut connection, None).await?;
-            let rows = sqlx::raw_sql(AssertSqlSafe(begin)).fetch_all(&mut *connection);
-            rows.await?
-                .first()
-                .ok_or(sqlx::Error::RowNotFound)?
-                .try_get(0)
-        });
-        let backend = begun.await.map_err(std::io::Error::from)??;
+        let Begun {
+            connection,
+            backend,
+            role,
+        } = begin(&self.database, self.options, self.silence()).await?;
         self.backend.get_or_init(|| backend);
         let pinging = keep_alive(Arc::downgrade(&self.open), self.silence());
         let pinger = tokio::spawn(timeout(self.options.max_life, pinging)).abort_handle();
-        Ok(Open { connection, pinger })
+        Ok(Open {
+            connection,
+            role,
+            pinger,
+        })
+    }
+
+    async fn stage_in(
+        &self,
+        open: &mut Open,
+        record: &Option<(&Claim, Bytes)>,
+    ) -> sqlx::Result<Staged> {
+        // The handler may have taken a role that cannot write records. Rights are checked before a
+        // statement starts, so the write cannot itself change back.
+        let ask = format!("{IS_OPEN_AND_ROLE}; SET LOCAL role = {}", open.role);
+        let ask = record.as_ref().map_or(IS_OPEN_AND_ROLE, |_| &ask);
+        let found = sqlx::raw_sql(AssertSqlSafe(ask)).fetch_one(&mut *open.connection);
+        let (is_open, handlers_role) = <(bool, String)>::from_row(&found.await?)?;
+        if !is_open {
+            self.ended_by_handler.store(true, SeqCst);
+            return Ok(Staged::Spoiled("it had ended"));
+        }
+        let Some((claim, response)) = record else {
+            return Ok(Staged::Ready);
+        };
+        let write = as_owner(&self.database.sql.stage, claim)
+            .bind(claim.ttl())
+            .bind(&response[..])
+            .bind(claim.fingerprint().as_bytes())
+            .bind(claim.key().as_bytes())
+            .bind(handlers_role);
+        let written = write.fetch_one(&mut *open.connection).await?;
+        Ok(if written.try_get("held")? {
+            Staged::Ready
+        } else {
+            Staged::KeyLost
+        })
     }
 
     fn silence(&self) -> Duration {
@@ -263,28 +280,14 @@ impl StoreTransaction for PostgresTransaction {
 
     async fn stage(&self, record: &Option<(&Claim, Bytes)>) -> Result<Staged, StoreError> {
         let mut open = self.open.lock().await;
-        let Some(Open { connection, .. }) = &mut *open else {
+        let Some(open) = &mut *open else {
             return match self.backend.get() {
                 Some(_) => Err(StoreError::unavailable("its connection went silent")),
                 None => Ok(Staged::Spoiled("it could not begin")),
             };
         };
-        let statement = match record {
-            None => sqlx::query(IS_OPEN),
-            Some((claim, response)) => as_owner(&self.database.sql.stage, claim)
-                .bind(claim.ttl())
-                .bind(&response[..])
-                .bind(claim.fingerprint().as_bytes())
-                .bind(claim.key().as_bytes()),
-        };
-        let row = statement.fetch_one(&mut **connection).await;
-        match row.and_then(|row| Ok((row.try_get("open")?, row.try_get("held")?))) {
-            Ok((true, true)) => Ok(Staged::Ready),
-            Ok((true, false)) => Ok(Staged::KeyLost),
-            Ok((false, _)) => {
-                self.ended_by_handler.store(true, SeqCst);
-                Ok(Staged::Spoiled("it had ended"))
-            }
+        match self.stage_in(open, record).await {
+            Ok(staged) => Ok(staged),
             Err(error) if is_aborted(&error) => Ok(Staged::Spoiled("a statement in it failed")),
             Err(error) => Err(StoreError::unavailable(error)),
         }
@@ -330,8 +333,9 @@ impl StoreTransaction for PostgresTransaction {
     async fn abandon(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
         let (database, key) = (&*self.database, claim.storage_key());
         let lapse = &Operation::Renew(claim.clone().with_lease(Duration::ZERO));
-        let abandon = database.connections.run(|connection, _| {
+        let abandon = database.connections.run(|session, _| {
             async move {
+                let connection = &mut session.connection;
                 // The transaction has held this lock since it staged the response, so once the lock
                 // is free it has committed or never will.
                 let mut waiting = connection.begin_with(BEGIN).await?;

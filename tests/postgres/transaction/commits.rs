@@ -3,10 +3,10 @@
 use axum::Router;
 use test_servers::{Proxy, ProxyMode};
 use tokio::task::JoinHandle;
-use tower_idempotency::{OnAbandoned, PostgresStore};
+use tower_idempotency::OnAbandoned;
 
 use super::{Books, answer, create, request, send, spawn};
-use crate::{SERVER, execute, sql::eventually};
+use crate::{execute, sql::eventually};
 
 /// Makes each commit wait for an advisory lock, and then fail if its entry's id is `failing`.
 async fn intercept_commits(books: &Books, failing: u32) {
@@ -65,10 +65,7 @@ impl HeldCommit {
     async fn new(key: Option<&'static str>, failing: u32) -> Self {
         let mut books = Books::new().await;
         intercept_commits(&books, failing).await;
-        let proxy = Proxy::start(SERVER.port());
-        books.store = PostgresStore::connect(proxy.reroute(&books.url))
-            .await
-            .unwrap();
+        let proxy = books.add_a_proxy().await;
         let app = books.app(books.layer().on_abandoned(OnAbandoned::Rerun), create);
         let gate = books
             .pool

@@ -44,10 +44,7 @@ async fn until_all_are_renewed(books: &Books) {
 
 #[tokio::test]
 async fn each_level_is_the_one_asked_for_whatever_the_default() {
-    let mut books = Books::new().await;
-    books.store = PostgresStore::connect(crate::serializable_database())
-        .await
-        .unwrap();
+    let books = Books::in_database(crate::serializable_database()).await;
     for (level, name) in
         LEVELS
             .into_iter()
@@ -74,7 +71,7 @@ async fn a_hundred_requests_commit_on_a_pool_of_ten_beside_renewals_and_duplicat
             let pool = PgPoolOptions::new()
                 .max_connections(10)
                 .acquire_timeout(crate::sql::HOUR);
-            let pool = pool.connect_lazy(&books.url).unwrap();
+            let pool = pool.connect_lazy_with(crate::options(&books.url));
             books.store = PostgresStore::from_pool(pool).await.unwrap();
         }
         let layer = books

@@ -1,8 +1,9 @@
-//! The request transaction, through the layer.
+//! The request transaction, through the layer. `pooler` runs these tests again through PgBouncer.
 
 mod commits;
 mod concurrency;
 mod outcomes;
+mod roles;
 mod silence;
 mod wiring;
 
@@ -20,6 +21,7 @@ use axum::{
     routing::any,
 };
 use sqlx::PgPool;
+use test_servers::{PgBouncer, PoolMode, Proxy};
 use tower::ServiceExt;
 use tower_idempotency::{IdempotencyLayer, Isolation, PostgresStore, Scope, Transaction};
 
@@ -33,36 +35,66 @@ const LEVELS: [Isolation; 3] = [
 
 /// A database with a table `entries`, and a count of handler starts.
 #[derive(Clone)]
-struct Books {
+pub(crate) struct Books {
+    /// The store's way in.
     url: String,
-    store: PostgresStore,
+    pub(crate) store: PostgresStore,
     /// The test's own way in, which is not the store's pool.
-    pool: PgPool,
+    pub(crate) pool: PgPool,
     starts: Arc<AtomicU32>,
+    pooler: Option<Arc<PgBouncer>>,
 }
 
 impl Books {
     async fn new() -> Self {
-        let url = SERVER.create_database();
-        let pool = PgPool::connect_lazy(&url).unwrap();
-        execute(&pool, "CREATE TABLE entries (id serial)").await;
+        Self::in_database(SERVER.create_database()).await
+    }
+
+    async fn in_database(direct: String) -> Self {
+        // Room for the pool's ten transactions, but not also for the store's ten connections.
+        let pooler = PoolMode::of_this_run().map(|mode| PgBouncer::start(&SERVER, mode, 12));
+        let url = (pooler.as_ref()).map_or(direct.clone(), |pooler| pooler.reroute(&direct));
+        let store = PostgresStore::connect(&url).await.unwrap();
         Self {
-            store: PostgresStore::connect(&url).await.unwrap(),
             url,
-            pool,
-            starts: Arc::default(),
+            pooler: pooler.map(Arc::new),
+            ..Self::with_store(store, &direct).await
         }
     }
 
+    pub(crate) async fn with_store(store: PostgresStore, url: &str) -> Self {
+        let pool = PgPool::connect_lazy(url).unwrap();
+        execute(&pool, "CREATE TABLE entries (id serial)").await;
+        Self {
+            url: url.to_owned(),
+            store,
+            pool,
+            starts: Arc::default(),
+            pooler: None,
+        }
+    }
+
+    /// Replaces the store with one that connects through a proxy.
+    async fn add_a_proxy(&mut self) -> Proxy {
+        let proxy = Proxy::start(self.pooler.as_ref().map_or(SERVER.port(), |it| it.port()));
+        let store = PostgresStore::connect(proxy.reroute(&self.url)).await;
+        self.store = store.unwrap();
+        proxy
+    }
+
     /// A layer that no timeout disturbs, however busy the machine.
-    fn layer(&self) -> IdempotencyLayer {
+    pub(crate) fn layer(&self) -> IdempotencyLayer {
         IdempotencyLayer::new(self.store.clone(), Scope::global())
             .transaction(Isolation::default())
             .lock_timeout(HOUR)
             .store_timeout(HOUR)
     }
 
-    fn app<T: 'static>(&self, layer: IdempotencyLayer, handler: impl Handler<T, ()>) -> Router {
+    pub(crate) fn app<T: 'static>(
+        &self,
+        layer: IdempotencyLayer,
+        handler: impl Handler<T, ()>,
+    ) -> Router {
         let starts = Arc::clone(&self.starts);
         let count = map_request(move |request: Request<Body>| {
             starts.fetch_add(1, SeqCst);
@@ -73,7 +105,7 @@ impl Books {
     }
 
     /// How often a handler started, and how many entries are committed.
-    async fn starts_and_entries(&self) -> (u32, u32) {
+    pub(crate) async fn starts_and_entries(&self) -> (u32, u32) {
         let entries = select(&self.pool, "SELECT count(*) FROM entries").await;
         (self.starts.load(SeqCst), entries.parse().unwrap())
     }
@@ -92,7 +124,7 @@ impl Books {
 }
 
 /// Adds an entry, and returns its id.
-async fn insert(transaction: &mut Transaction) -> String {
+pub(crate) async fn insert(transaction: &mut Transaction) -> String {
     let insert = sqlx::query_scalar("INSERT INTO entries DEFAULT VALUES RETURNING id::text");
     let mut connection = transaction.connection().await.unwrap();
     insert.fetch_one(&mut *connection).await.unwrap()
@@ -103,7 +135,7 @@ async fn run(transaction: &mut Transaction, sql: &'static str) -> sqlx::Result<(
     sqlx::query(sql).execute(&mut *connection).await.map(drop)
 }
 
-async fn create(mut transaction: Transaction) -> (StatusCode, String) {
+pub(crate) async fn create(mut transaction: Transaction) -> (StatusCode, String) {
     (StatusCode::CREATED, insert(&mut transaction).await)
 }
 
@@ -133,7 +165,7 @@ async fn answer(app: &Router, request: Request<Body>) -> String {
     words.join(" ")
 }
 
-async fn send(app: &Router, key: &str) -> String {
+pub(crate) async fn send(app: &Router, key: &str) -> String {
     answer(app, request(Some(key))).await
 }
 

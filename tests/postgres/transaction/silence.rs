@@ -6,18 +6,16 @@ use axum::http::StatusCode;
 use futures_util::future::join_all;
 use test_servers::Proxy;
 use tokio::sync::Semaphore;
-use tower_idempotency::{Idempotency, IdempotencyLayer, OnAbandoned, PostgresStore, Transaction};
+use tower_idempotency::{Idempotency, IdempotencyLayer, OnAbandoned, Transaction};
 
 use super::{Books, insert, run, send, spawn};
-use crate::{SERVER, sql::eventually};
+use crate::sql::eventually;
 
 const SILENCE: Duration = Duration::from_secs(2);
 
 async fn behind_a_proxy() -> (Books, Proxy, IdempotencyLayer) {
-    let (mut books, proxy) = (Books::new().await, Proxy::start(SERVER.port()));
-    books.store = PostgresStore::connect(proxy.reroute(&books.url))
-        .await
-        .unwrap();
+    let mut books = Books::new().await;
+    let proxy = books.add_a_proxy().await;
     let layer = books.layer().lock_timeout(SILENCE).store_timeout(SILENCE);
     let layer = layer.on_abandoned(OnAbandoned::Rerun);
     (

@@ -1,4 +1,4 @@
-use std::{env, fs, net::TcpStream, path::PathBuf, process::Command};
+use std::{env, fs, net::TcpStream, path::Path, process::Command};
 
 use crate::{
     Folder, Port, Postgres, Process,
@@ -50,8 +50,7 @@ impl PoolMode {
     }
 }
 
-/// PgBouncer in front of every database of a server. `TEST_PGBOUNCER` names another build than
-/// Debian's.
+/// PgBouncer in front of every database of a server.
 #[derive(Debug)]
 pub struct PgBouncer {
     _process: Process,
@@ -90,8 +89,7 @@ impl PgBouncer {
             hand_over(&folder.path().join(name));
         }
 
-        let program = env::var_os("TEST_PGBOUNCER").unwrap_or("/usr/sbin/pgbouncer".into());
-        let mut command = unprivileged_command(&PathBuf::from(program), folder.path());
+        let mut command = unprivileged_command(Path::new("/usr/sbin/pgbouncer"), folder.path());
         let mut process = Process::spawn(command.arg("config"), &folder.path().join("log"))
             .unwrap_or_else(|error| process::missing(&command, "pgbouncer", &error));
         process.wait_until_ready(|| TcpStream::connect(port.address()).is_ok());

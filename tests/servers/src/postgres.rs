@@ -82,6 +82,11 @@ impl Postgres {
         succeed(self.command("psql").args(["-XqAt", "-c", sql, url]))
     }
 
+    /// What the server has logged.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).expect("the server's log")
+    }
+
     /// Shuts down cleanly, ending every session.
     pub fn stop(&mut self) {
         if let Some(process) = self.process.take() {

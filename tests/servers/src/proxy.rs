@@ -2,7 +2,7 @@ use std::{
     io,
     net::Ipv4Addr,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU16, AtomicU64, Ordering},
     },
     time::Duration,
@@ -51,6 +51,7 @@ struct Shared {
     delay_micros: AtomicU64,
     /// Zero for no limit.
     bytes_per_second: AtomicU64,
+    edit: OnceLock<fn(&mut [u8])>,
 }
 
 impl Proxy {
@@ -67,6 +68,7 @@ impl Proxy {
             round_trips: 0.into(),
             delay_micros: 0.into(),
             bytes_per_second: 0.into(),
+            edit: OnceLock::new(),
         });
         let mut builder = Builder::new_multi_thread();
         let runtime = (builder.worker_threads(1).enable_all().build()).expect("a runtime");
@@ -117,6 +119,11 @@ impl Proxy {
     /// Passes each connection's requests on no faster than this.
     pub fn limit_requests(&self, bytes_per_second: u64) {
         (self.shared.bytes_per_second).store(bytes_per_second, Ordering::SeqCst);
+    }
+
+    /// Lets `edit` change each piece of a request, as it was read.
+    pub fn edit_requests(&self, edit: fn(&mut [u8])) {
+        self.shared.edit.set(edit).expect("no earlier edit");
     }
 
     /// How many times the server has answered, swallowed replies included. Reads with no request
@@ -179,6 +186,9 @@ async fn pass_requests(
         let (mut buffer, mut link_is_free) = (vec![0; 4 * 1024], Instant::now());
         while let length @ 1.. = client.read(&mut buffer).await? {
             unanswered.store(1, Ordering::SeqCst);
+            if let Some(edit) = shared.edit.get() {
+                edit(&mut buffer[..length]);
+            }
             let rate = shared.bytes_per_second.load(Ordering::SeqCst);
             let busy = (length as u64 * 1_000_000).checked_div(rate).unwrap_or(0);
             link_is_free = link_is_free.max(Instant::now()) + Duration::from_micros(busy);

@@ -7,7 +7,7 @@ use tower_idempotency::{
     store::{Filter, StoreAdmin},
 };
 
-use crate::shop::{SERVER, Shop, commit, send};
+use crate::shop::{Shop, commit, send};
 
 type Ended = Result<StepResult<String>, BoxError>;
 
@@ -156,7 +156,8 @@ async fn a_step_conflicts_with_no_renewal_duplicate_or_other_step() {
 
 #[tokio::test]
 async fn a_process_that_freezes_after_its_statement_loses_the_lock() {
-    let (shop, proxy) = (Shop::open().await, Proxy::start(SERVER.port()));
+    let shop = Shop::open().await;
+    let proxy = Proxy::start(shop.port());
     let store = PostgresStore::connect(proxy.reroute(&shop.url))
         .await
         .unwrap();

@@ -2,7 +2,8 @@
 
 use diesel_async::{AsyncConnection, AsyncPgConnection, SimpleAsyncConnection};
 use sea_orm::{ConnectionTrait, DatabaseTransaction, DbBackend, Statement, TransactionTrait};
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, postgres::PgConnectOptions};
+use test_servers::PoolMode;
 use tower::BoxError;
 use tower_idempotency::StepResult;
 
@@ -21,17 +22,29 @@ pub(crate) enum Session {
     SeaOrm(DatabaseTransaction),
 }
 
+/// What the manual says that an application's own sqlx needs for PgBouncer.
+fn fit(options: PgConnectOptions) -> PgConnectOptions {
+    match PoolMode::of_this_run() {
+        Some(_) => options.extra_float_digits(None).statement_cache_capacity(0),
+        None => options,
+    }
+}
+
 impl Session {
     pub(crate) async fn begin(driver: Driver, url: &str, level: &str) -> Result<Self, BoxError> {
         let mut session = match driver {
-            Driver::Sqlx => Self::Sqlx(PgConnection::connect(url).await?),
+            Driver::Sqlx => Self::Sqlx(PgConnection::connect_with(&fit(url.parse()?)).await?),
             Driver::TokioPostgres => {
                 let (client, io) = tokio_postgres::connect(url, tokio_postgres::NoTls).await?;
                 tokio::spawn(io);
                 Self::TokioPostgres(client)
             }
             Driver::Diesel => Self::Diesel(Box::new(AsyncPgConnection::establish(url).await?)),
-            Driver::SeaOrm => Self::SeaOrm(sea_orm::Database::connect(url).await?.begin().await?),
+            Driver::SeaOrm => {
+                let mut options = sea_orm::ConnectOptions::new(url);
+                options.map_sqlx_postgres_opts(fit);
+                Self::SeaOrm(sea_orm::Database::connect(options).await?.begin().await?)
+            }
         };
         if !matches!(session, Self::SeaOrm(_)) {
             session.execute("BEGIN").await?;

@@ -6,8 +6,8 @@ use std::{
 };
 
 use axum::{Router, body::Body, extract::Request, http::StatusCode, routing::post};
-use sqlx::AssertSqlSafe;
-use test_servers::Postgres;
+use sqlx::{AssertSqlSafe, PgPool};
+use test_servers::{PgBouncer, PoolMode, Postgres};
 use tokio::{sync::oneshot, task::JoinHandle};
 use tower::{BoxError, ServiceExt};
 use tower_idempotency::{IdempotencyLayer, PostgresStore, Scope, Step, StepResult, Steps};
@@ -17,8 +17,12 @@ use crate::session::{Driver, Session};
 pub(crate) static SERVER: LazyLock<Postgres> = LazyLock::new(Postgres::start_with_quick_logins);
 
 pub(crate) struct Shop {
+    /// The way in for the store and the drivers.
     pub(crate) url: String,
     pub(crate) store: PostgresStore,
+    /// The test's own way in.
+    pool: PgPool,
+    pooler: Option<PgBouncer>,
     driver: Driver,
     level: &'static str,
 }
@@ -35,16 +39,25 @@ pub(crate) type Answer = (u16, String);
 
 impl Shop {
     pub(crate) async fn open() -> Self {
-        let url = SERVER.create_database();
+        let direct = SERVER.create_database();
+        let pooler = PoolMode::of_this_run().map(|mode| PgBouncer::start(&SERVER, mode, 5));
+        let url = (pooler.as_ref()).map_or(direct.clone(), |pooler| pooler.reroute(&direct));
         let store = PostgresStore::connect(&url).await.unwrap();
         let shop = Self {
             url,
             store,
+            pool: PgPool::connect_lazy(&direct).unwrap(),
+            pooler,
             driver: Driver::Sqlx,
             level: "READ COMMITTED",
         };
         shop.execute("CREATE TABLE orders (name text)").await;
         shop
+    }
+
+    /// The port in [`url`](Self::url).
+    pub(crate) fn port(&self) -> u16 {
+        self.pooler.as_ref().map_or(SERVER.port(), PgBouncer::port)
     }
 
     /// Runs `test` with each driver at each isolation level, on empty tables.
@@ -113,14 +126,14 @@ impl Shop {
 
     pub(crate) async fn execute(&self, sql: &str) {
         sqlx::raw_sql(AssertSqlSafe(sql))
-            .execute(self.store.pool())
+            .execute(&self.pool)
             .await
             .unwrap();
     }
 
     pub(crate) async fn select(&self, query: &str) -> String {
         let text = sqlx::query_scalar(AssertSqlSafe(format!("SELECT ({query})::text")));
-        text.fetch_one(self.store.pool()).await.unwrap()
+        text.fetch_one(&self.pool).await.unwrap()
     }
 
     pub(crate) async fn until(&self, condition: &str) {

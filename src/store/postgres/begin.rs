@@ -1,0 +1,102 @@
+//! Begins a request transaction, on a connection of the pool that can store its response.
+
+use std::{io, time::Duration};
+
+use sqlx::{
+    AssertSqlSafe, FromRow, PgConnection, Postgres, pool::PoolConnection,
+    postgres::PgTransactionManager,
+};
+use sqlx_core::transaction::TransactionManager;
+use tokio::time::timeout;
+
+use super::{
+    database::Database,
+    dial::{Dialer, PoolOwner},
+    error::is_stale,
+    peer::{Peer, forget_statements},
+};
+use crate::store::transaction::{Isolation, TransactionOptions};
+
+pub(super) struct Begun {
+    /// It closes when it is dropped.
+    pub(super) connection: PoolConnection<Postgres>,
+    /// The id of its server process.
+    pub(super) backend: i32,
+    /// Its role, as a literal.
+    pub(super) role: String,
+}
+
+/// The server ends the transaction once it has been idle for `silence`.
+///
+/// An sqlx pool keeps any connection that answers a ping, even one to a demoted primary or with a
+/// revoked role. This closes those that it is given, and in the end makes do with a new one.
+pub(super) async fn begin(
+    database: &Database,
+    options: TransactionOptions,
+    silence: Duration,
+) -> sqlx::Result<Begun> {
+    let sql = statements(&database.sql.describe, options.isolation, silence);
+    let (connections, dialer) = (&database.connections, &*database.connections.dialer);
+    let mut suspects = dialer.pool.size();
+    loop {
+        let mut connection = acquire(dialer).await?;
+        connection.close_on_drop();
+        let started = connections.making_room(start(&mut connection, &sql, dialer.peer()));
+        let started = timeout(options.timeout, started).await;
+        match started.map_err(io::Error::from)? {
+            Ok((backend, role, can_store)) if can_store || suspects == 0 => {
+                return Ok(Begun {
+                    connection,
+                    backend,
+                    role,
+                });
+            }
+            Err(error) if !is_stale(&error) || suspects == 0 => return Err(error),
+            _ => suspects -= 1,
+        }
+    }
+}
+
+/// Beginning tests a connection as well as the pool's ping does. But skipping that also skips
+/// `before_acquire`, which an application's pool may have.
+async fn acquire(dialer: &Dialer) -> sqlx::Result<PoolConnection<Postgres>> {
+    if dialer.pool_owner == PoolOwner::Store
+        && let Some(idle) = dialer.pool.try_acquire()
+    {
+        return Ok(idle);
+    }
+    dialer.pool.acquire().await
+}
+
+async fn start(
+    connection: &mut PgConnection,
+    sql: &str,
+    peer: Peer,
+) -> sqlx::Result<(i32, String, bool)> {
+    // sqlx must know of the transaction, to make savepoints of the handler's own.
+    PgTransactionManager::begin(connection, None).await?;
+    if peer == Peer::Pooler {
+        forget_statements(connection).await?;
+    }
+    let described = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_one(connection);
+    FromRow::from_row(&described.await?)
+}
+
+/// `describe` is left in a transaction of its own, since a `SELECT` fixes the snapshot. A pooler sees
+/// no gap between the two, because they are sent as one query.
+fn statements(describe: &str, isolation: Isolation, silence: Duration) -> String {
+    let level = match isolation {
+        Isolation::ReadCommitted => "READ COMMITTED",
+        Isolation::RepeatableRead => "REPEATABLE READ",
+        Isolation::Serializable => "SERIALIZABLE",
+    };
+    // Both settings are 32-bit milliseconds. A successor must outwait a frozen predecessor.
+    let idle = silence.as_millis().max(1);
+    format!(
+        "{describe}; COMMIT; BEGIN ISOLATION LEVEL {level}; \
+         SET LOCAL idle_in_transaction_session_timeout = {idle}; \
+         SET LOCAL lock_timeout = {}; SET LOCAL tower_idempotency.open = on; \
+         SAVEPOINT tower_idempotency",
+        2 * idle
+    )
+}
