@@ -101,6 +101,8 @@ pub use store::{OnAbandoned, Store, memory::MemoryStore};
 pub use server::MissingTransaction;
 #[cfg(feature = "axum")]
 pub use server::{MissingIdempotency, ReleaseOnRejection};
+#[cfg(feature = "encryption")]
+pub use store::keyring::{KeyId, Keyring};
 #[cfg(feature = "redis-base")]
 pub use store::redis::RedisStore;
 #[cfg(feature = "sqlite")]

@@ -9,7 +9,7 @@ use super::{IdempotentRetryService, backoff::Backoff, options::Options};
 ///
 /// It retries transport errors, attempts that time out, responses that break off, 409 with
 /// `Retry-After`, 429 and 5xx. It never retries another 4xx, a replay, or the codes
-/// `outcome_unknown`, `handler_failed` and `response_not_stored`.
+/// `outcome_unknown`, `handler_failed`, `response_not_stored` and `response_erased`.
 ///
 /// The inner service is any HTTP client whose request body can be made from `Bytes`. See the
 /// [module](super) for an example.

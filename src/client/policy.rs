@@ -58,12 +58,14 @@ impl<B> Policy<Request<Bytes>, Answer<B>, Failure> for RetryPolicy {
 
 /// Whether asking again with the same key is pointless.
 pub(super) fn is_final<B>(answer: &Answer<B>) -> bool {
-    use ErrorCode::{HandlerFailed, OutcomeUnknown, RequestInProgress, ResponseNotStored};
+    use ErrorCode::{
+        HandlerFailed, OutcomeUnknown, RequestInProgress, ResponseErased, ResponseNotStored,
+    };
 
     let response = &answer.response;
     match (answer.error_code, response.status()) {
         _ if answer.is_replay => true,
-        (Some(OutcomeUnknown | HandlerFailed | ResponseNotStored), _) => true,
+        (Some(OutcomeUnknown | HandlerFailed | ResponseNotStored | ResponseErased), _) => true,
         (Some(RequestInProgress), _) | (_, StatusCode::TOO_MANY_REQUESTS) => false,
         // Without the header it is the application's own conflict.
         (_, StatusCode::CONFLICT) => !response.headers().contains_key(RETRY_AFTER),

@@ -7,6 +7,7 @@ use tokio::time::{Instant, timeout};
 use super::{
     call::Call,
     claimant::Claimant,
+    envelope::Envelopes,
     queue::Turn,
     sharing::{self, Next, SharedClaim},
     steps::{Recorded, open_all},
@@ -199,7 +200,7 @@ fn open_steps(
 ) -> Result<Option<Recorded>, StoreError> {
     match (claim.is_resumable(), steps) {
         (false, None) => Ok(None),
-        (true, Some(steps)) => open_all(claim.storage_key(), claim.fingerprint(), &steps).map(Some),
+        (true, Some(steps)) => open_all(&Envelopes::of_claim(claim), &steps).map(Some),
         _ => Err(StoreError::unreadable(
             "the store must give steps for a resumable claim, and for no other",
         )),

@@ -8,7 +8,8 @@ use super::{
     ask::{Asked, Progress, ReleaseNeeded, ask, unreadable},
     attempt::{Answer, Attempt, Difference},
     claimant::{Claimant, Identity},
-    envelope, metrics, sharing,
+    envelope::{Envelopes, RESPONSE},
+    metrics, sharing,
     state::Engine,
     work::{Work, unless_cancelled},
     writes::{Guarded, release_if_idle, release_in_background},
@@ -80,7 +81,13 @@ pub(super) async fn claim(
             Asked::Held(record) if record.response().is_some() => {
                 return Claimed::Answer(answer_from(&record, &claimant.claim));
             }
-            Asked::Held(record) => answer_from_open(&record, claimant),
+            Asked::Held(record) => match for_takeover(&record, &claimant.claim) {
+                Some(claim) => {
+                    claimant.claim = claim;
+                    continue;
+                }
+                None => answer_from_open(&record, claimant),
+            },
         };
         if !matches!(answer, Answer::Refused(ErrorCode::RequestInProgress)) {
             break answer;
@@ -123,6 +130,12 @@ async fn wait(
         .then_some(Answer::Refused(ErrorCode::Overloaded))
 }
 
+/// A store lets only an equal fingerprint take over, and the record's may be under another key.
+fn for_takeover(record: &Record, claim: &Claim) -> Option<Claim> {
+    let may_take_over = claim.takes_over() && record.state() == KeyState::Abandoned;
+    may_take_over.then(|| claim.under_key_of(record.fingerprint()))?
+}
+
 fn answer_from_open(record: &Record, claimant: &Claimant) -> Answer {
     match answer_from(record, &claimant.claim) {
         Answer::Refused(ErrorCode::OutcomeUnknown) => {
@@ -140,31 +153,34 @@ fn answer_from_open(record: &Record, claimant: &Claimant) -> Answer {
 
 /// What a request gets when its key holds `record`.
 pub(super) fn answer_from(record: &Record, claim: &Claim) -> Answer {
-    if record.fingerprint().version() != claim.fingerprint().version() {
+    read(record, claim).unwrap_or_else(|error| Answer::Refused(unreadable(&error)))
+}
+
+fn read(record: &Record, claim: &Claim) -> Result<Answer, StoreError> {
+    if record.is_erased() {
+        return Ok(Answer::Refused(ErrorCode::ResponseErased));
+    }
+    let own = claim.fingerprint_like(record.fingerprint())?;
+    if record.fingerprint().version() != own.version() {
         let cause = "its fingerprint is from another version";
-        return Answer::Refused(unreadable(&StoreError::unreadable(cause)));
+        return Err(StoreError::unreadable(cause));
     }
     // Opened first: a damaged record must not be reported as the client's mistake.
-    Answer::Refused(match envelope::open(claim.storage_key(), record) {
-        Err(error) => unreadable(&error),
-        Ok(_) if record.fingerprint() != claim.fingerprint() => {
-            return Answer::Reused(difference(record, claim));
-        }
-        Ok(Some(payload)) => return Answer::Replay(payload),
-        Ok(None) if record.state() == KeyState::Abandoned => ErrorCode::OutcomeUnknown,
-        Ok(None) => ErrorCode::RequestInProgress,
+    let envelopes = Envelopes::of_record(record, claim)?;
+    let payload = record.response().map(|it| envelopes.open(RESPONSE, it));
+    Ok(match payload.transpose()? {
+        _ if *record.fingerprint() != own => Answer::Reused(difference(record, claim)),
+        Some(payload) => Answer::Replay(payload),
+        None if record.state() == KeyState::Abandoned => Answer::Refused(ErrorCode::OutcomeUnknown),
+        None => IN_PROGRESS,
     })
 }
 
 fn difference(record: &Record, claim: &Claim) -> Option<Difference> {
-    Some(
-        if record
-            .route_tag()?
-            .has_same_target(claim.owner().route_tag()?)
-        {
-            Difference::Elsewhere
-        } else {
-            Difference::MethodOrPath
-        },
-    )
+    let (first, own) = (record.route_tag()?, claim.owner().route_tag()?);
+    Some(if first.has_same_target(own)? {
+        Difference::Elsewhere
+    } else {
+        Difference::MethodOrPath
+    })
 }

@@ -46,6 +46,10 @@ impl Claimant {
         } else {
             claim.with_on_abandoned(settings.on_abandoned)
         };
+        let claim = match &engine.keyring {
+            Some(keyring) => claim.with_keyring(keyring),
+            None => claim,
+        };
         let (slot, is_first) = engine.shared.keys.enter(*claim.storage_key());
         Self {
             slot,

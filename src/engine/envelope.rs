@@ -1,85 +1,123 @@
-//! The envelope of what a store keeps: a version byte, the payload, and a big-endian CRC-32.
+//! The envelope of what a store keeps.
 //!
-//! The checksum also covers the storage key, the fingerprint and a step's name, so what was damaged,
-//! or filed under another key, request or step, is refused rather than replayed.
+//! ```text
+//! envelope = 1 payload checksum       in clear; a big-endian CRC-32
+//!          | 2 key-id encrypted       for a record whose fingerprint is keyed
+//! ```
+//!
+//! The checksum, or the encryption's tag, also covers the storage key, the fingerprint and a step's
+//! name. So what was damaged, or filed under another key, request or step, is refused.
 
 use bytes::Bytes;
 
-use crate::store::{Claim, Entry, Fingerprint, Record, StorageKey, StoreError};
+use crate::store::{Claim, Entry, Fingerprint, Record, StorageKey, StoreError, keyring::Cipher};
 
-const VERSION: u8 = 1;
+const CLEAR: u8 = 1;
+const ENCRYPTED: u8 = 2;
 
 /// The name of the part of a record that is not a step.
-const RESPONSE: &[u8] = b"";
+pub(crate) const RESPONSE: &[u8] = b"";
 
 /// The whole payload of work that panicked or failed. The first byte of any payload is its kind, and
 /// this kind is the same for every sort of work, so that the engine can store it by itself.
 pub(crate) const FAILED: u8 = 3;
 
-/// How much longer than its payload an envelope is.
+/// How much longer than its payload an envelope in clear is.
 pub(crate) const OVERHEAD: usize = 5;
 
+/// Wraps and opens the parts of one record.
+pub(crate) struct Envelopes<'a> {
+    key: StorageKey,
+    fingerprint: &'a Fingerprint,
+    cipher: Option<&'a dyn Cipher>,
+}
+
 pub(super) fn wrap(claim: &Claim, payload: Vec<u8>) -> Bytes {
-    wrap_part(claim, RESPONSE, payload)
+    Envelopes::of_claim(claim).wrap(RESPONSE, payload)
 }
 
-/// The same for an operator's answer.
-pub(crate) fn wrap_for(entry: &Entry, payload: Vec<u8>) -> Bytes {
-    enclose(
-        &entry.key.storage_key(),
-        entry.record.fingerprint(),
-        RESPONSE,
-        payload,
-    )
+/// The payload of a listed record, if it is completed.
+pub(crate) fn open_entry(entry: &Entry) -> Result<Option<Bytes>, StoreError> {
+    let open = |envelope| Envelopes::of_entry(entry)?.open(RESPONSE, envelope);
+    entry.record.response().map(open).transpose()
 }
 
-pub(super) fn wrap_part(claim: &Claim, name: &[u8], payload: Vec<u8>) -> Bytes {
-    enclose(claim.storage_key(), claim.fingerprint(), name, payload)
-}
-
-fn enclose(
-    key: &StorageKey,
-    fingerprint: &Fingerprint,
-    name: &[u8],
-    mut payload: Vec<u8>,
-) -> Bytes {
-    payload.insert(0, VERSION);
-    let checksum = checksum(key, fingerprint, name, &payload);
-    payload.extend_from_slice(&checksum);
-    payload.into()
-}
-
-/// The record's payload, if it is completed.
-pub(crate) fn open(key: &StorageKey, record: &Record) -> Result<Option<Bytes>, StoreError> {
-    let open = |envelope| open_part(key, record.fingerprint(), RESPONSE, envelope);
-    record.response().map(open).transpose()
-}
-
-pub(super) fn open_part(
-    key: &StorageKey,
-    fingerprint: &Fingerprint,
-    name: &[u8],
-    envelope: &Bytes,
-) -> Result<Bytes, StoreError> {
-    if let Some(version) = envelope.first().filter(|version| **version > VERSION) {
-        let cause = format!("its format is {version}, and this version reads up to {VERSION}");
-        return Err(StoreError::unreadable(cause));
-    }
-    match envelope.split_last_chunk() {
-        Some((covered @ [VERSION, ..], stored))
-            if *stored == checksum(key, fingerprint, name, covered) =>
-        {
-            Ok(envelope.slice(1..covered.len()))
+impl<'a> Envelopes<'a> {
+    /// For the record that `claim` holds.
+    pub(super) fn of_claim(claim: &'a Claim) -> Self {
+        Self {
+            key: *claim.storage_key(),
+            fingerprint: claim.fingerprint(),
+            // A claim's own fingerprint is always under a key of its ring.
+            cipher: claim.cipher_for(claim.fingerprint()).unwrap_or_default(),
         }
-        _ => Err(StoreError::unreadable("its checksum does not match")),
+    }
+
+    /// For a record that `claim` found.
+    pub(super) fn of_record(record: &'a Record, claim: &'a Claim) -> Result<Self, StoreError> {
+        Ok(Self {
+            key: *claim.storage_key(),
+            fingerprint: record.fingerprint(),
+            cipher: claim.cipher_for(record.fingerprint())?,
+        })
+    }
+
+    pub(crate) fn of_entry(entry: &'a Entry) -> Result<Self, StoreError> {
+        Ok(Self {
+            key: entry.key.storage_key(),
+            fingerprint: entry.record.fingerprint(),
+            cipher: entry.cipher()?,
+        })
+    }
+
+    pub(crate) fn wrap(&self, name: &[u8], mut payload: Vec<u8>) -> Bytes {
+        if let Some(cipher) = self.cipher {
+            let mut envelope = head(cipher).to_vec();
+            cipher.encrypt(&self.context(cipher, name), &payload, &mut envelope);
+            return envelope.into();
+        }
+        payload.insert(0, CLEAR);
+        let checksum = self.checksum(name, &payload);
+        payload.extend_from_slice(&checksum);
+        payload.into()
+    }
+
+    pub(super) fn open(&self, name: &[u8], envelope: &Bytes) -> Result<Bytes, StoreError> {
+        if let Some(version) = envelope.first().filter(|version| **version > ENCRYPTED) {
+            let cause =
+                format!("its format is {version}, and this version reads up to {ENCRYPTED}");
+            return Err(StoreError::unreadable(cause));
+        }
+        if let Some(cipher) = self.cipher {
+            return (envelope.strip_prefix(&head(cipher)))
+                .and_then(|encrypted| cipher.decrypt(&self.context(cipher, name), encrypted))
+                .map(Bytes::from)
+                .ok_or_else(|| StoreError::unreadable("it does not decrypt, so it was altered"));
+        }
+        match envelope.split_last_chunk() {
+            Some((covered @ [CLEAR, ..], stored)) if *stored == self.checksum(name, covered) => {
+                Ok(envelope.slice(1..covered.len()))
+            }
+            _ => Err(StoreError::unreadable("its checksum does not match")),
+        }
+    }
+
+    fn context(&self, cipher: &dyn Cipher, name: &[u8]) -> Vec<u8> {
+        let (key, fingerprint) = (self.key.as_bytes(), self.fingerprint.as_bytes());
+        [&head(cipher)[..], key, fingerprint, name].concat()
+    }
+
+    fn checksum(&self, name: &[u8], covered: &[u8]) -> [u8; 4] {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(self.key.as_bytes());
+        hasher.update(self.fingerprint.as_bytes());
+        hasher.update(name);
+        hasher.update(covered);
+        hasher.finalize().to_be_bytes()
     }
 }
 
-fn checksum(key: &StorageKey, fingerprint: &Fingerprint, name: &[u8], covered: &[u8]) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(key.as_bytes());
-    hasher.update(fingerprint.as_bytes());
-    hasher.update(name);
-    hasher.update(covered);
-    hasher.finalize().to_be_bytes()
+fn head(cipher: &dyn Cipher) -> [u8; 5] {
+    let [a, b, c, d] = cipher.id().0;
+    [ENCRYPTED, a, b, c, d]
 }

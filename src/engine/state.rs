@@ -9,12 +9,13 @@ use super::{
     queue::Queue,
     settings::Settings,
 };
-use crate::store::{Store, Transactions};
+use crate::store::{Store, Transactions, keyring::Keyring};
 
 /// One route's settings, and the state that it shares with the layer's other clones.
 #[derive(Clone)]
 pub(crate) struct Engine {
     pub(crate) settings: Settings,
+    pub(crate) keyring: Option<Keyring>,
     pub(super) in_flight: Arc<InFlight>,
     pub(super) shared: Arc<Shared>,
 }
@@ -34,6 +35,7 @@ impl Engine {
         metrics::describe();
         Self {
             settings: Settings::default(),
+            keyring: None,
             in_flight: Arc::new(InFlight::new(10_000)),
             shared: Arc::new(Shared {
                 transactions: store.transactions(),

@@ -70,8 +70,8 @@ impl Guarded {
         Self { claimant, owes }
     }
 
-    pub(super) fn parts(&mut self) -> (&Claimant, &mut Option<Write>) {
-        let claimant = self.claimant.as_ref().expect("only `into_inner` takes it");
+    pub(super) fn parts(&mut self) -> (&mut Claimant, &mut Option<Write>) {
+        let claimant = self.claimant.as_mut().expect("only `into_inner` takes it");
         (claimant, &mut self.owes)
     }
 

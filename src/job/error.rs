@@ -10,6 +10,7 @@ use crate::protocol::ErrorCode;
 /// | `request_in_progress` | It is running elsewhere | Redeliver |
 /// | `store_unavailable`, `overloaded` | Not to its end | Redeliver |
 /// | `response_not_stored` | Yes, and only its result is missing | Acknowledge |
+/// | `response_erased` | It started, and an operator has erased its record | Acknowledge |
 /// | `handler_failed`, `outcome_unknown` | Perhaps in part | Dead-letter |
 /// | `key_reused`, `key_invalid` | No | Dead-letter |
 ///
@@ -54,6 +55,7 @@ impl<E> JobError<E> {
             ErrorCode::ResponseNotStored => {
                 "the job has run, but its result was too large to keep or did not serialise"
             }
+            ErrorCode::ResponseErased => "the job for this key started, and its result was erased",
             _ => "the store is down, slow or full, or its record cannot be read",
         };
         Self::Refused { code, detail }

@@ -176,6 +176,14 @@ impl Jobs {
         self
     }
 
+    /// Encrypts the results of jobs and their steps, and keys payloads' fingerprints. The key, the
+    /// namespace and the steps' names stay readable.
+    #[cfg(feature = "encryption")]
+    pub fn encrypt(mut self, keyring: crate::Keyring) -> Self {
+        self.engine().keyring = Some(keyring);
+        self
+    }
+
     /// How many jobs may be in progress, with those that wait; more get `overloaded`. The default is
     /// 10,000. Each call starts a count of its own, shared by the clones made afterwards.
     pub fn max_in_flight(mut self, jobs: usize) -> Self {

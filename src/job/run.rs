@@ -129,6 +129,7 @@ fn replay<T: DeserializeOwned, E>(payload: &Bytes) -> Result<Ran<T>, JobError<E>
             })
         }
         Ok(StoredResult::NotStored) => Err(JobError::refused(ErrorCode::ResponseNotStored)),
+        Ok(StoredResult::Erased) => Err(JobError::refused(ErrorCode::ResponseErased)),
         Ok(StoredResult::Failed) => Err(JobError::refused(ErrorCode::HandlerFailed)),
         Err(error) => Err(JobError::refused(engine::unreadable(&error))),
     }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use crate::{
-    engine::envelope::{self, FAILED},
+    engine::envelope::{self, Envelopes, FAILED, RESPONSE},
     store::{Caller, Entry, StoreAdmin, StoreError},
 };
 
@@ -29,6 +29,8 @@ pub enum StoredResult {
     NotStored,
     /// The job panicked. Redeliveries get `handler_failed`.
     Failed,
+    /// An operator erased it. Redeliveries get `response_erased`.
+    Erased,
 }
 
 impl StoredResult {
@@ -36,9 +38,13 @@ impl StoredResult {
     ///
     /// # Errors
     ///
-    /// If the record is damaged, from a newer version or not a job's.
+    /// If the record is damaged, from a newer version or not a job's, or is encrypted and the entry
+    /// lacks its key.
     pub fn from_entry(entry: &Entry) -> Result<Option<Self>, StoreError> {
-        let payload = envelope::open(&entry.key.storage_key(), &entry.record)?;
+        if entry.record.is_erased() {
+            return Ok(Some(Self::Erased));
+        }
+        let payload = envelope::open_entry(entry)?;
         payload.as_ref().map(Self::decode).transpose()
     }
 
@@ -58,6 +64,7 @@ impl fmt::Debug for StoredResult {
             Self::Json(json) => write!(f, "Json({} bytes)", json.len()),
             Self::NotStored => f.write_str("NotStored"),
             Self::Failed => f.write_str("Failed"),
+            Self::Erased => f.write_str("Erased"),
         }
     }
 }
@@ -98,7 +105,6 @@ pub async fn resolve(
     }
     let payload =
         as_json(result).ok_or_else(|| StoreError::unreadable("the result does not serialise"))?;
-    store
-        .complete_abandoned(entry, envelope::wrap_for(entry, payload))
-        .await
+    let envelope = Envelopes::of_entry(entry)?.wrap(RESPONSE, payload);
+    store.complete_abandoned(entry, envelope).await
 }

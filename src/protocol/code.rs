@@ -46,6 +46,9 @@ pub enum ErrorCode {
     /// 500: the handler started, and nobody knows whether its work happened.
     /// <span id="outcome_unknown"></span>
     OutcomeUnknown,
+    /// 500: the handler started, and an operator has erased what was stored of it.
+    /// <span id="response_erased"></span>
+    ResponseErased,
 }
 
 impl ErrorCode {
@@ -66,6 +69,7 @@ impl ErrorCode {
             Self::ResponseNotStored => "response_not_stored",
             Self::HandlerFailed => "handler_failed",
             Self::OutcomeUnknown => "outcome_unknown",
+            Self::ResponseErased => "response_erased",
         }
     }
 
@@ -86,6 +90,7 @@ impl ErrorCode {
             Self::ResponseNotStored,
             Self::HandlerFailed,
             Self::OutcomeUnknown,
+            Self::ResponseErased,
         ];
         all.into_iter().find(|code| code.as_str() == text)
     }
@@ -105,7 +110,8 @@ impl ErrorCode {
             Self::Misconfigured
             | Self::ResponseNotStored
             | Self::HandlerFailed
-            | Self::OutcomeUnknown => StatusCode::INTERNAL_SERVER_ERROR,
+            | Self::OutcomeUnknown
+            | Self::ResponseErased => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
 }

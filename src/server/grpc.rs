@@ -58,9 +58,10 @@ pub(super) fn to_status(rejection: &Rejection) -> Response<Bytes> {
         ErrorCode::CallerUnknown => Code::Unauthenticated,
         ErrorCode::RequestTooLarge => Code::ResourceExhausted,
         ErrorCode::StoreUnavailable | ErrorCode::Overloaded => Code::Unavailable,
-        ErrorCode::Misconfigured | ErrorCode::ResponseNotStored | ErrorCode::HandlerFailed => {
-            Code::Internal
-        }
+        ErrorCode::Misconfigured
+        | ErrorCode::ResponseNotStored
+        | ErrorCode::HandlerFailed
+        | ErrorCode::ResponseErased => Code::Internal,
         ErrorCode::OutcomeUnknown => Code::Unknown,
     };
     let mut response = Status::new(code, rejection.detail()).into_http();

@@ -83,7 +83,7 @@ pub(super) async fn identify(
     if key.is_none() {
         // A middleware has put together again the request that a clone of this layer passed on.
         if let Some(outer) = head.extensions.get::<Idempotency>()
-            && *outer.claim.fingerprint() == fingerprint().await?
+            && *outer.claim.unkeyed_fingerprint() == fingerprint().await?
         {
             return Ok(None);
         }

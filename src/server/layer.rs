@@ -281,6 +281,15 @@ impl IdempotencyLayer {
         self.with(|options| Arc::make_mut(&mut options.engine).limit_in_flight(requests))
     }
 
+    /// Encrypts the responses and steps' results that are stored, and keys requests' fingerprints.
+    /// The client's key, the scope's value, the route and the steps' names stay readable.
+    ///
+    /// See [`Keyring`](crate::Keyring) for the order of deploys.
+    #[cfg(feature = "encryption")]
+    pub fn encrypt(self, keyring: crate::Keyring) -> Self {
+        self.with(|options| Arc::make_mut(&mut options.engine).keyring = Some(keyring))
+    }
+
     /// The deadline for one store operation, from when it is sent. The default is 5 seconds.
     ///
     /// When the store is busy, a claim waits up to an eighth of this to be sent, and then gets 503.

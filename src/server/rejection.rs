@@ -193,6 +193,11 @@ fn wording(code: ErrorCode) -> (&'static str, &'static str) {
             "Its response was too large to keep, or broke off. Look up the result; a new key \
              would run the request again.",
         ),
+        ErrorCode::ResponseErased => (
+            "Response erased",
+            "The first request with this key started, and its stored data has since been erased. A \
+             new key would run the request again.",
+        ),
         ErrorCode::HandlerFailed => (
             "Request failed",
             "The first request with this key failed part-way and may have had effects. Check \

@@ -3,7 +3,7 @@ use http::{HeaderMap, Response};
 
 use super::stored::encode_whole;
 use crate::{
-    engine::envelope,
+    engine::envelope::{Envelopes, RESPONSE},
     store::{Caller, Entry, StoreAdmin, StoreError},
 };
 
@@ -32,7 +32,8 @@ use crate::{
 ///
 /// # Errors
 ///
-/// If the record is a [job's](crate::job::resolve). Or if the store fails, or does not implement [`StoreAdmin::complete_abandoned`].
+/// If the record is a [job's](crate::job::resolve), or is encrypted and `entry` lacks its key. Or if
+/// the store fails, or does not implement [`StoreAdmin::complete_abandoned`].
 pub async fn resolve(
     store: &(impl StoreAdmin + ?Sized),
     entry: &Entry,
@@ -50,9 +51,8 @@ pub async fn resolve(
         .then(|| take_grpc_status(&mut head.headers))
         .flatten();
     let payload = encode_whole(head.status, &head.headers, &body, trailers.as_ref(), true);
-    store
-        .complete_abandoned(entry, envelope::wrap_for(entry, payload))
-        .await
+    let envelope = Envelopes::of_entry(entry)?.wrap(RESPONSE, payload);
+    store.complete_abandoned(entry, envelope).await
 }
 
 fn take_grpc_status(headers: &mut HeaderMap) -> Option<HeaderMap> {

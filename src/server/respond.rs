@@ -52,6 +52,7 @@ pub(super) fn replay<B>(
         }
         Ok(StoredResponse::NotStored { status }) => Err(Rejection::not_stored(status)),
         Ok(StoredResponse::HandlerFailed) => Err(Rejection::new(ErrorCode::HandlerFailed)),
+        Ok(StoredResponse::Erased) => Err(Rejection::new(ErrorCode::ResponseErased)),
         Err(error) => Err(Rejection::new(unreadable(&error))),
     }
 }

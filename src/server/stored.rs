@@ -48,6 +48,9 @@ pub enum StoredResponse {
     /// The handler panicked or returned an error. Retries get `handler_failed`.
     #[non_exhaustive]
     HandlerFailed,
+    /// An operator erased it. Retries get `response_erased`.
+    #[non_exhaustive]
+    Erased,
 }
 
 impl StoredResponse {
@@ -55,10 +58,12 @@ impl StoredResponse {
     ///
     /// # Errors
     ///
-    /// If the record is damaged or from a newer version.
+    /// If the record is damaged or from a newer version, or is encrypted and the entry lacks its key.
     pub fn from_entry(entry: &Entry) -> Result<Option<Self>, StoreError> {
-        let payload = envelope::open(&entry.key.storage_key(), &entry.record)?;
-        payload.map(Self::decode).transpose()
+        if entry.record.is_erased() {
+            return Ok(Some(Self::Erased));
+        }
+        envelope::open_entry(entry)?.map(Self::decode).transpose()
     }
 
     pub(super) fn decode(payload: Bytes) -> Result<Self, StoreError> {
@@ -105,6 +110,7 @@ impl fmt::Debug for StoredResponse {
             Self::Whole { status, body, .. } => write!(f, "Whole({status}, {} bytes)", body.len()),
             Self::NotStored { status } => write!(f, "NotStored({status})"),
             Self::HandlerFailed => f.write_str("HandlerFailed"),
+            Self::Erased => f.write_str("Erased"),
         }
     }
 }

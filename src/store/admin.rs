@@ -5,9 +5,10 @@ use bytes::Bytes;
 
 use super::{
     Caller, KeyState, Record, ScopedKey, StepEntry, StorageKey, StoreError, StoreErrorKind,
+    keyring::{Cipher, Keyring, key_of},
 };
 
-/// Lists, [resolves](crate::resolve) and forgets keys, for operators. Requests never use it.
+/// Lists, [resolves](crate::resolve), erases and forgets keys, for operators. Requests never use it.
 ///
 /// ```
 /// use tower_idempotency::store::{Filter, Forget, KeyState, StoreAdmin, StoreError};
@@ -57,6 +58,41 @@ pub trait StoreAdmin: Send + Sync + 'static {
             "the store does not implement `complete_abandoned`",
         ))
     }
+
+    /// Removes the response, the steps and the fingerprint of the record at `key`, and keeps the key
+    /// used: until the record would have expired, its retries get `response_erased` and no run.
+    ///
+    /// In one atomic step the record, in whatever state, becomes [`Record::erased`] with no steps,
+    /// and its owner loses the key. Returns whether there was a record. By default it fails.
+    async fn erase(&self, _key: &StorageKey) -> Result<bool, StoreError> {
+        Err(StoreError::unavailable(
+            "the store does not implement `erase`",
+        ))
+    }
+
+    /// [Erases](Self::erase) every record that matches `filter`, and returns how many were not
+    /// erased already. It walks the whole store, and can miss a record that is made meanwhile.
+    ///
+    /// ```
+    /// use tower_idempotency::store::{Caller, Filter, StoreAdmin, StoreError};
+    ///
+    /// async fn delete_account(store: &dyn StoreAdmin, user: &str) -> Result<u64, StoreError> {
+    ///     store.erase_all(&Filter::new().with_caller(Caller::User(user))).await
+    /// }
+    /// ```
+    async fn erase_all(&self, filter: &Filter) -> Result<u64, StoreError> {
+        let (mut erased, mut cursor) = (0, None);
+        loop {
+            let page = self.list(filter, cursor.as_ref()).await?;
+            for entry in page.entries.iter().filter(|it| !it.record.is_erased()) {
+                erased += u64::from(self.erase(&entry.key.storage_key()).await?);
+            }
+            cursor = page.next;
+            if cursor.is_none() {
+                return Ok(erased);
+            }
+        }
+    }
 }
 
 /// When [`StoreAdmin::forget`] deletes.
@@ -97,6 +133,7 @@ pub struct Entry {
     pub route: Option<String>,
     /// Present if the record is resumable. [`StoredStep`](crate::StoredStep) decodes them.
     pub steps: Option<Vec<StepEntry>>,
+    keyring: Option<Keyring>,
 }
 
 impl Entry {
@@ -115,6 +152,7 @@ impl Entry {
             expires_at,
             route: None,
             steps: None,
+            keyring: None,
         }
     }
 
@@ -125,11 +163,44 @@ impl Entry {
     }
 
     /// What the step of this name gets from [`Step::key`](crate::Step::key), whether or not it has run.
+    ///
+    /// # Errors
+    ///
+    /// If the record is erased, or is encrypted and the entry lacks its key.
+    pub fn step_key(&self, name: &str) -> Result<String, StoreError> {
+        let stored = self.record.fingerprint();
+        let digest = match self.cipher()? {
+            _ if self.record.is_erased() => return Err(StoreError::unreadable("it is erased")),
+            Some(cipher) => cipher.reveal(stored),
+            None => stored.short_digest(),
+        };
+        Ok(self.key.storage_key().step_key(&digest, name))
+    }
+
+    /// The key that the record is encrypted with, unless it is in clear.
+    #[cfg(feature = "encryption")]
     #[must_use]
-    pub fn step_key(&self, name: &str) -> String {
-        self.key
-            .storage_key()
-            .step_key(self.record.fingerprint().digest(), name)
+    pub fn key_id(&self) -> Option<crate::KeyId> {
+        self.record.fingerprint().key_id()
+    }
+
+    /// Gives the entry the keys that decoding or resolving an encrypted record needs.
+    #[cfg(feature = "encryption")]
+    #[must_use]
+    pub fn with_keyring(mut self, keyring: &Keyring) -> Self {
+        self.keyring = Some(keyring.clone());
+        self
+    }
+
+    /// Whether the record is encrypted with a key that the entry has not been given.
+    #[cfg(feature = "encryption")]
+    #[must_use]
+    pub fn lacks_key(&self) -> bool {
+        self.cipher().is_err()
+    }
+
+    pub(crate) fn cipher(&self) -> Result<Option<&dyn Cipher>, StoreError> {
+        key_of(self.record.fingerprint(), self.keyring.as_ref())
     }
 }
 
@@ -319,6 +390,14 @@ macro_rules! forward_admin {
                 response: Bytes,
             ) -> Result<bool, StoreError> {
                 (**self).complete_abandoned(seen, response).await
+            }
+
+            async fn erase(&self, key: &StorageKey) -> Result<bool, StoreError> {
+                (**self).erase(key).await
+            }
+
+            async fn erase_all(&self, filter: &Filter) -> Result<u64, StoreError> {
+                (**self).erase_all(filter).await
             }
         }
     };

@@ -145,6 +145,10 @@ macro_rules! store_on_backend {
                     Ok(self.apply_for_operator(Operation::Forget(*key, when)).await?.is_applied())
                 }
 
+                async fn erase(&self, key: &StorageKey) -> Result<bool, StoreError> {
+                    Ok(self.apply_for_operator(Operation::Erase(*key)).await?.is_applied())
+                }
+
                 async fn complete_abandoned(&self, seen: &Entry, response: Bytes) -> Result<bool, StoreError> {
                     let resolve = Operation::Resolve(Box::new(Resolution::new(seen, response)));
                     Ok(self.apply_for_operator(resolve).await?.is_applied())

@@ -1,7 +1,8 @@
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    Fingerprint, ScopedKey, StorageKey,
+    Fingerprint, ScopedKey, StorageKey, StoreError,
+    keyring::{Cipher, Keyring, key_of},
     route::{Route, RouteTag},
 };
 
@@ -55,6 +56,14 @@ impl Owner {
         self
     }
 
+    /// The token with no digest of its request's path.
+    pub(super) fn without_target(mut self) -> Self {
+        if let Some(RouteTag(tag)) = self.route_tag().map(RouteTag::without_target) {
+            self.0[8..].copy_from_slice(&tag);
+        }
+        self
+    }
+
     /// Reads tokens that are stored one after another.
     pub(crate) fn list(bytes: &[u8]) -> Option<Vec<Self>> {
         let (tokens, rest) = bytes.as_chunks();
@@ -75,12 +84,26 @@ pub struct Claim {
     is_resumable: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Request {
     key: ScopedKey,
     storage_key: StorageKey,
     fingerprint: Fingerprint,
     route: Option<Route>,
+    secrets: Option<Box<Secrets>>,
+}
+
+/// What a claim on a route with a keyring knows, and no store may see.
+#[derive(Clone)]
+struct Secrets {
+    keyring: Keyring,
+    unkeyed: Fingerprint,
+}
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Secrets").finish_non_exhaustive()
+    }
 }
 
 impl Claim {
@@ -104,6 +127,7 @@ impl Claim {
                 key,
                 fingerprint,
                 route,
+                secrets: None,
             }),
             lease_ms: whole_millis(lease),
             ttl_ms: whole_millis(ttl),
@@ -146,10 +170,54 @@ impl Claim {
         &self.request.storage_key
     }
 
-    /// The fingerprint of the request.
+    /// The fingerprint of the request. On a route that encrypts, it is keyed.
     #[must_use]
     pub fn fingerprint(&self) -> &Fingerprint {
         &self.request.fingerprint
+    }
+
+    /// The claim as a route with this keyring makes it.
+    pub(crate) fn with_keyring(mut self, keyring: &Keyring) -> Self {
+        let request = Arc::make_mut(&mut self.request);
+        let (keyring, unkeyed) = (keyring.clone(), request.fingerprint);
+        request.fingerprint = keyring.fingerprint_for(&request.storage_key, &unkeyed);
+        request.secrets = Some(Box::new(Secrets { keyring, unkeyed }));
+        self.owner = self.owner.without_target();
+        self
+    }
+
+    /// The request's own fingerprint, whatever the key.
+    pub(crate) fn unkeyed_fingerprint(&self) -> &Fingerprint {
+        (self.request.secrets.as_ref()).map_or(self.fingerprint(), |secrets| &secrets.unkeyed)
+    }
+
+    /// The key of the record that has the fingerprint `stored`, unless that is in clear.
+    pub(crate) fn cipher_for(
+        &self,
+        stored: &Fingerprint,
+    ) -> Result<Option<&dyn Cipher>, StoreError> {
+        key_of(stored, self.request.secrets.as_ref().map(|it| &it.keyring))
+    }
+
+    /// The request's fingerprint under the same key as `stored`, so that the two can be compared.
+    pub(crate) fn fingerprint_like(&self, stored: &Fingerprint) -> Result<Fingerprint, StoreError> {
+        if stored.key_id() == self.fingerprint().key_id() {
+            return Ok(*self.fingerprint());
+        }
+        let unkeyed = self.unkeyed_fingerprint();
+        let cipher = self.cipher_for(stored)?;
+        Ok(cipher.map_or(*unkeyed, |cipher| cipher.hide(self.storage_key(), unkeyed)))
+    }
+
+    /// The claim under the key of `stored`, if that is this request's fingerprint under another key.
+    pub(crate) fn under_key_of(&self, stored: &Fingerprint) -> Option<Self> {
+        (stored != self.fingerprint() && self.fingerprint_like(stored).ok()? == *stored).then(
+            || {
+                let mut claim = self.clone();
+                Arc::make_mut(&mut claim.request).fingerprint = *stored;
+                claim
+            },
+        )
     }
 
     /// The token of this attempt.

@@ -172,8 +172,8 @@ impl StorageKey {
         as_uuid(&self.0)
     }
 
-    /// `digest` is the request's, and always of one length.
-    pub(crate) fn step_key(&self, digest: &[u8], name: &str) -> String {
+    /// `digest` is the request's.
+    pub(crate) fn step_key(&self, digest: &[u8; 16], name: &str) -> String {
         let hash = Sha256::digest([b"step", &self.0[..], digest, name.as_bytes()].concat());
         as_uuid(&hash.into())
     }

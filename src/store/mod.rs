@@ -1,7 +1,7 @@
 //! Where claims and responses are kept, and what it takes to write a store of your own.
 //!
 //! The built-in stores are exported at the crate root. Applications need this module only to
-//! [list, resolve and forget keys](StoreAdmin) or to add a store: implement
+//! [list, resolve, erase and forget keys](StoreAdmin) or to add a store: implement
 //! [`VersionedBackend`] for an [`Adapter`], or else [`Store`] itself.
 
 mod adapter;
@@ -15,6 +15,7 @@ mod connect;
 mod contract;
 pub(crate) mod error;
 mod key;
+pub(crate) mod keyring;
 mod machine;
 pub(crate) mod memory;
 #[cfg(feature = "postgres-base")]

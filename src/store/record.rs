@@ -4,6 +4,10 @@ use bytes::Bytes;
 
 use super::{StoreError, route::RouteTag};
 
+/// No request has version 0, so a release that knows nothing of erasing refuses the key with 503.
+pub(super) const ERASED: Fingerprint = Fingerprint([0; 33]);
+pub(super) const ERASED_RESPONSE: &[u8] = b"erased";
+
 /// What identifies a request: a version byte and a SHA-256 digest. Stores only keep and compare it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Fingerprint([u8; 33]);
@@ -41,6 +45,11 @@ impl Fingerprint {
 
     pub(crate) fn digest(&self) -> &[u8] {
         &self.0[1..]
+    }
+
+    /// The part of a request's digest that its steps' keys are made from.
+    pub(crate) fn short_digest(&self) -> [u8; 16] {
+        std::array::from_fn(|index| self.digest()[index])
     }
 }
 
@@ -104,6 +113,19 @@ impl Record {
             response: Some(response),
             route_tag: None,
         }
+    }
+
+    /// What [`StoreAdmin::erase`](super::StoreAdmin::erase) leaves: a completed record whose
+    /// fingerprint and response are the same for every request.
+    #[must_use]
+    pub fn erased(attempt: u32) -> Self {
+        Self::completed(ERASED, attempt, Bytes::from_static(ERASED_RESPONSE))
+    }
+
+    /// Whether the record has been [erased](Self::erased).
+    #[must_use]
+    pub fn is_erased(&self) -> bool {
+        self.fingerprint == ERASED
     }
 
     /// The fingerprint of the request that the key belongs to.

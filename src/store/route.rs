@@ -13,8 +13,10 @@ const LONGEST: usize = 200;
 /// Tells a tag from the random bytes of a token that has none.
 const MARK: [u8; 2] = *b"rt";
 
+const NO_TARGET: [u8; 2] = [0, 0];
+
 /// Where a request went.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Route {
     /// Such as `POST /orders/{id}`.
     pub(super) text: String,
@@ -48,9 +50,20 @@ impl RouteTag {
         bytes.starts_with(&MARK).then_some(Self(bytes))
     }
 
-    /// Whether the two requests had the same method and path. It errs once in 65,536 times.
-    pub(crate) fn has_same_target(self, other: Self) -> bool {
-        self.0[6..] == other.0[6..]
+    /// Whether the two requests had the same method and path, if the tags can tell. It errs once in
+    /// 65,536 times.
+    pub(crate) fn has_same_target(self, other: Self) -> Option<bool> {
+        let (own, others) = (&self.0[6..], &other.0[6..]);
+        if own == NO_TARGET || others == NO_TARGET {
+            return (self.0[..6] != other.0[..6]).then_some(false);
+        }
+        Some(own == others)
+    }
+
+    /// The tag without its digest of the path, from which a short secret in that could be guessed.
+    pub(super) fn without_target(mut self) -> Self {
+        self.0[6..].copy_from_slice(&NO_TARGET);
+        self
     }
 
     /// Where the route's text is stored. No scoped key starts with a letter, so no record is there.

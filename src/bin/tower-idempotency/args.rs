@@ -1,4 +1,4 @@
-use std::{net::IpAddr, num::NonZeroUsize};
+use std::{net::IpAddr, num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgGroup, Parser, Subcommand};
 use tower_idempotency::store::StorageKey;
@@ -24,7 +24,7 @@ const ANSWERS: &str = r#"Examples:
   tower-idempotency resolve ID --status 200 -H 'grpc-status: 9' -H 'grpc-message: declined'
   tower-idempotency resolve --job --namespace shipping --key order-7 --result '{"parcel":7}'"#;
 
-/// Lists, shows, resolves and forgets the idempotency keys in a store.
+/// Lists, shows, resolves, erases and forgets the idempotency keys in a store.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
 pub(crate) struct Args {
@@ -59,6 +59,10 @@ pub(crate) struct StoreArgs {
     /// The Redis key prefix, if the application chose one
     #[arg(long, global = true)]
     pub(crate) prefix: Option<String>,
+    /// A file of the application's encryption keys, each as 64 hexadecimal digits; or put the keys
+    /// in TOWER_IDEMPOTENCY_KEYRING
+    #[arg(long, global = true, value_name = "PATH")]
+    pub(crate) keyring_file: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -70,6 +74,11 @@ pub(crate) enum Command {
     /// Store the answer for an abandoned key; retries replay it, and nothing runs for the key again
     #[command(after_help = ANSWERS)]
     Resolve(ResolveArgs),
+    /// Remove records' responses and steps for good; their keys stay used, and nothing runs again
+    ///
+    /// This is the command for a request to delete someone's data. Retries get `response_erased`
+    /// until the record would have expired.
+    Erase(EraseArgs),
     /// Delete records, so that the next request with their key RUNS THE HANDLER AGAIN
     ///
     /// Only abandoned records are forgotten unless you say more: a completed one needs
@@ -132,6 +141,19 @@ pub(crate) struct ForgetArgs {
     /// Forget unfinished resumable records too; their `once` and `transaction` steps then RUN AGAIN
     #[arg(long)]
     pub(crate) discard_steps: bool,
+    #[command(flatten)]
+    pub(crate) filters: Filters,
+}
+
+#[derive(clap::Args)]
+#[command(group = ArgGroup::new("records").arg("ids").args(NAMES).required(true).multiple(true))]
+pub(crate) struct EraseArgs {
+    /// Records' IDs, as `list` prints them
+    #[arg(value_name = "ID", value_parser = id, conflicts_with_all = NAMES, conflicts_with = "states")]
+    pub(crate) ids: Vec<StorageKey>,
+    /// Do not ask before erasing in bulk
+    #[arg(long, short)]
+    pub(crate) yes: bool,
     #[command(flatten)]
     pub(crate) filters: Filters,
 }

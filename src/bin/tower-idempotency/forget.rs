@@ -1,39 +1,23 @@
-use std::{
-    collections::BTreeSet,
-    io::{self, IsTerminal, Write},
-};
-
 use serde::Serialize;
 use tower::BoxError;
-use tower_idempotency::store::{Forget, StorageKey, StoreAdmin, StoreError};
+use tower_idempotency::store::{Forget, StoreAdmin, StoreError};
 
 use crate::{
     args::ForgetArgs,
+    bulk::{self, Skipped, records},
     output::{self, Format},
     row::{self, Row, State},
-    select::{self, NO_RECORD},
+    select,
     steps::Steps,
 };
 
 #[derive(Default, Serialize)]
 struct Report {
     forgotten: Vec<Row>,
-    skipped: Vec<Skipped>,
-}
-
-#[derive(Serialize)]
-struct Skipped {
-    id: String,
-    reason: String,
+    skipped: Skipped,
 }
 
 impl Report {
-    fn skip(&mut self, id: StorageKey, reason: impl Into<String>) {
-        let (id, reason) = (id.to_string(), reason.into());
-        output::note(format_args!("skipped {id}: {reason}"));
-        self.skipped.push(Skipped { id, reason });
-    }
-
     fn text(&self) -> String {
         let count = records(self.forgotten.len());
         format!("{}Forgot {count}.\n", row::table(&self.forgotten))
@@ -46,48 +30,24 @@ pub(crate) async fn run(
     format: Format,
 ) -> Result<(), BoxError> {
     let mut report = Report::default();
-    let mut rows = find(store, args, &mut report).await?;
-    let names_one = args.ids.len() == 1 || (args.filters.key.is_some() && rows.len() == 1);
+    let mut rows = bulk::find(store, &args.ids, &args.filters, &mut report.skipped).await?;
+    let names_one = bulk::names_one(&args.ids, &args.filters, &rows);
     rows.retain(|row| {
         let objection = objection(row, args);
         objection
-            .map(|reason| report.skip(row.id, reason))
+            .map(|reason| report.skipped.add(row.id, reason))
             .is_none()
     });
-    if !(rows.is_empty() || names_one || args.yes) {
-        confirm(&rows)?;
+    let needs_consent = !(rows.is_empty() || names_one || args.yes);
+    if needs_consent && !bulk::confirm(&rows, "Forget", "A retry will run the handler again.")? {
+        return Err("nothing was forgotten".into());
     }
 
     // What was forgotten is printed even if the store fails part of the way through.
     let finished = forget_all(store, rows, &mut report).await;
     output::print(format, &report, || report.text())?;
     finished?;
-    match report.skipped.len() {
-        0 => Ok(()),
-        skipped => Err(format!("skipped {}", records(skipped)).into()),
-    }
-}
-
-async fn find(
-    store: &dyn StoreAdmin,
-    args: &ForgetArgs,
-    report: &mut Report,
-) -> Result<Vec<Row>, BoxError> {
-    if args.ids.is_empty() {
-        let rows = select::search(store, &args.filters, None).await?;
-        if rows.is_empty() && args.filters.key.is_some() {
-            return Err(NO_RECORD.into());
-        }
-        return Ok(rows);
-    }
-    let mut rows = Vec::new();
-    for &id in BTreeSet::from_iter(&args.ids) {
-        match select::get(store, id).await? {
-            Some(row) => rows.push(row),
-            None => report.skip(id, NO_RECORD),
-        }
-    }
-    Ok(rows)
+    report.skipped.into_result()
 }
 
 /// Why the record stays.
@@ -112,22 +72,6 @@ fn objection(row: &Row, args: &ForgetArgs) -> Option<String> {
     Some(format!("it is {state}, {advice}"))
 }
 
-fn confirm(rows: &[Row]) -> Result<(), BoxError> {
-    let count = records(rows.len());
-    if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
-        return Err(format!("there is no terminal to ask on; add --yes to forget {count}").into());
-    }
-    let table = row::table(rows);
-    let question = format!("Forget {count}? A retry will run the handler again. [y/N]");
-    write!(io::stderr(), "{table}{question} ")?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    match answer.trim().to_ascii_lowercase().as_str() {
-        "y" | "yes" => Ok(()),
-        _ => Err("nothing was forgotten".into()),
-    }
-}
-
 async fn forget_all(
     store: &dyn StoreAdmin,
     rows: Vec<Row>,
@@ -137,7 +81,7 @@ async fn forget_all(
         if forget_if_unchanged(store, &row).await? {
             report.forgotten.push(row);
         } else {
-            report.skip(row.id, "it changed after it was read");
+            report.skipped.add(row.id, "it changed after it was read");
         }
     }
     Ok(())
@@ -153,8 +97,4 @@ async fn forget_if_unchanged(store: &dyn StoreAdmin, shown: &Row) -> Result<bool
     }
     let when = shown.state.in_store().map_or(Forget::Always, Forget::If);
     store.forget(&shown.id, when).await
-}
-
-fn records(count: usize) -> String {
-    format!("{count} record{}", if count == 1 { "" } else { "s" })
 }

@@ -1,9 +1,12 @@
-//! Lists, shows, resolves and forgets the records in a store. See `docs/cli.md`.
+//! Lists, shows, resolves, erases and forgets the records in a store. See `docs/cli.md`.
 
 mod answer;
 mod args;
+mod bulk;
 mod connect;
+mod erase;
 mod forget;
+mod keys;
 mod output;
 mod resolve;
 mod row;
@@ -31,7 +34,8 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<(), BoxError> {
-    let store = &*connect::open(&args.store).await?;
+    let keyring = keys::read(args.store.keyring_file.as_deref())?;
+    let store = &*keys::attach(connect::open(&args.store).await?, keyring);
     let format = args.format();
     match args.command {
         Command::List(list) => {
@@ -43,6 +47,7 @@ async fn run(args: Args) -> Result<(), BoxError> {
         }
         Command::Show(show) => show::run(store, &show, format).await,
         Command::Resolve(resolve) => resolve::run(store, &resolve, format).await,
+        Command::Erase(erase) => erase::run(store, &erase, format).await,
         Command::Forget(forget) => forget::run(store, &forget, format).await,
     }
 }

@@ -27,6 +27,11 @@ pub(crate) async fn run(
         );
     }
 
+    if let Some(id) = row.missing_key() {
+        let advice = "give it in TOWER_IDEMPOTENCY_KEYRING or --keyring-file";
+        return Err(format!("the answer must be encrypted with the key {id}; {advice}").into());
+    }
+
     // The body may take long to arrive. Whatever happens to the record meanwhile wins over it.
     let (resolved, answer) = if entry.key.caller() == Caller::Job {
         (

@@ -4,7 +4,10 @@ use std::{fmt, iter, time::SystemTime};
 
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
-use tower_idempotency::store::{Entry, KeyState, StorageKey};
+use tower_idempotency::{
+    ErrorCode,
+    store::{Entry, KeyState, StorageKey},
+};
 
 use crate::{output, steps::Steps, stored::Stored};
 
@@ -70,6 +73,12 @@ struct Details {
     route: Option<String>,
     #[serde(flatten)]
     steps: Steps,
+    /// Of the key that the record is encrypted with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key_id: Option<String>,
+    /// Whether the tool lacks that key.
+    #[serde(skip)]
+    is_locked: bool,
 }
 
 /// Scripts count on these positions, so a new column goes at the end.
@@ -96,10 +105,11 @@ impl Row {
 
     pub(crate) fn with_step_results(entry: &Entry, with_results: bool) -> Self {
         let response = Stored::of(entry);
+        let is_locked = entry.lacks_key();
         let state = match (entry.record.state(), &response) {
             (KeyState::Running, _) => State::Running,
             (KeyState::Abandoned, _) => State::Abandoned,
-            (KeyState::Completed, Ok(_)) => State::Completed,
+            (KeyState::Completed, _) if response.is_ok() || is_locked => State::Completed,
             _ => State::Unreadable,
         };
         let stored = response.ok().flatten();
@@ -118,6 +128,8 @@ impl Row {
             method: target.next().map(String::from),
             route: target.next().map(String::from),
             steps: Steps::new(entry, with_results),
+            key_id: entry.key_id().map(|id| id.to_string()),
+            is_locked,
         };
         Self {
             id: entry.key.storage_key(),
@@ -141,6 +153,19 @@ impl Row {
 
     pub(crate) fn steps(&self) -> Option<&Steps> {
         self.details.as_ref().map(|details| &details.steps)
+    }
+
+    pub(crate) fn key_id(&self) -> Option<&str> {
+        self.details.as_ref()?.key_id.as_deref()
+    }
+
+    pub(crate) fn missing_key(&self) -> Option<&str> {
+        self.details.as_ref()?.missing_key()
+    }
+
+    pub(crate) fn is_erased(&self) -> bool {
+        let error = self.details.as_ref().and_then(|details| details.error);
+        error == Some(ErrorCode::ResponseErased.as_str())
     }
 
     /// Its state, and its result if it has one, for a message.
@@ -179,7 +204,14 @@ impl Row {
 }
 
 impl Details {
+    fn missing_key(&self) -> Option<&str> {
+        self.key_id.as_deref().filter(|_| self.is_locked)
+    }
+
     fn result(&self) -> String {
+        if let Some(id) = self.missing_key() {
+            return format!("needs-key:{id}");
+        }
         match (self.status, self.error) {
             (Some(status), Some(error)) => format!("{status},{error}"),
             (Some(status), None) => status.to_string(),

@@ -106,7 +106,7 @@ async fn print_step_key(
     }
     let step = StepKey {
         name,
-        key: entry.step_key(name),
+        key: entry.step_key(name)?,
         state: recorded.map(|step| step.state),
     };
     output::print(format, &step, || format!("{}\n", step.key))
@@ -156,6 +156,7 @@ impl Shown {
         let [cells @ .., _steps] = self.row.cells();
         let mut lines: Vec<_> = HEADINGS.into_iter().zip(cells).collect();
         lines.extend(self.row.steps().into_iter().flat_map(Steps::lines));
+        lines.extend(self.row.key_id().map(|id| ("KEY-ID", id.to_owned())));
         lines.extend(self.cause.clone().map(|cause| ("CAUSE", cause)));
         let mut body = String::new();
         if let Some(response) = &self.response {

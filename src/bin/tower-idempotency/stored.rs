@@ -35,6 +35,9 @@ impl Stored {
             | Self::Result(StoredResult::NotStored) => Some(ErrorCode::ResponseNotStored),
             Self::Response(StoredResponse::HandlerFailed { .. })
             | Self::Result(StoredResult::Failed) => Some(ErrorCode::HandlerFailed),
+            Self::Response(StoredResponse::Erased { .. }) | Self::Result(StoredResult::Erased) => {
+                Some(ErrorCode::ResponseErased)
+            }
             _ => None,
         }
     }

@@ -12,7 +12,7 @@ use super::{
     stored::{self, Recorded},
 };
 use crate::{
-    engine::{call::Call, claimant::Claimant, envelope, keys::KeySlot, state::Engine},
+    engine::{call::Call, claimant::Claimant, envelope::Envelopes, keys::KeySlot, state::Engine},
     store::{
         Claim, Ownership, StepEntry, StoreError, StoreErrorKind, transaction::StepTransactions,
     },
@@ -159,8 +159,7 @@ impl Journal {
             self.stop(Stop::FailedForGood);
             return Err(Cause::NotCommitted);
         };
-        let (key, fingerprint) = (self.claim.storage_key(), self.claim.fingerprint());
-        envelope::open_part(key, fingerprint, &name, &value).map_err(|error| self.failed(&error))
+        (Envelopes::of_claim(&self.claim).open(&name, &value)).map_err(|error| self.failed(&error))
     }
 
     pub(super) fn unless_stopped(&self) -> Result<(), Cause> {

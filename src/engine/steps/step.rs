@@ -26,7 +26,7 @@ impl Step {
             name: name.to_owned(),
             key: claim
                 .storage_key()
-                .step_key(claim.fingerprint().digest(), name),
+                .step_key(&claim.unkeyed_fingerprint().short_digest(), name),
             journal: None,
             counted_bytes: Mutex::new(0),
         }

@@ -10,8 +10,8 @@ use std::fmt;
 use bytes::Bytes;
 
 use crate::{
-    engine::envelope,
-    store::{Claim, Entry, Fingerprint, StepEntry, StorageKey, StoreError},
+    engine::envelope::Envelopes,
+    store::{Claim, Entry, StepEntry, StoreError},
 };
 
 const RESULT: u8 = b'=';
@@ -40,20 +40,17 @@ impl StoredStep {
     ///
     /// # Errors
     ///
-    /// If a step is damaged or from a newer version.
+    /// If a step is damaged or from a newer version, or is encrypted and the entry lacks its key.
     pub fn from_entry(entry: &Entry) -> Result<Vec<Self>, StoreError> {
-        let entries = entry.steps.as_deref().unwrap_or_default();
-        let recorded = open_all(
-            &entry.key.storage_key(),
-            entry.record.fingerprint(),
-            entries,
-        )?;
-        let step = |(name, result): (String, _)| Self {
-            key: entry.step_key(&name),
-            name,
-            result,
+        let Some(entries @ [_, ..]) = entry.steps.as_deref() else {
+            return Ok(Vec::new());
         };
-        Ok(recorded.into_iter().map(step).collect())
+        let recorded = open_all(&Envelopes::of_entry(entry)?, entries)?;
+        let step = |(name, result): (String, _)| {
+            let key = entry.step_key(&name)?;
+            Ok(Self { name, key, result })
+        };
+        recorded.into_iter().map(step).collect()
     }
 }
 
@@ -82,18 +79,17 @@ pub(super) fn result_name(name: &str) -> Vec<u8> {
 }
 
 fn wrap(claim: &Claim, name: Vec<u8>, payload: Vec<u8>) -> StepEntry {
-    let value = envelope::wrap_part(claim, &name, payload);
+    let value = Envelopes::of_claim(claim).wrap(&name, payload);
     StepEntry::new(name.into(), value)
 }
 
 pub(in crate::engine) fn open_all(
-    key: &StorageKey,
-    fingerprint: &Fingerprint,
+    envelopes: &Envelopes<'_>,
     entries: &[StepEntry],
 ) -> Result<Recorded, StoreError> {
     let mut recorded = Recorded::new();
     for entry in entries {
-        let payload = envelope::open_part(key, fingerprint, &entry.name, &entry.value)?;
+        let payload = envelopes.open(&entry.name, &entry.value)?;
         let (result, name) = match entry
             .name
             .split_first()

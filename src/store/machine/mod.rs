@@ -12,7 +12,10 @@ mod text;
 pub(crate) use operation::{Operation, Outcome, Resolution};
 pub(crate) use row::{Micros, Row, Step, StoredRecord, Unreadable, to_micros, to_time};
 
-use super::{Claim, Forget, KeyState, StepEntry, StoreError};
+use super::{
+    Claim, Forget, KeyState, Owner, StepEntry, StoreError,
+    record::{ERASED, ERASED_RESPONSE},
+};
 use row::after;
 
 /// The row to write, if it changed, and the answer to give once that is done.
@@ -40,6 +43,7 @@ pub(crate) fn apply<'a>(
         Operation::Suspend(claim) => suspend(row, claim, now),
         Operation::Forget(_, when) => forget(row, *when, now),
         Operation::Resolve(resolution) => resolve(row, resolution, now),
+        Operation::Erase(_) => erase(row),
         Operation::WriteText(_, text, life) => (
             Some(text::write(row, text, after(now, *life))),
             Outcome::Applied,
@@ -224,6 +228,20 @@ fn resolve<'a>(row: Row<'a>, seen: &'a Resolution, now: Micros) -> Transition<'a
         &seen.response,
         now.saturating_add(ttl),
     )
+}
+
+fn erase(mut row: Row<'_>) -> Transition<'_> {
+    let Some(record) = row.record else {
+        return (None, Outcome::Ignored);
+    };
+    let erased = StoredRecord {
+        fingerprint: ERASED,
+        owner: (record.owner.map(Owner::retired)).map(Owner::without_target),
+        ..record
+    };
+    let expires_at = row.expires_at;
+    row.steps = None;
+    completed(row, erased, ERASED_RESPONSE, expires_at)
 }
 
 fn forget(mut row: Row<'_>, when: Forget, now: Micros) -> Transition<'_> {

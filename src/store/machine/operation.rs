@@ -17,6 +17,7 @@ pub(crate) enum Operation {
     Suspend(Claim),
     Forget(StorageKey, Forget),
     Resolve(Box<Resolution>),
+    Erase(StorageKey),
     /// Keeps a text for this long at least, under a key that no record has.
     WriteText(StorageKey, String, Duration),
     ReadText(StorageKey),
@@ -57,7 +58,10 @@ impl Operation {
             | Self::RecordStep(claim, _)
             | Self::Suspend(claim) => claim.storage_key(),
             Self::Resolve(resolution) => &resolution.key,
-            Self::Forget(key, _) | Self::WriteText(key, ..) | Self::ReadText(key) => key,
+            Self::Forget(key, _)
+            | Self::Erase(key)
+            | Self::WriteText(key, ..)
+            | Self::ReadText(key) => key,
         }
     }
 }
