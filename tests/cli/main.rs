@@ -7,6 +7,7 @@ mod fixture;
 mod forgetting;
 mod jobs;
 mod printing;
+mod private;
 mod resolving;
 mod shop;
 mod steps;

@@ -69,6 +69,7 @@ async fn the_adapter_keeps_every_rule() {
     assert!(store.keeps_steps());
     testkit::check_store(store.clone()).await.unwrap();
     testkit::check_admin(store.clone()).await.unwrap();
+    testkit::check_erase(store.clone()).await.unwrap();
     testkit::check_resolve(store).await.unwrap();
 }
 

@@ -18,6 +18,7 @@ async fn the_store_passes_the_conformance_suite() {
     assert!(store.keeps_steps());
     testkit::check_store(store.clone()).await.unwrap();
     testkit::check_admin(store.clone()).await.unwrap();
+    testkit::check_erase(store.clone()).await.unwrap();
     testkit::check_resolve(store.clone()).await.unwrap();
     let newer = async |key| {
         let sql =

@@ -8,7 +8,10 @@ pub(crate) async fn conforms(store: RedisStore) {
     assert!(store.keeps_steps());
     let admin = testkit::check_admin(store.clone().prefix("admin:"));
     let resolve = testkit::check_resolve(store.clone().prefix("resolve:"));
-    let (requests, admin, resolve) = tokio::join!(testkit::check_store(store), admin, resolve);
+    let erase = testkit::check_erase(store.clone().prefix("erase:"));
+    let (requests, admin, resolve, erase) =
+        tokio::join!(testkit::check_store(store), admin, resolve, erase);
+    erase.unwrap();
     requests.unwrap();
     admin.unwrap();
     resolve.unwrap();

@@ -84,7 +84,7 @@ impl Checkout {
         let entry = |key| entries.iter().find(|it| it.key.key() == key).unwrap();
         let results = |key| {
             let [order, charge, receipt] =
-                ["order", "charge", "reçu"].map(|name| entry(key).step_key(name));
+                ["order", "charge", "reçu"].map(|name| entry(key).step_key(name).unwrap());
             let order = self.order.as_ref().map_or("-", |_| &order);
             format!("{order} {charge} unknown {receipt}")
         };

@@ -23,6 +23,7 @@ async fn the_store_passes_the_conformance_suite() {
     assert!(store.keeps_steps());
     testkit::check_store(store.clone()).await.unwrap();
     testkit::check_admin(store.clone()).await.unwrap();
+    testkit::check_erase(store.clone()).await.unwrap();
     testkit::check_resolve(store.clone()).await.unwrap();
     let newer = async |key| {
         let sql = format!("UPDATE idempotency_records SET format = 2 WHERE storage_key = x'{key}'");

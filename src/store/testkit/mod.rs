@@ -8,7 +8,8 @@
 //! let store = MemoryStore::new();
 //! testkit::check_store(store.clone()).await.unwrap();
 //! testkit::check_admin(store.clone()).await.unwrap();
-//! testkit::check_resolve(store).await.unwrap();
+//! testkit::check_resolve(store.clone()).await.unwrap();
+//! testkit::check_erase(store).await.unwrap();
 //! # }
 //! ```
 //!
@@ -61,8 +62,8 @@ pub async fn check_store(store: impl Store) -> Result<(), Violations> {
     runner::run(store, &busy.concat(), &timed.concat()).await
 }
 
-/// Checks every rule of [`StoreAdmin`] but those for [resolving](check_resolve), for a store that
-/// passes [`check_store`].
+/// Checks every rule of [`StoreAdmin`] but those for [resolving](check_resolve) and
+/// [erasing](check_erase), for a store that passes [`check_store`].
 ///
 /// # Errors
 ///
@@ -89,6 +90,20 @@ pub async fn check_resolve(store: impl Store + StoreAdmin) -> Result<(), Violati
         busy.extend(rules::resolve::STEP_RULES);
     }
     runner::run(store, &busy, rules::resolve::TIMED_RULES).await
+}
+
+/// Checks [`StoreAdmin::erase`], for a store that implements it and passes [`check_admin`].
+///
+/// # Errors
+///
+/// If the store breaks a rule, fails, panics or does not answer for a minute.
+pub async fn check_erase(store: impl Store + StoreAdmin) -> Result<(), Violations> {
+    let store: Arc<dyn kit::Administered> = Arc::new(store);
+    let mut busy = rules::erase::RULES.to_vec();
+    if store.keeps_steps() {
+        busy.extend(rules::erase::STEP_RULES);
+    }
+    runner::run(store, &busy, rules::erase::TIMED_RULES).await
 }
 
 /// Checks that a record that cannot be read is reported and left alone.

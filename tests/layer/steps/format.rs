@@ -24,14 +24,14 @@ async fn a_steps_key_never_changes() {
     let parts = [
         b"step",
         &key.as_bytes()[..],
-        &entry.record.fingerprint().as_bytes()[1..],
+        &entry.record.fingerprint().as_bytes()[1..17],
         b"charge",
     ];
     let hash = hex::encode(Sha256::digest(parts.concat()));
     // The first half of that hash, with the bits of a version 8 UUID.
     assert!(started.keys()[0].starts_with(&hash[..8]));
     assert_eq!(started.keys()[0], "029a60f7-1607-8ad7-bd72-9faca315f107");
-    assert_eq!(entry.step_key("charge"), started.keys()[0]);
+    assert_eq!(entry.step_key("charge").unwrap(), started.keys()[0]);
 }
 
 #[tokio::test]

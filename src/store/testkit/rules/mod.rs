@@ -3,6 +3,7 @@
 pub(super) mod admin;
 pub(super) mod claim;
 pub(super) mod data;
+pub(super) mod erase;
 pub(super) mod expiry;
 pub(super) mod late;
 pub(super) mod race;

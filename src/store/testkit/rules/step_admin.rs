@@ -17,7 +17,7 @@ pub(in super::super) const RULES: &[&Rule<dyn Administered>] = rules![
 
 impl AdminKit {
     /// Gives the key a resumable record in `state`.
-    async fn fill_with(&self, state: KeyState, steps: &[StepEntry]) -> Verdict {
+    pub(super) async fn fill_with(&self, state: KeyState, steps: &[StepEntry]) -> Verdict {
         let first = self.interrupted(steps).await?;
         self.bring_to(state, first).await.map(drop)
     }

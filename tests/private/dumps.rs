@@ -1,0 +1,192 @@
+//! What someone who reads the store can find.
+
+use std::{convert::Infallible, fs, process::Command};
+
+use axum::extract::Request;
+use sha2::{Digest, Sha256};
+use test_servers::{Folder, Postgres, Redis, RedisConfig};
+use tower::BoxError;
+use tower_idempotency::{
+    Isolation, Keyring, MemoryStore, PostgresStore, RedisStore, SqliteStore, Steps, Store,
+    Transaction,
+    job::Jobs,
+    store::{Caller, Filter, StoreAdmin},
+};
+
+use crate::{shop::*, support::*};
+
+/// Requests, steps and jobs, finished and not.
+async fn fill(store: &(impl Store + Clone), keyring: Option<Keyring>) {
+    let layer = layer_with(store.clone(), keyring.clone());
+    let checkout = Charges::default().checkout(layer.clone());
+    echo(layer).send(order("plain")).await.assert_fresh(SECRET);
+    checkout.send(order("steps")).await.assert_fresh(SECRET);
+    assert_eq!(checkout.send(failing_order("suspended")).await.status, 502);
+    let jobs = keyring
+        .into_iter()
+        .fold(Jobs::new(store.clone(), ""), Jobs::encrypt);
+    let job = async |_| Ok::<_, Infallible>(SECRET.to_owned());
+    jobs.run("job", SECRET, job).await.unwrap();
+}
+
+/// The secret, and the start of the request's digest and of the job's.
+async fn telltales() -> [Vec<u8>; 3] {
+    let store = MemoryStore::new();
+    fill(&store, None).await;
+    let request = entry(&store, "plain").await.record.fingerprint().as_bytes()[1..9].to_vec();
+    [SECRET.into(), request, Sha256::digest(SECRET)[..8].to_vec()]
+}
+
+async fn found_in(dump: &[u8]) -> [bool; 3] {
+    let holds = |part: &[u8]| memchr::memmem::find(dump, part).is_some();
+    assert!(holds(b"suspended") || holds(hex::encode("suspended").as_bytes()));
+    (telltales().await).map(|it| holds(&it) || holds(hex::encode(&it).as_bytes()))
+}
+
+/// Without a keyring everything must be found, or the search would prove nothing.
+async fn assert_only_clear_dumps_tell(dump_after: impl AsyncFn(Option<Keyring>) -> Vec<u8>) {
+    assert_eq!(found_in(&dump_after(None).await).await, [true; 3]);
+    let encrypted = dump_after(Some(Keyring::new(OLD))).await;
+    assert_eq!(found_in(&encrypted).await, [false; 3]);
+    assert!(memchr::memmem::find(&encrypted, &OLD[..8]).is_none());
+}
+
+fn all_files_in(folder: &std::path::Path) -> Vec<u8> {
+    let files = fs::read_dir(folder).unwrap();
+    files
+        .flat_map(|file| fs::read(file.unwrap().path()).unwrap())
+        .collect()
+}
+
+fn dump_of_tables(url: &str) -> Vec<u8> {
+    let dump = Command::new("pg_dump").arg(url).output().unwrap();
+    assert!(dump.status.success(), "{dump:?}");
+    dump.stdout
+}
+
+async fn all_records_of(store: &MemoryStore) -> Vec<u8> {
+    let (mut dump, mut cursor) = (Vec::new(), None);
+    loop {
+        let page = store.list(&Filter::new(), cursor.as_ref()).await.unwrap();
+        for entry in page.entries {
+            dump.extend([entry.key.as_bytes(), entry.record.fingerprint().as_bytes()].concat());
+            dump.extend(entry.record.response().into_iter().flatten());
+            dump.extend(
+                entry
+                    .steps
+                    .into_iter()
+                    .flatten()
+                    .flat_map(|step| step.value),
+            );
+        }
+        let Some(next) = page.next else { return dump };
+        cursor = Some(next);
+    }
+}
+
+#[tokio::test]
+async fn the_memory_store_holds_no_secret() {
+    assert_only_clear_dumps_tell(async |keyring| {
+        let store = MemoryStore::new();
+        fill(&store, keyring).await;
+        all_records_of(&store).await
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn no_command_in_the_log_of_redis_holds_a_secret() {
+    assert_only_clear_dumps_tell(async |keyring| {
+        let redis = Redis::start_with(RedisConfig::new().append_only());
+        fill(&RedisStore::connect(redis.url()).await.unwrap(), keyring).await;
+        let folder = redis.cli(&["CONFIG", "GET", "dir"]).replace("dir\n", "");
+        all_files_in(&std::path::Path::new(&folder).join("appendonlydir"))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn no_file_of_sqlite_holds_a_secret() {
+    assert_only_clear_dumps_tell(async |keyring| {
+        let folder = Folder::create();
+        let store = SqliteStore::open(folder.path().join("keys.db"))
+            .await
+            .unwrap();
+        fill(&store, keyring).await;
+        all_files_in(folder.path())
+    })
+    .await;
+}
+
+/// Stores the secret through a request transaction and a transaction step, and replays both.
+async fn fill_in_transactions(store: &PostgresStore, keyring: Option<Keyring>) {
+    let (layer, pool) = (layer_with(store.clone(), keyring), store.pool().clone());
+    let in_request = layer.clone().transaction(Isolation::ReadCommitted);
+    let in_request = App::new(in_request, async |_, mut request: Request| {
+        let mut transaction: Transaction = request.extensions_mut().remove().unwrap();
+        drop(transaction.connection().await.unwrap());
+        SECRET
+    });
+    let in_step = App::new(layer.resumable(), move |_, mut request: Request| {
+        let pool = pool.clone();
+        async move {
+            let steps: Steps = request.extensions_mut().remove().unwrap();
+            let step = steps.transaction("order", async |step| {
+                let result = step.result(SECRET.to_owned())?;
+                let statement = sqlx::query(sqlx::AssertSqlSafe(result.sql()));
+                statement.bind(result.parameter()).execute(&pool).await?;
+                Ok::<_, BoxError>(result)
+            });
+            step.await.unwrap()
+        }
+    });
+    for (app, key) in [(in_request, "in-request"), (in_step, "in-step")] {
+        app.send(order(key)).await.assert_fresh(SECRET);
+        app.send(order(key)).await.assert_replay(SECRET);
+    }
+}
+
+#[tokio::test]
+async fn no_table_of_postgres_holds_a_secret() {
+    let postgres = Postgres::start();
+    assert_only_clear_dumps_tell(async |keyring| {
+        let url = postgres.create_database();
+        let store = PostgresStore::connect(&url).await.unwrap();
+        fill(&store, keyring.clone()).await;
+        fill_in_transactions(&store, keyring).await;
+        dump_of_tables(&url)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn erasing_leaves_neither_secret_nor_digest_in_the_tables_of_postgres() {
+    let postgres = Postgres::start();
+    let store = PostgresStore::connect(postgres.url()).await.unwrap();
+    fill(&store, None).await;
+    fill_in_transactions(&store, None).await;
+    for (caller, count) in [(ANN, 5), (Caller::Job, 1)] {
+        let erased = store.erase_all(&Filter::new().with_caller(caller)).await;
+        assert_eq!(erased.unwrap(), count);
+    }
+    assert_eq!(found_in(&dump_of_tables(&postgres.url())).await, [false; 3]);
+}
+
+#[tokio::test]
+async fn an_owners_token_holds_no_digest_of_the_path_once_encrypted_or_erased() {
+    let postgres = Postgres::start();
+    let store = PostgresStore::connect(postgres.url()).await.unwrap();
+    let digests = || {
+        let sql = "SELECT count(*) FROM idempotency_records WHERE substr(owner, 15) <> '\\x0000'";
+        postgres.psql(&postgres.url(), sql)
+    };
+    let encrypting = layer_with(store.clone(), Some(Keyring::new(OLD)));
+    echo(encrypting).send(order("encrypted")).await;
+    assert_eq!(digests(), "0");
+    echo(layer_with(store.clone(), None))
+        .send(order("clear"))
+        .await;
+    assert_eq!(digests(), "1");
+    store.erase_all(&Filter::new()).await.unwrap();
+    assert_eq!(digests(), "0");
+}
