@@ -74,8 +74,9 @@ components:
           schema: { $ref: "#/components/schemas/IdempotencyProblem" }
     IdempotencyServerError:
       description: >-
-        With `response_not_stored`, `handler_failed` or `outcome_unknown`, the work may have
-        happened: look it up before using a new key. With `misconfigured`, it did not start.
+        With `response_not_stored`, `response_erased`, `handler_failed` or `outcome_unknown`, the
+        work may have happened: look it up before using a new key. With `misconfigured`, it did not
+        start.
       content:
         application/problem+json:
           schema: { $ref: "#/components/schemas/IdempotencyProblem" }
@@ -124,3 +125,4 @@ components:
             - response_not_stored
             - handler_failed
             - outcome_unknown
+            - response_erased

@@ -47,11 +47,12 @@
 //! | `postgres` | `PostgresStore` and the request `Transaction`, on sqlx 0.9 |
 //! | `redis-base`, `postgres-base` | The same two, but the application [chooses their TLS](#tls) |
 //! | `sqlite` | `SqliteStore`, on sqlx 0.9 |
+//! | `encryption` | `Keyring`, which encrypts what is stored |
 //! | `grpc` | gRPC statuses and `NamedService`, for tonic 0.14 |
 //! | `client` | `client`, a layer that retries outgoing requests under one key |
 //! | `metrics` | Counters, gauges and a histogram, on `metrics` 0.25 |
 //! | `testkit` | `store::testkit`, the conformance suite for a store of your own |
-//! | `cli` | The `tower-idempotency` binary, which lists, resolves and forgets keys |
+//! | `cli` | The `tower-idempotency` binary, which lists, resolves, erases and forgets keys |
 //!
 //! **Keep `axum` on in an axum application**, even with `default-features = false`. Without it the
 //! layer sees only the part of the path that `nest` leaves, so `/a/pay` could replay the response

@@ -11,9 +11,13 @@ macro_rules! pages {
 pages! {
     readme: "../README.md";
     custom_stores: "../docs/custom-stores.md", "testkit";
+    encryption: "../docs/encryption.md", "encryption";
+    erasure: "../docs/erasure.md";
     grpc: "../docs/grpc.md", "grpc";
     jobs: "../docs/jobs.md", "postgres";
     layer_order: "../docs/layer-order.md";
+    overload: "../docs/overload.md";
+    poolers: "../docs/poolers.md", "postgres";
     postgres: "../docs/postgres.md", "postgres";
     recipes: "../docs/recipes.md";
     redis: "../docs/redis.md", "redis";

@@ -1,4 +1,4 @@
-//! The layer's own cost on the memory store: `cargo bench --bench layer`.
+//! The layer's own cost on the memory store: `cargo bench --bench layer --features encryption`.
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 
 mod workload;
@@ -10,7 +10,7 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use http_body_util::BodyExt;
 use tokio::runtime::Runtime;
 use tower::ServiceExt;
-use tower_idempotency::{IDEMPOTENCY_REPLAYED, IdempotencyLayer, MemoryStore, Scope};
+use tower_idempotency::{IDEMPOTENCY_REPLAYED, IdempotencyLayer, Keyring, MemoryStore, Scope};
 use workload::{fresh_keys, json_of, payment, request, route};
 
 fn layer() -> IdempotencyLayer {
@@ -32,15 +32,27 @@ fn requests(criterion: &mut Criterion) {
     let expiring = route()
         .layer(layer().ttl(Duration::from_secs(1)))
         .with_state(());
+    let encrypting = layer().encrypt(Keyring::new([7; 32]));
+    let private = route().layer(encrypting.ttl(Duration::from_secs(1)));
+    let private_replays = route().layer(layer().encrypt(Keyring::new([7; 32])));
+    let [private, private_replays] = [private, private_replays].map(|it| it.with_state(()));
     let stored = fresh_keys(1).next();
     runtime.block_on(send(&app, payment(stored)));
+    runtime.block_on(send(&private_replays, payment(stored)));
 
     let mut group = criterion.benchmark_group("request");
     let cases: [(_, _, &dyn Fn() -> Option<u64>, _); _] = [
         ("bare route", &bare, &|| None, false),
         ("pass through", &app, &|| None, false),
         ("first", &expiring, &|| fresh_keys(1).next(), false),
+        (
+            "first, encrypted",
+            &private,
+            &|| fresh_keys(1).next(),
+            false,
+        ),
         ("replay", &app, &|| stored, true),
+        ("replay, encrypted", &private_replays, &|| stored, true),
     ];
     for (name, app, key, is_replay) in cases {
         group.bench_function(name, |bencher| {

@@ -42,7 +42,9 @@ where
                 Verdict::Redeliver(error.to_string())
             }
             None => Verdict::DeadLetter(error.to_string()),
-            Some(ErrorCode::ResponseNotStored) => Verdict::Acknowledge(None),
+            Some(ErrorCode::ResponseNotStored | ErrorCode::ResponseErased) => {
+                Verdict::Acknowledge(None)
+            }
             Some(
                 code @ (ErrorCode::RequestInProgress
                 | ErrorCode::StoreUnavailable

@@ -4,6 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use tokio::sync::Notify;
 
+use crate::store::{
+    ScopedKey,
+    shares::{CallerId, Shares},
+};
+
 /// With this many writes unfinished, or this many bytes in them, the store counts as down. It gets
 /// no more claims, since each could add another write.
 const MAX_PENDING_WRITES: usize = 10_000;
@@ -26,8 +31,33 @@ pub(super) struct InFlight {
     pub(super) max: usize,
 }
 
+/// Each caller's requests in progress under one `max_in_flight_per_caller`.
+pub(super) struct PerCaller {
+    shares: Shares,
+    max: usize,
+}
+
 /// Counts one request until it is dropped.
-pub(super) struct Admission<'a>(&'a Activity, &'a InFlight);
+pub(super) struct Admission<'a> {
+    activity: &'a Activity,
+    in_flight: &'a InFlight,
+    _share: Option<Share<'a>>,
+}
+
+/// Counts one request against its caller until it is dropped.
+pub(super) struct Share<'a>(&'a Shares, CallerId);
+
+impl PerCaller {
+    pub(super) fn new(max: usize) -> Self {
+        let shares = Shares::default();
+        Self { shares, max }
+    }
+
+    pub(super) fn admit(&self, key: &ScopedKey) -> Option<Share<'_>> {
+        let caller = self.shares.caller_of(key);
+        (self.shares.add_below(caller, 1, self.max)).then(|| Share(&self.shares, caller))
+    }
+}
 
 impl InFlight {
     pub(super) fn new(max: usize) -> Self {
@@ -37,7 +67,11 @@ impl InFlight {
 }
 
 impl Activity {
-    pub(super) fn admit<'a>(&'a self, in_flight: &'a InFlight) -> Option<Admission<'a>> {
+    pub(super) fn admit<'a>(
+        &'a self,
+        in_flight: &'a InFlight,
+        share: Option<Share<'a>>,
+    ) -> Option<Admission<'a>> {
         let one_more = |count| (count < in_flight.max).then(|| count + 1);
         in_flight
             .count
@@ -45,7 +79,11 @@ impl Activity {
             .ok()?;
         // Counted before the check, so that `drain` either sees this request or refuses it.
         self.unfinished.fetch_add(1, SeqCst);
-        let admission = Admission(self, in_flight);
+        let admission = Admission {
+            activity: self,
+            in_flight,
+            _share: share,
+        };
         (!self.is_draining()).then_some(admission)
     }
 
@@ -90,7 +128,13 @@ impl Activity {
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
-        self.1.count.fetch_sub(1, SeqCst);
-        self.0.finish_one();
+        self.in_flight.count.fetch_sub(1, SeqCst);
+        self.activity.finish_one();
+    }
+}
+
+impl Drop for Share<'_> {
+    fn drop(&mut self) {
+        self.0.subtract(self.1, 1);
     }
 }

@@ -3,13 +3,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{
-    activity::{Activity, Admission, InFlight},
+    activity::{Activity, Admission, InFlight, PerCaller},
     keys::{Keys, Schedule},
     metrics,
     queue::Queue,
     settings::Settings,
 };
-use crate::store::{Store, Transactions, keyring::Keyring};
+use crate::store::{ScopedKey, Store, Transactions, keyring::Keyring};
 
 /// One route's settings, and the state that it shares with the layer's other clones.
 #[derive(Clone)]
@@ -17,6 +17,7 @@ pub(crate) struct Engine {
     pub(crate) settings: Settings,
     pub(crate) keyring: Option<Keyring>,
     pub(super) in_flight: Arc<InFlight>,
+    per_caller: Option<Arc<PerCaller>>,
     pub(super) shared: Arc<Shared>,
 }
 
@@ -37,6 +38,7 @@ impl Engine {
             settings: Settings::default(),
             keyring: None,
             in_flight: Arc::new(InFlight::new(10_000)),
+            per_caller: None,
             shared: Arc::new(Shared {
                 transactions: store.transactions(),
                 store: Box::new(store),
@@ -51,6 +53,10 @@ impl Engine {
     /// Starts a count of its own, so that other routes' requests do not use up this one's limit.
     pub(crate) fn limit_in_flight(&mut self, max: usize) {
         self.in_flight = Arc::new(InFlight::new(max));
+    }
+
+    pub(crate) fn limit_in_flight_per_caller(&mut self, max: usize) {
+        self.per_caller = Some(Arc::new(PerCaller::new(max)));
     }
 
     #[cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
@@ -72,9 +78,13 @@ impl Engine {
         self.settings.is_resumable = true;
     }
 
-    /// `None` at `max_in_flight`, and once the engine is draining.
-    pub(super) fn admit(&self) -> Option<Admission<'_>> {
-        self.shared.activity.admit(&self.in_flight)
+    /// `None` at the caller's share, at `max_in_flight`, and once the engine is draining.
+    pub(super) fn admit(&self, key: &ScopedKey) -> Option<Admission<'_>> {
+        let share = match &self.per_caller {
+            Some(per_caller) => Some(per_caller.admit(key)?),
+            None => None,
+        };
+        self.shared.activity.admit(&self.in_flight, share)
     }
 
     pub(crate) async fn drain(&self) {

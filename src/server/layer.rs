@@ -281,6 +281,15 @@ impl IdempotencyLayer {
         self.with(|options| Arc::make_mut(&mut options.engine).limit_in_flight(requests))
     }
 
+    /// How many of [`max_in_flight`](Self::max_in_flight) may be one caller's, with its duplicates
+    /// that wait; more get 503. By default there is no such limit.
+    ///
+    /// A caller is a user or an address, in all namespaces together. In the global scope it is a
+    /// namespace. Each call starts a count of its own, shared by the clones made afterwards.
+    pub fn max_in_flight_per_caller(self, requests: usize) -> Self {
+        self.with(|options| Arc::make_mut(&mut options.engine).limit_in_flight_per_caller(requests))
+    }
+
     /// Encrypts the responses and steps' results that are stored, and keys requests' fingerprints.
     /// The client's key, the scope's value, the route and the steps' names stay readable.
     ///

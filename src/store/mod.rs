@@ -25,6 +25,7 @@ mod record;
 pub(crate) mod redis;
 pub(crate) mod route;
 mod route_names;
+pub(crate) mod shares;
 #[cfg(any(feature = "postgres-base", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]

@@ -12,6 +12,7 @@ mod overload;
 mod responses;
 mod routes;
 mod scopes;
+mod shares;
 mod steps;
 mod store_faults;
 mod streams;

@@ -123,7 +123,7 @@ async fn a_record_under_an_unknown_key_gives_503_in_every_state_and_for_any_requ
         Some(Keyring::decrypt_only(NEW)),
     ] {
         let layer = layer_with(store.clone(), keyring).on_abandoned(OnAbandoned::Rerun);
-        let app = echo(layer.run_unprotected_when_store_is_down());
+        let app = echo(layer.run_unprotected_when_store_is_down(true));
         for key in ["completed", "running", "abandoned"] {
             let another = keyed(key).header("user", "ann").with("another body");
             for request in [order(key), another] {

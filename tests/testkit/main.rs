@@ -11,7 +11,9 @@ use flawed::{Flaw, FlawedStore};
 use forwarding::{Forwarding, OperatorFlaw};
 use tower_idempotency::{
     MemoryStore, Store,
-    store::testkit::{Violations, check_admin, check_resolve, check_store, check_unreadable},
+    store::testkit::{
+        Violations, check_admin, check_erase, check_resolve, check_store, check_unreadable,
+    },
 };
 use wrappers::{AdminFlaw, Wrapped};
 
@@ -31,7 +33,8 @@ async fn the_memory_store_keeps_every_rule_while_it_is_shared() {
     let stores = [store.clone(), store.clone()];
     let checks = stores.map(|store| tokio::spawn(check_store(store)));
     check_admin(store.clone()).await.unwrap();
-    check_resolve(store).await.unwrap();
+    check_resolve(store.clone()).await.unwrap();
+    check_erase(store).await.unwrap();
     for check in checks {
         check.await.unwrap().unwrap();
     }
@@ -64,12 +67,14 @@ async fn a_wrapper_that_forwards_steps_passes_however_its_calls_stall() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_store_of_the_first_release_fails_only_the_check_of_resolving() {
+async fn a_store_of_the_first_release_fails_only_the_checks_of_resolving_and_erasing() {
     assert!(!Wrapped::default().keeps_steps());
     check_store(Wrapped::default()).await.unwrap();
     check_admin(Wrapped::default()).await.unwrap();
     let report = check_resolve(Wrapped::default()).await.unwrap_err();
     assert!((report.to_string()).contains("does not implement `complete_abandoned`"));
+    let report = check_erase(Wrapped::default()).await.unwrap_err();
+    assert!((report.to_string()).contains("does not implement `erase`"));
 }
 
 #[tokio::test(start_paused = true)]

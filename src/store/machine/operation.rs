@@ -49,6 +49,18 @@ pub(crate) enum Outcome {
 }
 
 impl Operation {
+    pub(crate) fn claim(&self) -> Option<&Claim> {
+        match self {
+            Self::Claim(claim)
+            | Self::Renew(claim)
+            | Self::Complete(claim, _)
+            | Self::Release(claim)
+            | Self::RecordStep(claim, _)
+            | Self::Suspend(claim) => Some(claim),
+            _ => None,
+        }
+    }
+
     pub(crate) fn key(&self) -> &StorageKey {
         match self {
             Self::Claim(claim)

@@ -1,18 +1,21 @@
-//! The memory store's rows: finding them, counting their bytes and freeing them.
+//! The memory store's rows: changing them, and freeing them.
 
 use std::{
     array,
-    sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicI64, Ordering::Relaxed},
     time::SystemTime,
 };
 
-use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::{
+    shard::{EncodedRow, Shard},
+    usage::{Limits, NoRoom, Usage},
+};
 use crate::store::{
     StorageKey, StoreError,
-    machine::{self, Micros, Operation, Outcome, Row, Unreadable, layout},
+    machine::{self, Micros, Operation, Outcome, Row, layout},
 };
 
 /// One for each first byte of a storage key. A shard is small enough to grow or be swept without
@@ -23,35 +26,19 @@ const SHARDS: usize = 256;
 const SWEEP_GAP: Micros = 50_000;
 
 pub(super) struct Table {
-    pub(super) shards: [Mutex<HashMap<StorageKey, EncodedRow>>; SHARDS],
-    used_bytes: AtomicUsize,
+    pub(super) shards: [Mutex<Shard>; SHARDS],
+    pub(super) usage: Usage,
     /// Nothing expires before this time.
     next_sweep: AtomicI64,
     started: Instant,
     started_at: Micros,
 }
 
-pub(super) struct EncodedRow {
-    expires_at: Micros,
-    bytes: Box<[u8]>,
-}
-
-impl EncodedRow {
-    pub(super) fn decode(&self) -> Result<Row<'_>, Unreadable> {
-        layout::decode_unchecked(&self.bytes, self.expires_at).ok_or(Unreadable::Damaged)
-    }
-
-    /// With its share of the table, which is half empty on average.
-    fn size(&self) -> usize {
-        self.bytes.len() + 2 * size_of::<(StorageKey, Self)>()
-    }
-}
-
 impl Table {
     pub(super) fn new() -> Self {
         Self {
             shards: array::from_fn(|_| Mutex::default()),
-            used_bytes: AtomicUsize::new(0),
+            usage: Usage::default(),
             next_sweep: AtomicI64::new(Micros::MAX),
             started: Instant::now(),
             started_at: machine::to_micros(SystemTime::now()),
@@ -63,49 +50,72 @@ impl Table {
         self.started_at + self.started.elapsed().as_micros() as Micros
     }
 
-    pub(super) fn used_bytes(&self) -> usize {
-        self.used_bytes.load(Relaxed)
-    }
-
-    pub(super) fn shard(&self, key: &StorageKey) -> &Mutex<HashMap<StorageKey, EncodedRow>> {
+    pub(super) fn shard(&self, key: &StorageKey) -> &Mutex<Shard> {
         &self.shards[usize::from(key.as_bytes()[0])]
     }
 
-    /// Refuses only the claim of a new key once `max_bytes` are used.
     pub(super) fn apply(
         &self,
         operation: &Operation,
-        max_bytes: usize,
+        limits: Limits,
     ) -> Result<Outcome, StoreError> {
+        match self.apply_if_it_fits(operation, limits) {
+            Err(NoRoom::InStore) => {
+                self.make_room(operation.key(), limits);
+                self.apply_if_it_fits(operation, limits)?
+            }
+            result => result?,
+        }
+    }
+
+    /// Only the claim of a new key can fail to fit.
+    fn apply_if_it_fits(
+        &self,
+        operation: &Operation,
+        limits: Limits,
+    ) -> Result<Result<Outcome, StoreError>, NoRoom> {
         let key = operation.key();
         let mut shard = self.shard(key).lock();
         let now = self.now();
-        let stored = shard.get_mut(key);
-        let found = (stored.as_deref()).map_or(Ok(Row::default()), EncodedRow::decode);
+        let stored = shard.rows().get(key);
+        let caller = match stored {
+            Some(stored) => stored.caller,
+            None => (limits.bytes_per_caller.and(operation.claim()))
+                .map(|claim| self.usage.shares.caller_of(claim.key())),
+        };
+        let found = stored.map_or(Ok(Row::default()), EncodedRow::decode);
         let is_new = found.as_ref().is_ok_and(|row| row.state(now).is_none());
-        if is_new && matches!(operation, Operation::Claim(_)) && self.used_bytes() >= max_bytes {
-            let cure = "raise `MemoryStore::max_bytes` or shorten the TTL";
-            return Err(StoreError::full(cure));
+        if is_new && matches!(operation, Operation::Claim(_)) {
+            self.usage.check(caller, limits)?;
         }
-        let (write, outcome) = machine::apply(found, operation, now)?;
-        let Some(row) = write else { return Ok(outcome) };
-        let new = (!row.is_empty()).then(|| EncodedRow {
-            expires_at: row.expires_at,
-            bytes: layout::encode_unchecked(&row).into(),
-        });
+        let (row, outcome) = match machine::apply(found, operation, now) {
+            Ok((Some(row), outcome)) => (row, outcome),
+            unchanged => return Ok(unchanged.map(|(_, outcome)| outcome)),
+        };
         if row.expires_at < self.next_sweep.load(Relaxed) {
             self.next_sweep.fetch_min(row.expires_at, Relaxed);
         }
-        let [before, after] =
-            [stored.as_deref(), new.as_ref()].map(|it| it.map_or(0, EncodedRow::size));
-        self.used_bytes
-            .fetch_add(after.wrapping_sub(before), Relaxed);
-        match (stored, new) {
-            (Some(stored), Some(new)) => *stored = new,
-            (None, Some(new)) => drop(shard.insert(*key, new)),
-            (_, None) => drop(shard.remove(key)),
+        let new = (!row.is_empty()).then(|| EncodedRow {
+            expires_at: row.expires_at,
+            caller,
+            is_marker: row.record.is_none() && !matches!(operation, Operation::WriteText(..)),
+            bytes: layout::encode_unchecked(&row).into(),
+        });
+        shard.set(key, new, &self.usage);
+        Ok(Ok(outcome))
+    }
+
+    /// Frees what has expired, and then markers until a new key fits. A marker only stops a delayed
+    /// claim from blocking its key, so no handler runs twice for want of one.
+    fn make_room(&self, key: &StorageKey, limits: Limits) {
+        self.sweep().for_each(drop);
+        let (before, from) = self.shards.split_at(key.as_bytes()[0].into());
+        for shard in from.iter().chain(before) {
+            if self.usage.bytes() < limits.bytes {
+                return;
+            }
+            shard.lock().remove_markers_if(&self.usage, |_| true);
         }
-        Ok(outcome)
     }
 
     /// If a sweep is due, its steps: each frees one shard's expired rows.
@@ -116,15 +126,21 @@ impl Table {
         let shards = if due.is_ok() { &self.shards[..] } else { &[] };
         shards.iter().map(move |shard| {
             let mut shard = shard.lock();
-            let expired = shard.extract_if(|_, row| row.expires_at <= now);
-            let freed = expired.map(|(_, row)| row.size()).sum();
-            self.used_bytes.fetch_sub(freed, Relaxed);
-            if shard.len() < shard.capacity() / 8 {
-                shard.shrink_to_fit();
-            }
-            if let Some(soonest) = shard.values().map(|row| row.expires_at).min() {
+            shard.remove_if(&self.usage, |row| row.expires_at <= now);
+            if let Some(soonest) = shard.rows().values().map(|row| row.expires_at).min() {
                 (self.next_sweep).fetch_min(soonest.max(now + SWEEP_GAP), Relaxed);
             }
+        })
+    }
+
+    /// Steps that each free one shard's markers of the callers that were refused for their share.
+    /// No request waits for this, so that a caller over its share cannot keep the store busy.
+    pub(super) fn make_room_in_shares(&self) -> impl Iterator<Item = ()> {
+        let refused = self.usage.take_refused();
+        let shards = if refused.is_empty() { 0 } else { SHARDS };
+        self.shards[..shards].iter().map(move |shard| {
+            let is_refused = |row: &EncodedRow| row.caller.is_some_and(|it| refused.contains(&it));
+            shard.lock().remove_markers_if(&self.usage, is_refused);
         })
     }
 }

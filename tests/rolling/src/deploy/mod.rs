@@ -1,6 +1,7 @@
 mod instance;
 mod ordinary;
 mod postgres;
+mod private;
 mod resumable;
 mod versions;
 

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{Router, http::HeaderMap, routing::post};
-use tower_idempotency::{Once, StepError, Steps};
+use tower_idempotency::{Keyring, Once, StepError, Steps};
 
 use super::instance::{Handlers, Instance};
 
@@ -25,6 +25,8 @@ pub(super) enum Options {
     AboutToCrash,
     /// `Rerun`, and no protection while the store is down: all that lets a handler run again.
     Eager,
+    /// For the new version only.
+    Encrypting,
 }
 
 /// Each record's key and state, sorted, and how many were unreadable.
@@ -56,7 +58,10 @@ impl Version {
                 }
                 Self::New => {
                     let (store, _) = new::open(&url).await;
-                    let layer = new::layer(store.clone(), options);
+                    let mut layer = new::layer(store.clone(), options);
+                    if options == Options::Encrypting {
+                        layer = layer.encrypt(Keyring::new([7; 32]));
+                    }
                     let mut app = app.layer(layer.clone());
                     if store.keeps_steps() {
                         let checkout = post(move |steps, it| checkout(handlers, steps, it));
@@ -135,7 +140,7 @@ macro_rules! version {
                     // A slow machine must not look like a store that is down.
                     .store_timeout(Duration::from_secs(60));
                 match options {
-                    Options::Default => layer,
+                    Options::Default | Options::Encrypting => layer,
                     Options::AboutToCrash => layer.lock_timeout(Duration::from_millis(500)),
                     Options::Eager => layer
                         .on_abandoned(OnAbandoned::Rerun)
