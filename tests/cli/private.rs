@@ -105,8 +105,8 @@ async fn with_keys_from_the_environment_or_a_file_it_shows_and_resolves() {
         assert_eq!(step["key"], shop.started.key("order"));
         assert!(step["result"].as_str().unwrap().contains(RESULT));
     }
-    with_keys(&app, &key, "resolve --key cart --status 201 --body found").success();
-    assert_eq!(shop.checkout("cart", 201).await.into_body(), "found");
+    with_keys(&app, &key, "resolve --key cart --status 201 --body [7]").success();
+    assert_eq!(shop.checkout("cart", 201).await.into_body(), "[7]");
 }
 
 #[tokio::test]

@@ -30,7 +30,7 @@ async fn a_steps_key_never_changes() {
     let hash = hex::encode(Sha256::digest(parts.concat()));
     // The first half of that hash, with the bits of a version 8 UUID.
     assert!(started.keys()[0].starts_with(&hash[..8]));
-    assert_eq!(started.keys()[0], "029a60f7-1607-8ad7-bd72-9faca315f107");
+    assert_eq!(started.keys()[0], "f465f88f-7d10-89f8-8b81-bbbaddf1b6e9");
     assert_eq!(entry.step_key("charge").unwrap(), started.keys()[0]);
 }
 

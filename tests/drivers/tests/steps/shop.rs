@@ -68,6 +68,11 @@ impl Shop {
             Driver::Diesel,
             Driver::SeaOrm,
         ] {
+            // diesel-async prepares statements outside any transaction as it connects.
+            if let (Driver::Diesel, Some(PoolMode::Transaction)) = (driver, PoolMode::of_this_run())
+            {
+                continue;
+            }
             for level in ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"] {
                 println!("{driver:?}, {level}");
                 (self.driver, self.level) = (driver, level);
