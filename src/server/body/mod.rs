@@ -14,8 +14,6 @@ pub(super) use buffered::{Buffered, ReadLimits, ReadTimeouts};
 pub(super) use chunks::content_length;
 pub(super) use pipe::{Writer, pipe};
 pub(super) use recorded::{Recorded, Tail};
-#[cfg(feature = "postgres-base")]
-pub(super) use recorder::End;
-pub(super) use recorder::Recorder;
+pub(super) use recorder::{End, Recorder};
 pub use request::RequestBody;
 pub use response::ResponseBody;

@@ -10,6 +10,7 @@ mod key;
 use std::{fmt, sync::Arc};
 
 pub(crate) use self::cipher::Cipher;
+#[cfg(feature = "encryption")]
 pub use self::cipher::KeyId;
 use super::{Fingerprint, StorageKey, StoreError};
 

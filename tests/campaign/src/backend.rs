@@ -15,7 +15,7 @@ use crate::{
 pub(crate) enum Backend {
     Redis(Redis, Proxy),
     Postgres(Postgres, Proxy),
-    PostgresPair(PostgresPair, Proxy),
+    PostgresPair(Box<PostgresPair>, Proxy),
     Sentinel(RedisSentinel),
     Cluster(RedisCluster),
     Sqlite(Folder),
@@ -73,7 +73,7 @@ impl Backend {
             StoreKind::PostgresPair => {
                 let pair = PostgresPair::start();
                 let proxy = Proxy::start(pair.primary.port());
-                Self::PostgresPair(pair, proxy)
+                Self::PostgresPair(Box::new(pair), proxy)
             }
             StoreKind::Sqlite => Self::Sqlite(Folder::create()),
         }
