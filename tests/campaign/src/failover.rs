@@ -1,6 +1,9 @@
 //! Faults that make another server the primary of some keys.
 
-use std::time::{Duration, Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use rand::{rngs::StdRng, seq::SliceRandom};
 use test_servers::{PostgresPair, Proxy, Redis, RedisCluster, RedisSentinel, wait_until};
@@ -22,6 +25,9 @@ pub(crate) fn to_standby(
     pair.fail_over();
     let_it_last(rng);
     name.set_upstream(pair.primary.port());
+    // Releases, and then clients, each retry once a second. Without this pause few keys would end
+    // between two failovers.
+    thread::sleep(Duration::from_secs(2));
 }
 
 pub(crate) fn under_sentinels(servers: &mut RedisSentinel, fault: StoreFault) {
