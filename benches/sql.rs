@@ -116,7 +116,9 @@ impl StraightPostgres {
                     include_str!("../src/store/postgres/sql/columns.sql"),
                 )
                 .replace("{open}", include_str!("../src/store/postgres/sql/open.sql"))
-                .replace("{response}", "r.response");
+                .replace("{response}", "r.response")
+                .replace("{format}", "1")
+                .replace("{stale_steps}", "");
             AssertSqlSafe(Arc::<str>::from(sql)).into_sql_str()
         };
         Self {
