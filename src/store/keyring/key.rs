@@ -14,8 +14,12 @@
 
 use std::array;
 
-use chacha20poly1305::{AeadInOut, KeyInit, XChaCha20Poly1305};
-use hmac::{Hmac, Mac};
+use chacha20::{R20, hchacha};
+use hmac::{Hmac, KeyInit, Mac};
+use ring::{
+    aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey},
+    error::Unspecified,
+};
 use sha2::Sha256;
 
 use super::cipher::{Cipher, KEYED, KeyId};
@@ -23,7 +27,7 @@ use crate::store::{Fingerprint, StorageKey};
 
 pub(super) struct Key {
     id: KeyId,
-    envelope: XChaCha20Poly1305,
+    envelope: [u8; 32],
     fingerprint: Hmac<Sha256>,
 }
 
@@ -34,9 +38,20 @@ impl Key {
         };
         Self {
             id: KeyId(first(&subkey(b"id"))),
-            envelope: XChaCha20Poly1305::new(&subkey(b"envelope").into()),
+            envelope: subkey(b"envelope"),
             fingerprint: hmac_under(&subkey(b"fingerprint")),
         }
+    }
+
+    /// XChaCha20-Poly1305 is ChaCha20-Poly1305 under this key and nonce. The `chacha20poly1305`
+    /// crate does both parts, but takes microseconds longer than ring over a short response.
+    fn aead_for(&self, nonce: &[u8; 24]) -> Result<(LessSafeKey, Nonce), Unspecified> {
+        let start: [u8; 16] = first(nonce);
+        let key = hchacha::<R20>(&self.envelope.into(), &start.into());
+        let mut end = [0; 12];
+        end[4..].copy_from_slice(&nonce[16..]);
+        let key = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key)?);
+        Ok((key, Nonce::assume_unique_for_key(end)))
     }
 
     /// Masks a short digest, or unmasks it.
@@ -58,9 +73,11 @@ impl Cipher for Key {
         out.extend_from_slice(&nonce);
         let start = out.len();
         out.extend_from_slice(payload);
-        let text = (&mut out[start..]).into();
-        match (self.envelope).encrypt_inout_detached(&nonce.into(), context, text) {
-            Ok(tag) => out.extend_from_slice(&tag),
+        let sealed = self.aead_for(&nonce).and_then(|(key, nonce)| {
+            key.seal_in_place_separate_tag(nonce, Aad::from(context), &mut out[start..])
+        });
+        match sealed {
+            Ok(tag) => out.extend_from_slice(tag.as_ref()),
             // Only past 256 GiB. What is left then cannot be decrypted, and so is refused.
             Err(_) => out.truncate(start),
         }
@@ -68,12 +85,12 @@ impl Cipher for Key {
 
     fn decrypt(&self, context: &[u8], encrypted: &[u8]) -> Option<Vec<u8>> {
         let (nonce, rest) = encrypted.split_first_chunk::<24>()?;
-        let (text, tag) = rest.split_last_chunk::<16>()?;
-        let mut payload = text.to_vec();
-        let text = payload.as_mut_slice().into();
-        let opened =
-            (self.envelope).decrypt_inout_detached(nonce.into(), context, text, tag.into());
-        opened.ok().map(|()| payload)
+        let (key, nonce) = self.aead_for(nonce).ok()?;
+        let mut payload = rest.to_vec();
+        let opened = key.open_in_place(nonce, Aad::from(context), &mut payload);
+        let length = opened.ok()?.len();
+        payload.truncate(length);
+        Some(payload)
     }
 
     fn hide(&self, record: &StorageKey, request: &Fingerprint) -> Fingerprint {
@@ -102,6 +119,6 @@ fn mac(keyed: &Hmac<Sha256>, parts: &[&[u8]]) -> [u8; 32] {
     state.finalize().into_bytes().into()
 }
 
-fn first<const N: usize>(bytes: &[u8; 32]) -> [u8; N] {
+fn first<const N: usize, const OF: usize>(bytes: &[u8; OF]) -> [u8; N] {
     array::from_fn(|index| bytes[index])
 }
