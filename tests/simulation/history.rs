@@ -92,6 +92,11 @@ pub(crate) struct Acquisition {
 }
 
 impl History {
+    /// Whether the request's handler can have been stopped at `max_run_time`.
+    pub(crate) fn may_overrun(&self, request: usize) -> bool {
+        self.call(request).may_overrun(self.longest_wait_in_store)
+    }
+
     pub(crate) fn note(&mut self, line: fmt::Arguments<'_>) {
         if let Some(trace) = &mut self.trace {
             writeln!(trace, "{:>6} {line}", self.now).unwrap();

@@ -241,11 +241,12 @@ impl Call {
     }
 
     /// Whether its handler can reach `max_run_time` without being paused. That counts from when the
-    /// claim was sent.
-    pub(crate) fn may_overrun(&self) -> bool {
+    /// claim was sent, so `wait_in_store`, the longest that a call queued in the store, is part of it.
+    pub(crate) fn may_overrun(&self, wait_in_store: Millis) -> bool {
         match self.ending {
             Ending::Streams(gap) => {
-                STORE_TIMEOUT + self.work + (CHUNKS as Millis + 1) * gap >= MAX_RUN_TIME
+                let claim = STORE_TIMEOUT + wait_in_store;
+                claim + self.work + (CHUNKS as Millis + 1) * gap >= MAX_RUN_TIME
             }
             ending => ending == Ending::Hangs,
         }

@@ -166,7 +166,7 @@ impl Checker<'_> {
                     bodies[0] == bodies[1],
                     "request {request} took the key of {rival}"
                 );
-                let overran = self.history.call(rival).may_overrun();
+                let overran = self.history.may_overrun(rival);
                 // A claim can be abandoned before its handler starts, and then start late.
                 let is_late = self.history.run(rival).unwrap().attempt >= attempt;
                 let had_cause =
@@ -234,7 +234,7 @@ impl Checker<'_> {
                     self.seen.push("run stopped at max_run_time");
                     let is_told =
                         matches!(answer, Answer::Failed) || is_refusal(answer, "outcome_unknown");
-                    is_told && (sent.call.may_overrun() || self.is_troubled(request))
+                    is_told && (self.history.may_overrun(request) || self.is_troubled(request))
                 }
                 (Some(_), Ending::Errs | Ending::Panics | Ending::BreaksOff, _) => {
                     *answer == Answer::Failed
@@ -278,7 +278,7 @@ impl Checker<'_> {
                 ),
                 "outcome_unknown" => (
                     "500 outcome_unknown",
-                    (history.holders(key)).any(|run| history.call(run.request).may_overrun())
+                    (history.holders(key)).any(|run| history.may_overrun(run.request))
                         || siblings.any(|other| history.troubled.contains(&other.life)),
                 ),
                 _ => ("", false),

@@ -7,7 +7,7 @@ impl Checker<'_> {
         let history = self.history;
         for (request, sent, answer) in history.answers() {
             let mut holders = history.holders(sent.call.key);
-            let overran = holders.any(|run| history.call(run.request).may_overrun());
+            let overran = holders.any(|run| history.may_overrun(run.request));
             let was_lost = is_refusal(answer, "outcome_unknown")
                 || history.run(request).is_some_and(|run| run.attempt > 1);
             ensure!(
