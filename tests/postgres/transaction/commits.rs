@@ -123,8 +123,10 @@ async fn a_lost_reply_and_an_unreachable_database_give_503_and_no_later_completi
         assert_eq!(held.answer.await.unwrap(), "503 store_unavailable");
         held.proxy.set_mode(ProxyMode::Forward);
         held.gate.rollback().await.unwrap();
-        let committing = async || held.books.sessions_where("query = 'COMMIT'").await == 0;
-        eventually("the commit has ended", committing).await;
+        // An idle session still shows its last statement, and a pooler keeps its sessions open.
+        let committing = "query = 'COMMIT' AND state = 'active'";
+        let has_ended = async || held.books.sessions_where(committing).await == 0;
+        eventually("the commit has ended", has_ended).await;
         assert_eq!(send(&held.app, "key").await, retry);
         assert_eq!(held.books.starts_and_entries().await, (1, entries));
     }
