@@ -10,6 +10,7 @@
 mod app;
 mod backing;
 mod checkout;
+mod database;
 #[expect(dead_code, reason = "only some of the flaws are used here")]
 #[path = "../testkit/flawed.rs"]
 mod flawed;
@@ -18,6 +19,7 @@ mod invariants;
 mod link;
 mod network;
 mod plan;
+mod sabotage;
 mod survey;
 #[cfg(all(feature = "postgres", feature = "testkit"))]
 mod transaction;
@@ -25,8 +27,8 @@ mod variants;
 mod world;
 
 use flawed::Flaw;
-use network::Sabotage;
 use plan::Variant;
+use sabotage::Sabotage;
 use world::play;
 
 const SITUATIONS: &[&str] = &[

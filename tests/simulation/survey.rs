@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, env, panic::catch_unwind};
 
-use crate::{invariants::Broken, network::Sabotage, plan::Variant, world::play_variant};
+use crate::{invariants::Broken, plan::Variant, sabotage::Sabotage, world::play_variant};
 
 const DEFAULT_HISTORIES: u64 = 300;
 

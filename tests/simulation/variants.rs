@@ -2,8 +2,8 @@
 
 use crate::{
     flawed::Flaw,
-    network::Sabotage,
     plan::Variant,
+    sabotage::Sabotage,
     survey::{self, assert_caught},
 };
 

@@ -17,12 +17,13 @@ use crate::{
     app::{App, MAX_RESPONSE_BODY},
     history::{History, Life, Log},
     invariants::{self, Broken},
-    network::{Network, Sabotage},
+    network::Network,
     plan::{
         Action, Call, Key, LOCK_TIMEOUT, MAX_RUN_TIME, Millis, PATIENT_LOCK_TIMEOUT,
         PATIENT_STORE_TIMEOUT, Plan, Rng, SERVICE_TIME, SHORT_TTL, STORE_TIMEOUT, STORM, Variant,
         ms,
     },
+    sabotage::Sabotage,
 };
 
 /// Short enough that a healthy store answers well within `STORE_TIMEOUT`.
