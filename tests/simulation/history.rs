@@ -1,6 +1,7 @@
 //! What happened, as clients, handlers and the network saw it.
 
 use std::{
+    collections::HashMap,
     fmt::{self, Write},
     sync::{Arc, Mutex, MutexGuard},
 };
@@ -31,6 +32,8 @@ pub(crate) struct History {
     /// Whose claim a process last heard was acquired. Its handler is the next to start.
     pub(crate) latest_owner: Option<Owner>,
     pub(crate) longest_wait_in_store: Millis,
+    /// How long each owner's latest claim queued in the store.
+    pub(crate) claim_waits: HashMap<Owner, Millis>,
     pub(crate) crashed: Vec<Life>,
     /// Lives that met a crash, a pause or a fault of the network.
     pub(crate) troubled: Vec<Life>,
@@ -94,7 +97,8 @@ pub(crate) struct Acquisition {
 impl History {
     /// Whether the request's handler can have been stopped at `max_run_time`.
     pub(crate) fn may_overrun(&self, request: usize) -> bool {
-        self.call(request).may_overrun(self.longest_wait_in_store)
+        let wait = (self.run(request)).and_then(|run| self.claim_waits.get(&run.owner));
+        self.call(request).may_overrun(wait.copied().unwrap_or(0))
     }
 
     pub(crate) fn note(&mut self, line: fmt::Arguments<'_>) {

@@ -138,6 +138,9 @@ impl Network {
             self.busy_until = self.busy_until.max(now) + self.service_time;
             let wait = self.busy_until - now;
             history.longest_wait_in_store = history.longest_wait_in_store.max(wait);
+            if matches!(message.operation, Operation::Claim) {
+                history.claim_waits.insert(message.claim.owner(), wait);
+            }
             return self.post(self.busy_until, Packet::Call(message, Some(caller), 0));
         };
         history.troubled.push(message.life);

@@ -241,7 +241,7 @@ impl Call {
     }
 
     /// Whether its handler can reach `max_run_time` without being paused. That counts from when the
-    /// claim was sent, so `wait_in_store`, the longest that a call queued in the store, is part of it.
+    /// claim was sent, so `wait_in_store`, how long that claim queued in the store, is part of it.
     pub(crate) fn may_overrun(&self, wait_in_store: Millis) -> bool {
         match self.ending {
             Ending::Streams(gap) => {
