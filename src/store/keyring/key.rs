@@ -119,6 +119,6 @@ fn mac(keyed: &Hmac<Sha256>, parts: &[&[u8]]) -> [u8; 32] {
     state.finalize().into_bytes().into()
 }
 
-fn first<const N: usize, const OF: usize>(bytes: &[u8; OF]) -> [u8; N] {
+fn first<const N: usize>(bytes: &[u8]) -> [u8; N] {
     array::from_fn(|index| bytes[index])
 }
