@@ -70,7 +70,7 @@ async fn main() -> Result<(), BoxError> {
         .with_graceful_shutdown(ctrl_c)
         .await?;
     // The server has not waited for charges whose client hung up.
-    tokio::time::timeout(Duration::from_secs(30), idempotent.drain()).await?;
+    idempotent.drain_within(Duration::from_secs(30)).await?;
     println!("Drained.");
     Ok(())
 }

@@ -36,7 +36,9 @@
 //! consumers and to any other Tower service.
 //!
 //! Put authentication, timeouts and compression outside the layer, because a replay skips
-//! everything inside it, and call [`drain`](IdempotencyLayer::drain) at shutdown.
+//! everything inside it, and [drain](IdempotencyLayer::drain_within) it at shutdown.
+//!
+//! **The [manual] starts with [the server layer](manual::server).**
 //!
 //! # Features
 //!
@@ -44,14 +46,14 @@
 //! |---|---|
 //! | `axum` (default) | Extractors, the full path under `nest`, and `ConnectInfo`, for axum 0.8 |
 //! | `redis` | `RedisStore`, for Redis and Valkey, on `redis` 1 |
-//! | `postgres` | `PostgresStore` and the request `Transaction`, on sqlx 0.9 |
+//! | `postgres` | `PostgresStore` and the request `Transaction`, on sqlx 0.9, which needs Rust 1.94 |
 //! | `redis-base`, `postgres-base` | The same two, but the application [chooses their TLS](#tls) |
-//! | `sqlite` | `SqliteStore`, on sqlx 0.9 |
+//! | `sqlite` | `SqliteStore`, on sqlx 0.9, which needs Rust 1.94 |
 //! | `encryption` | `Keyring`, which encrypts what is stored |
 //! | `grpc` | gRPC statuses and `NamedService`, for tonic 0.14 |
 //! | `client` | `client`, a layer that retries outgoing requests under one key |
 //! | `metrics` | Counters, gauges and a histogram, on `metrics` 0.25 |
-//! | `testkit` | `store::testkit`, the conformance suite for a store of your own |
+//! | `testkit` | `testkit`, which crashes your handlers at their steps, and `store::testkit`, which checks a store of your own |
 //! | `cli` | The `tower-idempotency` binary, which lists, resolves, erases and forgets keys |
 //!
 //! **Keep `axum` on in an axum application**, even with `default-features = false`. Without it the
@@ -81,23 +83,27 @@ mod deadline;
 mod engine;
 mod fingerprint;
 pub mod job;
-#[cfg(doctest)]
-mod manual;
+#[cfg(any(doc, doctest))]
+pub mod manual;
 mod protocol;
 mod server;
 pub mod store;
+#[cfg(feature = "testkit")]
+pub mod testkit;
 
-pub use engine::{Once, Step, StepError, StepResult, Steps, StoredStep};
+pub use engine::{Once, Step, StepError, StepResult, Steps, StoredStep, Unfinished};
 pub use fingerprint::FingerprintRules;
 /// A network of addresses, for [`IdempotencyLayer::trusted_proxies`].
 pub use ipnet::IpNet;
-pub use protocol::{ErrorCode, IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED};
+pub use protocol::{ErrorCode, IDEMPOTENCY_ERROR, IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED};
 pub use server::{
     Idempotency, IdempotencyLayer, IdempotencyService, KeySource, Rejection, ReleaseKey,
     RequestBody, ResponseBody, ResponseFuture, Scope, StoredResponse, resolve,
 };
 pub use store::{OnAbandoned, Store, memory::MemoryStore};
 
+#[cfg(feature = "metrics")]
+pub use engine::MetricLabel;
 #[cfg(all(feature = "axum", feature = "postgres-base"))]
 pub use server::MissingTransaction;
 #[cfg(feature = "axum")]

@@ -1,30 +1,61 @@
-//! Compiles the Rust examples in the README and in `docs/`, each page with the features it needs.
+//! The manual. It has no items.
+//!
+//! | To | Read |
+//! |---|---|
+//! | Set up a service | [`server`], [`stores`], [`layer_order`], [`errors`], [`testing`] |
+//! | Survive a crash | [`steps`], [`step_transactions`], [`transactions`], [`guarantees`] |
+//! | Protect other work | [`jobs`], [`grpc`], [`recipes`], [`requests`] |
+//! | Run it | [`operations`], [`overload`], [`cli`], [`security`], [`upgrading`] |
+//! | Call such an API | [`clients`], [`rust_client`] |
 
+/// A page's examples are tested when its features are on.
 macro_rules! pages {
-    ($($name:ident: $path:literal $(, $feature:literal)*;)*) => {$(
-        #[cfg(all(feature = "axum" $(, feature = $feature)*))]
-        #[doc = include_str!($path)]
-        mod $name {}
+    ($($name:ident: $file:literal $(, $feature:literal)*;)*) => {$(
+        #[cfg_attr(
+            any(not(doctest), all(feature = "axum" $(, feature = $feature)*)),
+            doc = include_str!(concat!(env!("OUT_DIR"), "/", $file))
+        )]
+        pub mod $name {}
     )*};
 }
 
 pages! {
-    readme: "../README.md";
-    custom_stores: "../docs/custom-stores.md", "testkit";
-    encryption: "../docs/encryption.md", "encryption";
-    erasure: "../docs/erasure.md";
-    grpc: "../docs/grpc.md", "grpc";
-    jobs: "../docs/jobs.md", "postgres";
-    layer_order: "../docs/layer-order.md";
-    overload: "../docs/overload.md";
-    poolers: "../docs/poolers.md", "postgres";
-    postgres: "../docs/postgres.md", "postgres";
-    recipes: "../docs/recipes.md";
-    redis: "../docs/redis.md", "redis";
-    requests: "../docs/requests.md";
-    rust_client: "../docs/rust-client.md", "client";
-    server: "../docs/server.md";
-    sqlite: "../docs/sqlite.md", "sqlite";
-    steps: "../docs/steps.md";
-    transactions: "../docs/transactions.md", "postgres";
+    architecture: "architecture.md";
+    cli: "cli.md";
+    clients: "clients.md";
+    comparison: "comparison.md";
+    custom_stores: "custom-stores.md", "testkit";
+    encryption: "encryption.md", "encryption";
+    erasure: "erasure.md";
+    errors: "errors.md";
+    grpc: "grpc.md", "grpc";
+    guarantees: "guarantees.md";
+    jobs: "jobs.md", "postgres";
+    layer_order: "layer-order.md";
+    operations: "operations.md", "metrics";
+    overload: "overload.md";
+    performance: "performance.md";
+    poolers: "poolers.md", "postgres";
+    postgres: "postgres.md", "postgres";
+    recipes: "recipes.md";
+    redis: "redis.md", "redis";
+    requests: "requests.md";
+    rust_client: "rust-client.md", "client";
+    security: "security.md";
+    server: "server.md";
+    sqlite: "sqlite.md", "sqlite";
+    steps: "steps.md";
+    stores: "stores.md";
+    testing: "testing.md", "testkit";
+    tls: "tls.md";
+    transactions: "transactions.md", "postgres";
+    upgrading: "upgrading.md";
 }
+
+// `tests/drivers` tests this page's examples, since it has their drivers.
+#[cfg_attr(not(doctest), doc = include_str!(concat!(env!("OUT_DIR"), "/step-transactions.md")))]
+pub mod step_transactions {}
+
+#[cfg(all(doctest, feature = "axum"))]
+#[doc = include_str!("../README.md")]
+mod readme {}

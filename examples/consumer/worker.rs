@@ -25,7 +25,7 @@ pub(crate) async fn work(url: &str, name: &str, stop: impl Fn() -> bool) -> Resu
     let queue = Queue::join(url, name, VISIBILITY_TIMEOUT).await?;
     let consumed = consume(&jobs, queue, Warehouse::connect(url).await?, stop).await;
     // After an error too: a result that the store has yet to take would end with this process.
-    tokio::time::timeout(Duration::from_secs(30), jobs.drain()).await?;
+    jobs.drain_within(Duration::from_secs(30)).await?;
     consumed
 }
 

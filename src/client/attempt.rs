@@ -11,17 +11,20 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, Request, Response, header::CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, Request, Response, header::CONTENT_TYPE};
 use http_body::Body;
 use mime::Mime;
 use tokio::time::timeout;
 use tower::{BoxError, Service};
 
 use super::{ErrorKind, ResponseBody, error::Failure, options::Options};
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, IDEMPOTENCY_ERROR};
 
 /// A problem document is read up to this size even when responses are not buffered.
 const MAX_PROBLEM: usize = 64 << 10;
+
+const STRIPE_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
 
 /// What the attempts of one call share.
 pub(super) struct Call {
@@ -64,10 +67,15 @@ impl Call {
         let body = ResponseBody::read_ahead(body, limit).await;
         let body = body.map_err(Failure::transport)?;
         let problem = body.whole().filter(|_| is_problem);
-        let replayed = head.headers.get(&self.options.replayed_header);
+        let code = (head.headers.get(IDEMPOTENCY_ERROR))
+            .and_then(|code| ErrorCode::parse(code.to_str().ok()?.trim()));
+        let is_set = |name| flag(&head.headers, name) == Some(true);
         Ok(Answer {
-            is_replay: replayed.is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"true")),
-            error_code: problem.and_then(error_code),
+            has_key: self.has_key,
+            is_replay: is_set(&self.options.replayed_header) || is_set(&STRIPE_REPLAYED),
+            should_retry: flag(&head.headers, &STRIPE_SHOULD_RETRY),
+            // Version 0.1.0 sends the code only in the body.
+            error_code: code.or_else(|| problem.and_then(error_code)),
             response: Response::from_parts(head, body),
         })
     }
@@ -76,7 +84,10 @@ impl Call {
 /// A response, and what it says about the key.
 pub(super) struct Answer<B> {
     pub(super) response: Response<ResponseBody<B>>,
+    pub(super) has_key: bool,
     pub(super) is_replay: bool,
+    /// The server's own advice, if it gives any.
+    pub(super) should_retry: Option<bool>,
     pub(super) error_code: Option<ErrorCode>,
 }
 
@@ -128,12 +139,17 @@ fn media_type(headers: &HeaderMap) -> Option<Mime> {
     headers.get(CONTENT_TYPE)?.to_str().ok()?.parse().ok()
 }
 
+fn flag(headers: &HeaderMap, name: &HeaderName) -> Option<bool> {
+    let text = headers.get(name)?.to_str().ok()?;
+    text.trim().to_ascii_lowercase().parse().ok()
+}
+
 fn error_code(problem: &[u8]) -> Option<ErrorCode> {
     #[derive(serde::Deserialize)]
     struct Problem {
-        code: String,
+        code: ErrorCode,
     }
 
     let Problem { code } = serde_json::from_slice(problem).ok()?;
-    ErrorCode::parse(&code)
+    Some(code)
 }

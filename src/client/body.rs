@@ -95,16 +95,19 @@ pub(super) async fn buffer_request<B>(body: B, limit: usize) -> Result<Bytes, Fa
 where
     B: Body<Error: Into<BoxError>>,
 {
-    let unreadable = |cause: BoxError| Failure::new(ErrorKind::RequestUnreadable, cause);
+    use ErrorKind::RequestUnreadable;
     let mut body = pin!(body);
     let mut data = BytesMut::new();
     while !exceeds(&data, &body, limit) {
         let Some(frame) = body.frame().await else {
             return Ok(data.freeze());
         };
-        match frame.map_err(|error| unreadable(error.into()))?.into_data() {
+        match frame
+            .map_err(|error| Failure::caused_by(RequestUnreadable, error))?
+            .into_data()
+        {
             Ok(chunk) => data.put(chunk),
-            Err(_) => return Err(unreadable("its body has trailers".into())),
+            Err(_) => return Err(Failure::new(RequestUnreadable, "its body has trailers")),
         }
     }
     Err(Failure::new(

@@ -8,6 +8,8 @@ use super::Key;
 ///
 /// If [`attempts`](Self::attempts) is above zero, the server may have done the work. To find out,
 /// send the same request again with [`key`](Self::key).
+///
+/// An error of the inner service or of a body is its `source`. It prints any other cause.
 #[derive(Debug)]
 pub struct Error {
     failure: Failure,
@@ -36,19 +38,28 @@ pub enum ErrorKind {
 #[derive(Debug)]
 pub(super) struct Failure {
     pub(super) kind: ErrorKind,
-    source: BoxError,
+    cause: Cause,
+}
+
+#[derive(Debug)]
+enum Cause {
+    Message(String),
+    Source(BoxError),
 }
 
 impl Failure {
-    pub(super) fn new(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
-        Self {
-            kind,
-            source: source.into(),
-        }
+    pub(super) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        let cause = Cause::Message(message.to_string());
+        Self { kind, cause }
+    }
+
+    pub(super) fn caused_by(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
+        let cause = Cause::Source(source.into());
+        Self { kind, cause }
     }
 
     pub(super) fn transport(source: impl Into<BoxError>) -> Self {
-        Self::new(ErrorKind::Transport, source)
+        Self::caused_by(ErrorKind::Transport, source)
     }
 
     pub(super) fn into_error(self, key: Option<Key>, attempts: u32) -> Error {
@@ -91,12 +102,18 @@ impl fmt::Display for Error {
             1 => f.write_str(" got no answer in 1 attempt")?,
             attempts => write!(f, " got no answer in {attempts} attempts")?,
         }
-        write!(f, ": {}", self.failure.source)
+        match &self.failure.cause {
+            Cause::Message(message) => write!(f, ": {message}"),
+            Cause::Source(_) => Ok(()),
+        }
     }
 }
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&*self.failure.source)
+        match &self.failure.cause {
+            Cause::Message(_) => None,
+            Cause::Source(source) => Some(&**source),
+        }
     }
 }

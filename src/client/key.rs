@@ -47,6 +47,12 @@ impl Key {
         self.0.to_str().unwrap_or_default()
     }
 
+    /// The same key as an RFC 9651 string.
+    pub(super) fn quoted(self) -> Self {
+        let quoted = key::quote(self.as_str()).and_then(|text| text.try_into().ok());
+        quoted.map_or(self, Self)
+    }
+
     /// The key that the caller put in the header `name`, if any.
     pub(super) fn from_headers(
         headers: &HeaderMap,

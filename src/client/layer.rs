@@ -7,9 +7,9 @@ use super::{IdempotentRetryService, backoff::Backoff, options::Options};
 
 /// Gives an outgoing request a key, and retries it with that key until the answer is final.
 ///
-/// It retries transport errors, attempts that time out, responses that break off, 409 with
-/// `Retry-After`, 429 and 5xx. It never retries another 4xx, a replay, or the codes
-/// `outcome_unknown`, `handler_failed`, `response_not_stored` and `response_erased`.
+/// It retries transport errors, attempts that time out, responses that break off, 409, 429 and 5xx. It
+/// never retries a replay, or the codes `outcome_unknown`, `handler_failed`, `response_not_stored` and
+/// `response_erased`. Otherwise `Stripe-Should-Retry` or the code in `Idempotency-Error` outranks the status.
 ///
 /// The inner service is any HTTP client whose request body can be made from `Bytes`. See the
 /// [module](super) for an example.
@@ -33,8 +33,18 @@ impl IdempotentRetryLayer {
         self
     }
 
+    /// Whether to send every key in double quotes, as the IETF draft asks. By default a key goes as it
+    /// was given, and one that the layer makes is bare.
+    ///
+    /// This crate's server takes both spellings for one key. Another may not, so do not change this
+    /// while calls are waiting to be sent again.
+    pub fn quote_keys(mut self, quote: bool) -> Self {
+        self.options.quotes_keys = quote;
+        self
+    }
+
     /// The response header that marks a replay with `true`. The default is
-    /// `idempotency-replayed`; Stripe's is `idempotent-replayed`.
+    /// `idempotency-replayed`. Stripe's `idempotent-replayed` always counts too.
     pub fn replayed_header(mut self, name: HeaderName) -> Self {
         self.options.replayed_header = name;
         self

@@ -8,6 +8,7 @@ use crate::protocol::{IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED};
 #[derive(Clone, Debug)]
 pub(super) struct Options {
     pub(super) header: HeaderName,
+    pub(super) quotes_keys: bool,
     pub(super) replayed_header: HeaderName,
     pub(super) methods: Vec<Method>,
     pub(super) max_attempts: u32,
@@ -22,6 +23,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             header: IDEMPOTENCY_KEY,
+            quotes_keys: false,
             replayed_header: IDEMPOTENCY_REPLAYED,
             methods: vec![Method::POST, Method::PUT, Method::PATCH],
             max_attempts: 10,

@@ -59,16 +59,24 @@ impl<B> Policy<Request<Bytes>, Answer<B>, Failure> for RetryPolicy {
 /// Whether asking again with the same key is pointless.
 pub(super) fn is_final<B>(answer: &Answer<B>) -> bool {
     use ErrorCode::{
-        HandlerFailed, OutcomeUnknown, RequestInProgress, ResponseErased, ResponseNotStored,
+        HandlerFailed, OutcomeUnknown, Overloaded, RequestInProgress, ResponseErased,
+        ResponseNotStored, StoreUnavailable,
     };
 
     let response = &answer.response;
     match (answer.error_code, response.status()) {
         _ if answer.is_replay => true,
         (Some(OutcomeUnknown | HandlerFailed | ResponseNotStored | ResponseErased), _) => true,
-        (Some(RequestInProgress), _) | (_, StatusCode::TOO_MANY_REQUESTS) => false,
-        // Without the header it is the application's own conflict.
-        (_, StatusCode::CONFLICT) => !response.headers().contains_key(RETRY_AFTER),
+        _ if answer.should_retry.is_some() => answer.should_retry == Some(false),
+        (Some(RequestInProgress | StoreUnavailable | Overloaded), _) => false,
+        // `on_rejection` may have given it any status, even 409.
+        (Some(code), _) => !code.status().is_server_error(),
+        (_, StatusCode::TOO_MANY_REQUESTS) => false,
+        // Under a key it may mean "still running". If it is the application's own conflict, the
+        // next attempt gets it as a replay.
+        (_, StatusCode::CONFLICT) => {
+            !(answer.has_key || response.headers().contains_key(RETRY_AFTER))
+        }
         (_, status) => !status.is_server_error(),
     }
 }

@@ -33,14 +33,31 @@ impl<S> IdempotentRetryService<S> {
         Self { inner, options }
     }
 
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service, to change it.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Gives up this service for the inner one.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+
     /// The caller's key, or a new one if the method needs it.
     fn ensure_key<B>(&self, request: &mut Request<B>) -> Result<Option<Key>, ParseKeyError> {
         let header = &self.options.header;
-        let key = Key::from_headers(request.headers(), header)?;
-        if key.is_some() || !self.options.methods.contains(request.method()) {
-            return Ok(key);
-        }
-        let key = Key::generate();
+        let key = match Key::from_headers(request.headers(), header)? {
+            Some(key) if self.options.quotes_keys => key.quoted(),
+            Some(key) => return Ok(Some(key)),
+            None if !self.options.methods.contains(request.method()) => return Ok(None),
+            None if self.options.quotes_keys => Key::generate().quoted(),
+            None => Key::generate(),
+        };
         request.headers_mut().insert(header, (&key).into());
         Ok(Some(key))
     }

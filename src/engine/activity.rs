@@ -99,6 +99,11 @@ impl Activity {
         self.finish_one();
     }
 
+    /// Admitted requests. It is not exact while any start or end.
+    pub(super) fn requests(&self) -> usize {
+        (self.unfinished.load(SeqCst)).saturating_sub(self.pending_writes.load(SeqCst))
+    }
+
     pub(super) fn has_too_many_writes(&self) -> bool {
         self.pending_writes.load(SeqCst) >= MAX_PENDING_WRITES
             || self.pending_bytes.load(SeqCst) >= MAX_PENDING_BYTES

@@ -91,36 +91,26 @@ impl Attempt {
             (1, _) => {}
             (_, Some(steps)) => tracing::info!(attempt = number, steps = steps.len(), "resumed"),
             (_, None) => {
-                metrics::abandoned_claim_seen();
+                metrics::abandoned_claim_seen(&claimant.labels);
                 tracing::warn!(attempt = number, "took over an abandoned claim");
             }
         }
         let journal = recorded.map(|recorded| Arc::new(Journal::new(&claimant, number, recorded)));
-        let mut attempt = Self::new(
-            engine,
-            Some((claimant.claim.clone(), now)),
-            Some(claimant),
-            number,
-        );
-        attempt.journal = journal;
+        let mut attempt = Self::new(engine, Some((&claimant, now)));
+        (attempt.number, attempt.journal, attempt.claimant) = (number, journal, Some(claimant));
         attempt
     }
 
-    pub(super) fn unprotected(engine: &Engine, claim: Claim) -> Self {
-        Self::new(engine, Some((claim, Instant::now())), None, 1)
+    pub(super) fn unprotected(engine: &Engine, claimant: &Claimant) -> Self {
+        Self::new(engine, Some((claimant, Instant::now())))
     }
 
     pub(super) fn without_key(engine: &Engine) -> Self {
-        Self::new(engine, None, None, 1)
+        Self::new(engine, None)
     }
 
-    fn new(
-        engine: &Engine,
-        claimed: Option<(Claim, Instant)>,
-        claimant: Option<Claimant>,
-        number: u32,
-    ) -> Self {
-        let (claim, claimed_at) = claimed.unzip();
+    fn new(engine: &Engine, claimed: Option<(&Claimant, Instant)>) -> Self {
+        let (claimant, claimed_at) = claimed.unzip();
         let settings = &engine.settings;
         let transaction = settings.transaction.and_then(|isolation| {
             let options = TransactionOptions {
@@ -130,16 +120,16 @@ impl Attempt {
                 max_silence: settings.lock_timeout.max(settings.store_timeout),
                 max_life: settings.max_run_time + settings.store_timeout,
             };
-            Some(engine.shared.transactions.as_ref()?.prepare(options))
+            engine.shared.transactions.as_ref()?.prepare(options)
         });
         Self {
             deadline: claimed_at.map(|time| time + settings.max_run_time),
-            _in_progress: claimed_at.map(|_| Gauge::raise(Gauge::CLAIMS_IN_PROGRESS)),
-            claim,
-            number,
+            _in_progress: claimant.map(|it| Gauge::in_progress(&it.labels)),
+            claim: claimant.map(|it| it.claim.clone()),
+            number: 1,
             transaction,
             journal: None,
-            claimant,
+            claimant: None,
         }
     }
 

@@ -40,7 +40,7 @@ pub(super) async fn claim(
         tracing::warn!("too many writes are waiting for the store to send it another claim");
         return Claimed::Answer(Answer::Refused(ErrorCode::StoreUnavailable));
     }
-    let claimant = Claimant::new(engine, identity);
+    let claimant = Claimant::new(engine, identity, &work.report().labels);
     // However many duplicates come, they leave half of `max_in_flight` to other keys. The owner
     // and this request are not counted.
     if !claimant.is_first && claimant.slot.users() > engine.in_flight.max / 2 + 2 {
@@ -63,7 +63,7 @@ pub(super) async fn claim(
                 return Claimed::Run(Attempt::acquired(engine, claimant, attempt, sent, steps));
             }
             Asked::StoreFailed if settings.runs_unprotected() && !has_waited => {
-                let attempt = Attempt::unprotected(engine, claimant.claim.clone());
+                let attempt = Attempt::unprotected(engine, claimant);
                 // With too many writes the release is skipped: the work does run, so a claim that
                 // is left abandoned is accurate.
                 if progress.release == ReleaseNeeded::UntilItLands
@@ -143,7 +143,7 @@ fn answer_from_open(record: &Record, claimant: &Claimant) -> Answer {
             if claimant.slot.state.lock().is_unsettled() {
                 return IN_PROGRESS;
             }
-            metrics::abandoned_claim_seen();
+            metrics::abandoned_claim_seen(&claimant.labels);
             tracing::warn!("the key's claim is abandoned; an operator must check its outcome");
             Answer::Refused(ErrorCode::OutcomeUnknown)
         }

@@ -4,7 +4,8 @@ use tokio::{runtime::Handle, time::Instant};
 
 use super::{
     call::Call,
-    keys::{KeySlot, Lease, Schedule},
+    keys::{KeySlot, Lease, Schedule, Stage},
+    labels::Labels,
     queue::Turn,
     renewal::ensure_renewer,
     state::Engine,
@@ -28,10 +29,11 @@ pub(super) struct Claimant {
     pub(super) engine: Arc<Engine>,
     /// Whether no other request in this process was working on the key when this one came.
     pub(super) is_first: bool,
+    pub(super) labels: Labels,
 }
 
 impl Claimant {
-    pub(super) fn new(engine: &Arc<Engine>, identity: Identity) -> Self {
+    pub(super) fn new(engine: &Arc<Engine>, identity: Identity, labels: &Labels) -> Self {
         let (
             settings,
             Identity {
@@ -55,6 +57,7 @@ impl Claimant {
             slot,
             is_first,
             claim,
+            labels: labels.clone(),
             engine: Arc::clone(engine),
         }
     }
@@ -91,14 +94,29 @@ impl Claimant {
             lease: self.claim.lease(),
             store_timeout: self.engine.settings.store_timeout,
         };
-        self.list_lease(Some(schedule), claim_sent);
+        self.list_lease(Stage::Working, Some(schedule), claim_sent);
         ensure_renewer(&self.engine.shared, schedule);
     }
 
+    /// Leaves its lease listed as running, with nobody to renew or settle it. It is for steps that
+    /// have no store.
+    pub(super) fn leave_lease_running(self) {
+        self.list_lease(Stage::Working, None, Instant::now());
+        let slot = Arc::clone(&self.slot);
+        let lease = slot.state.lock().leases.pop();
+        drop(self);
+        let running = |lease| Lease {
+            is_running: true,
+            ..lease
+        };
+        slot.state.lock().leases.extend(lease.map(running));
+    }
+
     /// While a claim is listed, this process does not take it for a run that died.
-    fn list_lease(&self, renewal: Option<Schedule>, claim_sent: Instant) {
+    fn list_lease(&self, stage: Stage, renewal: Option<Schedule>, claim_sent: Instant) {
         self.slot.state.lock().leases.push(Lease {
             claim: self.claim.clone(),
+            stage,
             renewal,
             is_renewal_queued: false,
             did_renewal_fail: false,
@@ -112,11 +130,11 @@ impl Claimant {
 
     /// From now on duplicates ask the store, where a write may have landed unseen. So may a claim
     /// that went unanswered, which is listed until it is released.
-    pub(super) fn stop_running(&self) {
+    pub(super) fn stop_running(&self, stage: Stage) {
         let was_listed = (self.slot.state.lock().lease(self.claim.owner()))
-            .map(|lease| lease.is_running = false);
+            .map(|lease| (lease.is_running, lease.stage) = (false, stage));
         if was_listed.is_none() {
-            self.list_lease(None, Instant::now());
+            self.list_lease(stage, None, Instant::now());
         }
         self.slot.wake_others();
     }

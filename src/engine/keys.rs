@@ -54,6 +54,7 @@ pub(super) struct LastAnswer {
 /// A claim of this process's that has yet to be settled.
 pub(super) struct Lease {
     pub(super) claim: Claim,
+    pub(super) stage: Stage,
     /// `None` for a claim that may have landed unseen, and is being released.
     pub(super) renewal: Option<Schedule>,
     pub(super) is_renewal_queued: bool,
@@ -64,6 +65,14 @@ pub(super) struct Lease {
     pub(super) is_running: bool,
     /// A request that nobody polls, or a write that never lands, must not hold its key for ever.
     pub(super) until: Instant,
+}
+
+/// What an unsettled claim is waiting for.
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    Working,
+    Completing,
+    Releasing,
 }
 
 /// Leases with the same schedule are renewed by one task.

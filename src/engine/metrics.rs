@@ -1,47 +1,63 @@
 //! Every metric, in one place. Without the `metrics` feature these calls compile to nothing.
 #![cfg_attr(not(feature = "metrics"), allow(dead_code, unused_variables))]
 
-use crate::store::{StoreError, StoreErrorKind};
+use super::labels::Labels;
+use crate::{
+    protocol::ErrorCode,
+    store::{StoreError, StoreErrorKind},
+};
 
 const REQUESTS: &str = "idempotency_requests_total";
 const STORE_DURATION: &str = "idempotency_store_duration_seconds";
 const STORE_ERRORS: &str = "idempotency_store_errors_total";
 const QUEUED_CALLS: &str = "idempotency_queued_store_calls";
 const BUFFERED_BYTES: &str = "idempotency_buffered_request_bytes";
+const CLAIMS_IN_PROGRESS: &str = "idempotency_claims_in_progress";
 const ABANDONED_CLAIMS: &str = "idempotency_abandoned_claims_total";
 const LEASES_LOST: &str = "idempotency_leases_lost_total";
 
-/// Describes the metrics, and starts those without labels at zero so that alerts see a first rise.
+const OPERATIONS: [&str; 5] = ["claim", "renew", "complete", "step", "release"];
+const ERROR_KINDS: [&str; 4] = ["unavailable", "full", "refused", "unreadable"];
+
+/// The outcomes that are not error codes.
+const OUTCOMES: [&str; 7] = [
+    "executed",
+    "replayed",
+    "released",
+    "suspended",
+    "unprotected",
+    "cancelled",
+    "unkeyed",
+];
+
+/// Describes the metrics, and starts them at zero so that alerts see a first rise.
 pub(super) fn describe() {
     #[cfg(feature = "metrics")]
     {
         use metrics::{Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge};
 
         describe_counter!(REQUESTS, "Keyed requests, by outcome.");
+        describe_counter!(ABANDONED_CLAIMS, "Requests that met an abandoned claim.");
+        describe_counter!(
+            LEASES_LOST,
+            "Attempts that finished after losing their key."
+        );
+        describe_gauge!(CLAIMS_IN_PROGRESS, "Claims whose handler is running.");
+        start_at_zero(&Labels::default());
+
         describe_counter!(STORE_ERRORS, "Failed store calls, by operation and kind.");
         describe_gauge!(
             QUEUED_CALLS,
             "Store calls that wait for their turn, by operation."
         );
-        for operation in ["claim", "renew", "complete", "step", "release"] {
-            gauge!(QUEUED_CALLS, "operation" => operation).increment(0);
-        }
         describe_histogram!(STORE_DURATION, Unit::Seconds, "Store calls, by operation.");
-        for (name, description) in [
-            (ABANDONED_CLAIMS, "Requests that met an abandoned claim."),
-            (
-                LEASES_LOST,
-                "Attempts that finished after losing their key.",
-            ),
-        ] {
-            describe_counter!(name, description);
-            counter!(name).increment(0);
+        for operation in OPERATIONS {
+            gauge!(QUEUED_CALLS, "operation" => operation).increment(0);
+            for kind in ERROR_KINDS {
+                counter!(STORE_ERRORS, "operation" => operation, "kind" => kind).increment(0);
+            }
         }
         for (name, description) in [
-            (
-                Gauge::CLAIMS_IN_PROGRESS,
-                "Claims whose handler is running.",
-            ),
             (
                 Gauge::PENDING_COMPLETIONS,
                 "Completions that are queued or being retried.",
@@ -58,19 +74,44 @@ pub(super) fn describe() {
     }
 }
 
-pub(crate) fn request_ended(outcome: &'static str) {
+/// The metrics that take a request's labels.
+pub(super) fn start_at_zero(labels: &Labels) {
     #[cfg(feature = "metrics")]
-    metrics::counter!(REQUESTS, "outcome" => outcome).increment(1);
+    {
+        for outcome in OUTCOMES
+            .into_iter()
+            .chain(ErrorCode::ALL.map(ErrorCode::as_str))
+        {
+            requests(outcome, labels).increment(0);
+        }
+        for name in [ABANDONED_CLAIMS, LEASES_LOST] {
+            metrics::counter!(name, labels.to_vec()).increment(0);
+        }
+        metrics::gauge!(CLAIMS_IN_PROGRESS, labels.to_vec()).increment(0);
+    }
 }
 
-pub(super) fn abandoned_claim_seen() {
-    #[cfg(feature = "metrics")]
-    metrics::counter!(ABANDONED_CLAIMS).increment(1);
+#[cfg(feature = "metrics")]
+fn requests(outcome: &'static str, labels: &Labels) -> metrics::Counter {
+    let mut labels = labels.to_vec();
+    labels.push(metrics::Label::from_static_parts("outcome", outcome));
+    metrics::counter!(REQUESTS, labels)
 }
 
-pub(super) fn lease_lost() {
+pub(super) fn request_ended(outcome: &'static str, labels: &Labels) {
+    debug_assert!(OUTCOMES.contains(&outcome) || ErrorCode::parse(outcome).is_some());
     #[cfg(feature = "metrics")]
-    metrics::counter!(LEASES_LOST).increment(1);
+    requests(outcome, labels).increment(1);
+}
+
+pub(super) fn abandoned_claim_seen(labels: &Labels) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!(ABANDONED_CLAIMS, labels.to_vec()).increment(1);
+}
+
+pub(super) fn lease_lost(labels: &Labels) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!(LEASES_LOST, labels.to_vec()).increment(1);
 }
 
 pub(crate) fn buffered_bytes_changed(by: f64) {
@@ -82,7 +123,6 @@ pub(crate) fn buffered_bytes_changed(by: f64) {
 pub(super) struct Gauge(#[cfg(feature = "metrics")] metrics::Gauge);
 
 impl Gauge {
-    pub(super) const CLAIMS_IN_PROGRESS: &str = "idempotency_claims_in_progress";
     pub(super) const PENDING_COMPLETIONS: &str = "idempotency_pending_completions";
     pub(super) const PENDING_RELEASES: &str = "idempotency_pending_releases";
 
@@ -90,6 +130,13 @@ impl Gauge {
         Self(
             #[cfg(feature = "metrics")]
             raised(metrics::gauge!(name)),
+        )
+    }
+
+    pub(super) fn in_progress(labels: &Labels) -> Self {
+        Self(
+            #[cfg(feature = "metrics")]
+            raised(metrics::gauge!(CLAIMS_IN_PROGRESS, labels.to_vec())),
         )
     }
 

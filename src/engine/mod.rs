@@ -5,11 +5,14 @@
 mod activity;
 mod ask;
 mod attempt;
+mod backoff;
 mod call;
 mod claim;
 mod claimant;
+mod drain;
 pub(crate) mod envelope;
 mod keys;
+mod labels;
 mod limit;
 pub(crate) mod metrics;
 mod queue;
@@ -28,9 +31,15 @@ mod writes;
 pub(crate) use ask::unreadable;
 pub(crate) use attempt::{Answer, Attempt, Difference, Ran};
 pub(crate) use claimant::Identity;
+pub use drain::Unfinished;
+pub(crate) use labels::Labels;
+#[cfg(feature = "metrics")]
+pub use labels::MetricLabel;
 pub(crate) use report::Report;
 pub(crate) use run::run;
 pub(crate) use settings::{CENTURY, Settings, positive};
 pub(crate) use state::Engine;
+#[cfg(feature = "testkit")]
+pub(crate) use steps::{Crash, Rehearsal};
 pub use steps::{Once, Step, StepError, StepResult, Steps, StoredStep};
 pub(crate) use work::{Ending, Failure, Settlement, Work};

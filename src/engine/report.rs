@@ -1,18 +1,20 @@
 use tracing::{Span, field::Empty};
 
-use super::metrics;
+use super::{labels::Labels, metrics};
 use crate::store::ScopedKey;
 
 /// The span of a request or a job. It reports one outcome, which is `cancelled` if it is dropped without one.
 pub(crate) struct Report {
     pub(crate) span: Span,
+    pub(crate) labels: Labels,
     outcome: &'static str,
 }
 
 impl Report {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(labels: Labels) -> Self {
         Self {
             span: tracing::info_span!("idempotency", key = Empty, attempt = Empty, outcome = Empty),
+            labels,
             outcome: "cancelled",
         }
     }
@@ -32,6 +34,6 @@ impl Drop for Report {
     fn drop(&mut self) {
         self.span.record("outcome", self.outcome);
         tracing::debug!(parent: &self.span, "answered");
-        metrics::request_ended(self.outcome);
+        metrics::request_ended(self.outcome, &self.labels);
     }
 }

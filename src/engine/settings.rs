@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use super::labels::Labelling;
 use crate::store::{OnAbandoned, transaction::Isolation};
 
 /// Longer durations are cut to this, so that adding one to the clock cannot overflow.
@@ -20,6 +21,7 @@ pub(crate) struct Settings {
     pub(crate) max_stored_bytes: usize,
     /// Whether each piece of work gets a transaction, and at which level.
     pub(crate) transaction: Option<Isolation>,
+    pub(crate) labelling: Labelling,
 }
 
 impl Settings {
@@ -41,6 +43,7 @@ impl Default for Settings {
             is_resumable: false,
             max_stored_bytes: 1 << 20,
             transaction: None,
+            labelling: Labelling::default(),
         }
     }
 }

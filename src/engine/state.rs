@@ -5,11 +5,12 @@ use parking_lot::Mutex;
 use super::{
     activity::{Activity, Admission, InFlight, PerCaller},
     keys::{Keys, Schedule},
+    labels::{LabelSets, Labels},
     metrics,
     queue::Queue,
     settings::Settings,
 };
-use crate::store::{ScopedKey, Store, Transactions, keyring::Keyring};
+use crate::store::{ScopedKey, Store, Transactions, contract::NEEDS_STEPS, keyring::Keyring};
 
 /// One route's settings, and the state that it shares with the layer's other clones.
 #[derive(Clone)]
@@ -29,6 +30,7 @@ pub(super) struct Shared {
     /// The schedules that a task is renewing leases on.
     pub(super) renewers: Mutex<Vec<Schedule>>,
     pub(super) queue: Queue,
+    label_sets: LabelSets,
 }
 
 impl Engine {
@@ -46,6 +48,7 @@ impl Engine {
                 keys: Keys::default(),
                 renewers: Mutex::default(),
                 queue: Queue::new(),
+                label_sets: LabelSets::default(),
             }),
         }
     }
@@ -69,13 +72,25 @@ impl Engine {
     /// If the store keeps no steps.
     #[track_caller]
     pub(crate) fn make_resumable(&mut self) {
-        assert!(
-            self.shared.store.keeps_steps(),
-            "`resumable` needs a store that keeps steps: on PostgreSQL, create the `_steps` table \
-             from `PostgresStoreBuilder::schema` and let the role SELECT, INSERT, UPDATE and DELETE \
-             in it; in a wrapper, forward `Store::keeps_steps`, `record_step` and `suspend`"
-        );
+        assert!(self.shared.store.keeps_steps(), "{NEEDS_STEPS}");
         self.settings.is_resumable = true;
+    }
+
+    /// `route` is the pattern that the request matched.
+    pub(crate) fn labels(&self, namespace: &str, route: Option<&str>) -> Labels {
+        let (labels, are_new) =
+            (self.shared.label_sets).get(self.settings.labelling, namespace, route);
+        if are_new {
+            metrics::start_at_zero(&labels);
+        }
+        labels
+    }
+
+    /// Starts a namespace's metrics before its first request. Only a request can tell its route.
+    pub(crate) fn announce(&self, namespace: &str) {
+        if !self.settings.labelling.by_route {
+            self.labels(namespace, None);
+        }
     }
 
     /// `None` at the caller's share, at `max_in_flight`, and once the engine is draining.
@@ -85,9 +100,5 @@ impl Engine {
             None => None,
         };
         self.shared.activity.admit(&self.in_flight, share)
-    }
-
-    pub(crate) async fn drain(&self) {
-        self.shared.activity.drain().await;
     }
 }

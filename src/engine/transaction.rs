@@ -90,7 +90,7 @@ async fn find_out(
     if record.attempt() == attempt && record.response() == Some(staged) {
         return Some(Answer::Ran(Ran::Completed));
     }
-    metrics::lease_lost();
+    metrics::lease_lost(&claimant.labels);
     tracing::warn!("another attempt took the key; this one's writes are rolled back");
     Some(match answer_from(&record, &claimant.claim) {
         Answer::Refused(ErrorCode::OutcomeUnknown) => after_rollback(claimant),

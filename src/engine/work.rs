@@ -5,10 +5,12 @@ use futures_util::{
     future::{Either, select},
 };
 
-use super::attempt::Attempt;
+use super::{attempt::Attempt, report::Report};
 
 /// What the engine runs once. It keeps its own result, for its caller to take afterwards.
 pub(crate) trait Work {
+    fn report(&self) -> &Report;
+
     /// Resolves if nobody wants the answer any more. Only work that has not started is given up.
     async fn cancelled(&mut self);
 

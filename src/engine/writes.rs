@@ -15,8 +15,10 @@ use tokio::{
 use tracing::Instrument;
 
 use super::{
+    backoff::Backoff,
     call::Call,
     claimant::Claimant,
+    keys::Stage,
     metrics::{self, Gauge},
     queue::Turn,
 };
@@ -24,9 +26,6 @@ use crate::{
     deadline::until,
     store::{Ownership, Record, StoreError, StoreErrorKind},
 };
-
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Retries last for a TTL, and under a short TTL still long enough to outlast an outage.
 const LEAST_RETRY_TIME: Duration = Duration::from_hours(1);
@@ -165,11 +164,11 @@ struct PendingWrite {
 impl PendingWrite {
     fn new(claimant: Claimant, write: Write) -> Self {
         claimant.engine.shared.activity.write_began(write.bytes());
-        claimant.stop_running();
-        let gauge = match write {
-            Write::Complete(_) => Gauge::PENDING_COMPLETIONS,
-            Write::Release | Write::Suspend => Gauge::PENDING_RELEASES,
+        let (stage, gauge) = match write {
+            Write::Complete(_) => (Stage::Completing, Gauge::PENDING_COMPLETIONS),
+            Write::Release | Write::Suspend => (Stage::Releasing, Gauge::PENDING_RELEASES),
         };
+        claimant.stop_running(stage);
         Self {
             claimant,
             write,
@@ -192,10 +191,9 @@ impl PendingWrite {
             Write::Complete(_) => Call::CompleteAgain,
             Write::Release | Write::Suspend => Call::Release,
         };
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = Backoff::new(self.claimant.claim.storage_key());
         while error.kind() != StoreErrorKind::Unreadable && Instant::now() < give_up {
-            sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            sleep(backoff.next_pause()).await;
             match self.send_in_turn(again).await {
                 Ok(lost) => return lost,
                 Err(next) => error = next,
@@ -241,7 +239,7 @@ async fn send(
     if claimant.send(turn, complete).await? == Ownership::Held {
         return Ok(None);
     }
-    metrics::lease_lost();
+    metrics::lease_lost(&claimant.labels);
     tracing::warn!("another attempt took the key; this response is not stored");
     if !claim.is_resumable() {
         return Ok(None);

@@ -93,7 +93,7 @@ impl<'a> MediaType<'a> {
         parsed.parameters = parameters.collect::<Option<_>>()?;
         let parameters = &mut parsed.parameters;
         parameters.sort_unstable_by(|a, b| lowercase(a.name).cmp(lowercase(b.name)));
-        if parameters.array_windows().any(|[a, b]| a.is(b.name)) {
+        if parameters.windows(2).any(|pair| pair[0].is(pair[1].name)) {
             return None;
         }
         parameters.retain(|it| !(it.is(b"charset") && it.value.eq_ignore_ascii_case(b"utf-8")));

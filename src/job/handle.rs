@@ -2,7 +2,7 @@ use std::fmt;
 
 use crate::{
     engine::{Attempt, Steps},
-    store::Claim,
+    store::{Caller, Claim},
 };
 
 /// What a job can know about its key.
@@ -20,6 +20,29 @@ impl Job {
             attempt: attempt.number,
             steps: attempt.steps(),
         }
+    }
+
+    /// The first attempt of a message with this key, for a unit test that calls a job by itself. Its
+    /// steps are [`Steps::for_test`].
+    #[must_use]
+    pub fn for_test(key: &str) -> Self {
+        Self {
+            claim: Claim::for_test(Caller::Job, key),
+            attempt: 1,
+            steps: Steps::for_test(),
+        }
+    }
+
+    /// The same with another [`attempt`](Self::attempt), for a test. The record does not change.
+    #[must_use]
+    pub fn with_attempt(self, attempt: u32) -> Self {
+        Self { attempt, ..self }
+    }
+
+    /// The same with other steps, such as those that `testkit::Attempts` gives a test.
+    #[must_use]
+    pub fn with_steps(self, steps: Steps) -> Self {
+        Self { steps, ..self }
     }
 
     /// The message's key.

@@ -9,7 +9,7 @@ use super::{
     run::{Ran, identify, run},
 };
 use crate::{
-    engine::{CENTURY, Engine, positive},
+    engine::{CENTURY, Engine, Unfinished, positive},
     store::{OnAbandoned, Store},
 };
 
@@ -61,7 +61,7 @@ impl Jobs {
         F: Future<Output = Result<T, E>>,
     {
         let identity = identify(&self.namespace, key.as_ref(), payload.as_ref());
-        run(&self.engine, identity, job).await
+        run(&self.engine, &self.namespace, identity, job).await
     }
 
     /// A layer that makes each call of a service a job, as [`run`](Self::run) does. `find` gives a
@@ -84,16 +84,17 @@ impl Jobs {
         &self,
         find: impl Fn(&Request) -> (K, P) + Send + Sync + 'static,
     ) -> JobLayer<Request> {
-        let namespace = Arc::clone(&self.namespace);
-        JobLayer::new(Arc::clone(&self.engine), move |request| {
+        let (engine, namespace) = (Arc::clone(&self.engine), Arc::clone(&self.namespace));
+        JobLayer::new(engine, namespace, move |namespace, request| {
             let (key, payload) = find(request);
-            identify(&namespace, key.as_ref(), payload.as_ref())
+            identify(namespace, key.as_ref(), payload.as_ref())
         })
     }
 
     /// Replaces the namespace given to [`new`](Self::new).
     pub fn namespace(mut self, namespace: impl AsRef<str>) -> Self {
         self.namespace = namespace.as_ref().into();
+        self.engine.announce(&self.namespace);
         self
     }
 
@@ -198,10 +199,28 @@ impl Jobs {
         self
     }
 
+    /// Adds a label to the metrics, as [for requests](crate::IdempotencyLayer::label_metrics_by).
+    #[cfg(feature = "metrics")]
+    pub fn label_metrics_by(mut self, label: crate::MetricLabel) -> Self {
+        self.engine().settings.labelling.add(label);
+        self.engine.announce(&self.namespace);
+        self
+    }
+
     /// Refuses jobs from now on, in every clone, and waits for the running ones and for every write
-    /// that the store has yet to take. While the store is down it keeps waiting, so give it a timeout.
+    /// that the store has yet to take. It logs what it is waiting for. While the store is down it keeps
+    /// waiting, so prefer [`drain_within`](Self::drain_within).
     pub async fn drain(&self) {
         self.engine.drain().await;
+    }
+
+    /// [Drains](Self::drain) for `timeout` at most.
+    ///
+    /// # Errors
+    ///
+    /// With the keys that are still unfinished then. Their work goes on for as long as the process does.
+    pub async fn drain_within(&self, timeout: Duration) -> Result<(), Unfinished> {
+        self.engine.drain_within(timeout).await
     }
 
     fn engine(&mut self) -> &mut Engine {

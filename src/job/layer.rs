@@ -16,7 +16,7 @@ use super::{
 };
 use crate::engine::{Engine, Identity};
 
-type Identify<Request> = dyn Fn(&Request) -> Option<Identity> + Send + Sync;
+type Identify<Request> = dyn Fn(&str, &Request) -> Option<Identity> + Send + Sync;
 type PassJob<Request> = dyn Fn(&mut Request, Job) + Send + Sync;
 
 /// Makes each call of a service a job; see [`Jobs::layer`](super::Jobs::layer).
@@ -25,6 +25,7 @@ type PassJob<Request> = dyn Fn(&mut Request, Job) + Send + Sync;
 #[must_use]
 pub struct JobLayer<Request> {
     engine: Arc<Engine>,
+    namespace: Arc<str>,
     identify: Arc<Identify<Request>>,
     pass_job: Option<Arc<PassJob<Request>>>,
 }
@@ -32,10 +33,12 @@ pub struct JobLayer<Request> {
 impl<Request> JobLayer<Request> {
     pub(super) fn new(
         engine: Arc<Engine>,
-        identify: impl Fn(&Request) -> Option<Identity> + Send + Sync + 'static,
+        namespace: Arc<str>,
+        identify: impl Fn(&str, &Request) -> Option<Identity> + Send + Sync + 'static,
     ) -> Self {
         Self {
             engine,
+            namespace,
             identify: Arc::new(identify),
             pass_job: None,
         }
@@ -67,6 +70,23 @@ pub struct JobService<S, Request> {
     layer: JobLayer<Request>,
 }
 
+impl<S, Request> JobService<S, Request> {
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service, to change it.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Gives up this service for the inner one.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+}
+
 impl<S, Request> Service<Request> for JobService<S, Request>
 where
     S: Service<Request> + Clone + Send + 'static,
@@ -87,7 +107,8 @@ where
         // Readiness belongs to the service that was polled, so that one goes with the request.
         let clone = self.inner.clone();
         let mut ready = mem::replace(&mut self.inner, clone);
-        let identity = (self.layer.identify)(&request);
+        let namespace = Arc::clone(&self.layer.namespace);
+        let identity = (self.layer.identify)(&namespace, &request);
         let (engine, pass_job) = (Arc::clone(&self.layer.engine), self.layer.pass_job.clone());
         let call = move |job| {
             if let Some(pass_job) = pass_job {
@@ -96,7 +117,9 @@ where
             ready.call(request)
         };
         JobFuture(Box::pin(async move {
-            run(&engine, identity, call).await.map(Ran::into_value)
+            run(&engine, &namespace, identity, call)
+                .await
+                .map(Ran::into_value)
         }))
     }
 }
@@ -118,6 +141,7 @@ impl<Request> Clone for JobLayer<Request> {
     fn clone(&self) -> Self {
         Self {
             engine: Arc::clone(&self.engine),
+            namespace: Arc::clone(&self.namespace),
             identify: Arc::clone(&self.identify),
             pass_job: self.pass_job.clone(),
         }

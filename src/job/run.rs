@@ -5,7 +5,7 @@ use std::{any::Any, future::pending, panic, sync::Arc};
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
 use super::{
     error::JobError,
@@ -54,6 +54,7 @@ pub(super) fn identify(namespace: &str, key: &str, payload: &[u8]) -> Option<Ide
 
 pub(super) async fn run<T, E, F>(
     engine: &Arc<Engine>,
+    namespace: &str,
     identity: Option<Identity>,
     job: impl FnOnce(Job) -> F,
 ) -> Result<Ran<T>, JobError<E>>
@@ -61,7 +62,7 @@ where
     T: Serialize + DeserializeOwned,
     F: Future<Output = Result<T, E>>,
 {
-    let report = Report::new();
+    let report = Report::new(engine.labels(namespace, None));
     let Some(identity) = identity else {
         report.finish(ErrorCode::KeyInvalid.as_str());
         return Err(JobError::refused(ErrorCode::KeyInvalid));
@@ -74,7 +75,7 @@ where
     };
     let mut work = JobWork {
         engine,
-        span: &report.span,
+        report: &report,
         job: Some(job),
         panic: None,
     };
@@ -139,7 +140,7 @@ fn replay<T: DeserializeOwned, E>(payload: &Bytes) -> Result<Ran<T>, JobError<E>
 /// with them in these bounds, the compiler cannot prove that the future is `Send`.
 struct JobWork<'a, J> {
     engine: &'a Engine,
-    span: &'a Span,
+    report: &'a Report,
     /// Until it is called.
     job: Option<J>,
     panic: Option<Box<dyn Any + Send>>,
@@ -152,6 +153,10 @@ impl<J> JobWork<'_, J> {
 }
 
 impl<J: FnOnce(Job) -> F, F: Future<Output = Option<Vec<u8>>>> Work for JobWork<'_, J> {
+    fn report(&self) -> &Report {
+        self.report
+    }
+
     /// A caller that leaves drops the future.
     async fn cancelled(&mut self) {
         pending().await
@@ -161,7 +166,7 @@ impl<J: FnOnce(Job) -> F, F: Future<Output = Option<Vec<u8>>>> Work for JobWork<
         let (Some(job), Some(claim)) = (self.job.take(), &attempt.claim) else {
             unreachable!("a job has a key, and runs once at most");
         };
-        self.span.record("attempt", attempt.number);
+        self.report.span.record("attempt", attempt.number);
         Ending::Settle(match job(Job::new(claim, attempt)).await {
             Some(payload) => Settlement::Store(payload),
             None if attempt.is_resumable() => Settlement::Suspend,

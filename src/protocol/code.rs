@@ -1,8 +1,13 @@
 use std::fmt;
 
 use http::StatusCode;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// Why the layer answered in place of the handler: the `code` member of its error responses.
+/// Why the layer answered in place of the handler: the `code` member of its error responses, and
+/// their [`Idempotency-Error`](crate::IDEMPOTENCY_ERROR) header.
+///
+/// With serde it is [that text](Self::as_str). A later version may add codes, which this one cannot
+/// deserialise.
 // The anchors are where each error response's `type` points.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -52,6 +57,23 @@ pub enum ErrorCode {
 }
 
 impl ErrorCode {
+    pub(crate) const ALL: [Self; 14] = [
+        Self::RequestInProgress,
+        Self::KeyReused,
+        Self::KeyMissing,
+        Self::KeyInvalid,
+        Self::CallerUnknown,
+        Self::Misconfigured,
+        Self::RequestTooLarge,
+        Self::RequestUnreadable,
+        Self::StoreUnavailable,
+        Self::Overloaded,
+        Self::ResponseNotStored,
+        Self::HandlerFailed,
+        Self::OutcomeUnknown,
+        Self::ResponseErased,
+    ];
+
     /// The code as it appears on the wire, such as `key_reused`.
     #[must_use]
     pub const fn as_str(self) -> &'static str {
@@ -74,25 +96,8 @@ impl ErrorCode {
     }
 
     /// The code with this spelling.
-    #[cfg(feature = "client")]
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        let all = [
-            Self::RequestInProgress,
-            Self::KeyReused,
-            Self::KeyMissing,
-            Self::KeyInvalid,
-            Self::CallerUnknown,
-            Self::Misconfigured,
-            Self::RequestTooLarge,
-            Self::RequestUnreadable,
-            Self::StoreUnavailable,
-            Self::Overloaded,
-            Self::ResponseNotStored,
-            Self::HandlerFailed,
-            Self::OutcomeUnknown,
-            Self::ResponseErased,
-        ];
-        all.into_iter().find(|code| code.as_str() == text)
+        Self::ALL.into_iter().find(|code| code.as_str() == text)
     }
 
     /// The HTTP status that goes with the code.
@@ -119,5 +124,19 @@ impl ErrorCode {
 impl fmt::Display for ErrorCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_str())
+    }
+}
+
+impl Serialize for ErrorCode {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> Deserialize<'de> for ErrorCode {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        let unknown = || de::Error::invalid_value(de::Unexpected::Str(&text), &"an error code");
+        Self::parse(&text).ok_or_else(unknown)
     }
 }

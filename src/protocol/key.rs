@@ -80,6 +80,14 @@ pub(super) fn trim(mut raw: &[u8]) -> &[u8] {
     raw
 }
 
+/// The key that `raw` spells, as a quoted string.
+#[cfg(feature = "client")]
+pub(crate) fn quote(raw: &str) -> Option<String> {
+    let key = parse(raw.as_bytes()).ok()?;
+    let string = sfv::StringRef::from_str(&key).ok()?;
+    Some(sfv::ItemSerializer::new().bare_item(string).finish())
+}
+
 fn unquote(quoted: &str) -> Option<String> {
     let item: sfv::Item = sfv::Parser::new(quoted).parse().ok()?;
     let key = item.bare_item.as_string()?;

@@ -13,3 +13,6 @@ pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key
 
 /// `idempotency-replayed`, the response header that marks a replay by default.
 pub const IDEMPOTENCY_REPLAYED: HeaderName = HeaderName::from_static("idempotency-replayed");
+
+/// `idempotency-error`, the response header that holds the [`ErrorCode`] of every refusal.
+pub const IDEMPOTENCY_ERROR: HeaderName = HeaderName::from_static("idempotency-error");

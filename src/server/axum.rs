@@ -3,7 +3,6 @@
 use std::{borrow::Cow, convert::Infallible, net::SocketAddr};
 
 use axum::{
-    body::Body,
     extract::{
         ConnectInfo, FromRequestParts, MatchedPath, OptionalFromRequestParts, OriginalUri,
         connect_info::MockConnectInfo,
@@ -53,8 +52,7 @@ pub struct MissingIdempotency;
 impl IntoResponse for MissingIdempotency {
     fn into_response(self) -> Response {
         tracing::debug!("{self}");
-        let rejection = Rejection::new(ErrorCode::KeyMissing);
-        rejection.to_problem().map(Body::from)
+        Rejection::new(ErrorCode::KeyMissing).into_axum_response()
     }
 }
 
@@ -89,7 +87,7 @@ impl<S: Sync> FromRequestParts<S> for Steps {
 impl IntoResponse for StepError {
     fn into_response(self) -> Response {
         let rejection = Rejection::from_step(&self);
-        let mut response = rejection.to_problem().map(Body::from);
+        let mut response = rejection.clone().into_axum_response();
         response.extensions_mut().insert(FromStep(rejection));
         response
     }

@@ -4,7 +4,10 @@ use std::{
 };
 
 use super::nesting::Original;
-use crate::{protocol::key::InvalidKey, store::Claim};
+use crate::{
+    protocol::key::InvalidKey,
+    store::{Caller, Claim},
+};
 
 /// Tells an unchanged clone of a layer from one with other options, closures included.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +35,33 @@ pub struct Idempotency {
 }
 
 impl Idempotency {
+    /// The first attempt of a request with this key, for a unit test that calls a handler without the
+    /// layer. For a router, add it with axum's `Extension` layer in place of this crate's.
+    ///
+    /// ```
+    /// use tower_idempotency::Idempotency;
+    ///
+    /// let first = Idempotency::for_test("order-7");
+    /// let rerun = Idempotency::for_test("order-7").with_attempt(2);
+    /// assert_eq!(first.downstream_key(), rerun.downstream_key());
+    /// ```
+    #[must_use]
+    pub fn for_test(key: &str) -> Self {
+        Self {
+            claim: Claim::for_test(Caller::Global, key),
+            attempt: 1,
+            added_by: OptionsId::unique(),
+            original: Original::default(),
+            head_keys: Vec::new(),
+        }
+    }
+
+    /// The same with another [`attempt`](Self::attempt), for a test. The record does not change.
+    #[must_use]
+    pub fn with_attempt(self, attempt: u32) -> Self {
+        Self { attempt, ..self }
+    }
+
     /// The key as the client sent it, unquoted. Another user may send the same one.
     #[must_use]
     pub fn key(&self) -> &str {

@@ -3,13 +3,11 @@
 use std::{net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
-use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Response, header::CONTENT_TYPE};
+use http::{Extensions, HeaderMap, HeaderValue, Response, header::CONTENT_TYPE};
 use tonic::{Code, Status, transport::server::TcpConnectInfo};
 
 use super::{body::ReadTimeouts, rejection::Rejection};
 use crate::protocol::ErrorCode;
-
-const ERROR_CODE: HeaderName = HeaderName::from_static("idempotency-error");
 
 /// A two-way stream waits for the handler while the layer waits for the stream's end, and nothing
 /// in a call's head tells it from a unary one.
@@ -64,8 +62,5 @@ pub(super) fn to_status(rejection: &Rejection) -> Response<Bytes> {
         | ErrorCode::ResponseErased => Code::Internal,
         ErrorCode::OutcomeUnknown => Code::Unknown,
     };
-    let mut response = Status::new(code, rejection.detail()).into_http();
-    let error_code = HeaderValue::from_static(rejection.code().as_str());
-    response.headers_mut().insert(ERROR_CODE, error_code);
-    response
+    Status::new(code, rejection.detail()).into_http()
 }

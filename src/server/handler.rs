@@ -7,7 +7,6 @@ use http::{HeaderMap, Method, Request, Response, StatusCode, request, response};
 use http_body::Body;
 use tokio::sync::oneshot;
 use tower::{BoxError, Service};
-use tracing::Span;
 
 use super::{
     body::{End, Recorded, Recorder, RequestBody, ResponseBody, Tail, pipe},
@@ -19,13 +18,13 @@ use super::{
     reply::{Delivery, Reply},
 };
 use crate::{
-    engine::{Attempt, Ending, Failure, Settlement, Work, envelope::FAILED},
+    engine::{Attempt, Ending, Failure, Report, Settlement, Work, envelope::FAILED},
     protocol::ErrorCode,
 };
 
 pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {
     pub(super) options: &'a Options,
-    pub(super) span: &'a Span,
+    pub(super) report: &'a Report,
     /// The ready service and its request, until it is called.
     pub(super) call: Option<(S, Box<request::Parts>, RequestBody<ReqBody>)>,
     /// Taken early by a response that streams.
@@ -41,6 +40,10 @@ where
     ReqBody: Send,
     ResBody: Body<Error: Into<BoxError>> + Send,
 {
+    fn report(&self) -> &Report {
+        self.report
+    }
+
     async fn cancelled(&mut self) {
         if let Some(client) = &mut self.client {
             client.closed().await;
@@ -50,7 +53,7 @@ where
     async fn run(&mut self, attempt: &Attempt) -> Ending {
         let (mut inner, mut head, mut body) = self.call.take().expect("work runs once at most");
         if let Some(claim) = &attempt.claim {
-            self.span.record("attempt", attempt.number);
+            self.report.span.record("attempt", attempt.number);
             let (original, unread) = Original::new();
             body.hold_until_read(unread);
             let head_keys = keys_in_head(self.options, &head);

@@ -14,7 +14,7 @@ use super::{
     extension::Idempotency, key_source::KeySource, options::Options, rejection::Rejection,
 };
 use crate::{
-    engine::Identity,
+    engine::{Identity, Labels},
     fingerprint::is_quick_to_parse,
     protocol::{ErrorCode, key},
     store::{ScopedKey, route::Route},
@@ -103,11 +103,24 @@ pub(super) async fn identify(
 /// A path can hold a secret, so the pattern that it matched is kept if there is one.
 fn route(head: &request::Parts) -> Route {
     let uri = full_uri(head);
+    Route::new(
+        head.method.as_str(),
+        pattern(head).unwrap_or(uri.path()),
+        uri.path(),
+    )
+}
+
+pub(super) fn labels(options: &Options, head: &request::Parts) -> Labels {
+    let by_route = options.engine.settings.labelling.by_route;
+    let route = by_route.then(|| pattern(head)).flatten();
+    options.engine.labels(&options.namespace, route)
+}
+
+fn pattern(_head: &request::Parts) -> Option<&str> {
     #[cfg(feature = "axum")]
-    let pattern = super::axum::matched_path(&head.extensions).unwrap_or(uri.path());
+    return super::axum::matched_path(&_head.extensions);
     #[cfg(not(feature = "axum"))]
-    let pattern = uri.path();
-    Route::new(head.method.as_str(), pattern, uri.path())
+    None
 }
 
 /// Each key in the head, unless there is only one place to look.

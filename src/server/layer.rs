@@ -10,7 +10,7 @@ use super::{
     scope::Scope, service::IdempotencyService,
 };
 use crate::{
-    engine::{CENTURY, Engine, Settings, positive},
+    engine::{CENTURY, Engine, Settings, Unfinished, positive},
     fingerprint::FingerprintRules,
     store::{OnAbandoned, Store},
 };
@@ -347,8 +347,12 @@ impl IdempotencyLayer {
 
     /// Renders the layer's errors in place of `application/problem+json`.
     ///
-    /// `Retry-After` is added where it is due, unless `render` sets it. gRPC calls always get a
-    /// gRPC status.
+    /// The layer adds the `Idempotency-Error` header, the [`Rejection`] as an extension, and
+    /// `Retry-After` where it is due, unless `render` sets that. gRPC calls always get a gRPC status.
+    ///
+    /// It also renders a [`StepError`](crate::StepError) that a resumable handler returns as its
+    /// response. It does not see the rejections of this crate's extractors, so with the
+    /// [`Idempotency`](crate::Idempotency) extractor set [`require_key`](Self::require_key).
     ///
     /// ```
     /// # use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
@@ -367,13 +371,33 @@ impl IdempotencyLayer {
         self.with(|options| options.on_rejection = Some(Arc::new(render)))
     }
 
+    /// Adds a label to the metrics that count requests, abandoned claims, lost leases and claims in
+    /// progress. Call it twice for both labels. By default they have neither.
+    ///
+    /// A layer and its clones use 500 combinations at most, and label the rest `other`. A namespace's
+    /// counters start at zero when the layer is mounted, and a route's at its first keyed request.
+    #[cfg(feature = "metrics")]
+    pub fn label_metrics_by(self, label: crate::MetricLabel) -> Self {
+        self.with_settings(|settings| settings.labelling.add(label))
+    }
+
     /// Refuses keyed requests from now on, in every clone, and waits for the running handlers and
     /// for every write that the store has yet to take.
     ///
     /// Call it after the server's own graceful shutdown, which does not know of handlers whose
-    /// client has left. While the store is down it keeps waiting, so give it a timeout.
+    /// client has left. It logs what it is waiting for. While the store is down it keeps waiting, so
+    /// prefer [`drain_within`](Self::drain_within).
     pub async fn drain(&self) {
         self.options.engine.drain().await;
+    }
+
+    /// [Drains](Self::drain) for `timeout` at most.
+    ///
+    /// # Errors
+    ///
+    /// With the keys that are still unfinished then. Their work goes on for as long as the process does.
+    pub async fn drain_within(&self, timeout: Duration) -> Result<(), Unfinished> {
+        self.options.engine.drain_within(timeout).await
     }
 
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
@@ -392,6 +416,7 @@ impl<S> Layer<S> for IdempotencyLayer {
     type Service = IdempotencyService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
+        self.options.engine.announce(&self.options.namespace);
         IdempotencyService::new(inner, self.options.clone())
     }
 }

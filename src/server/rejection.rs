@@ -1,12 +1,13 @@
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, mem};
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use serde::Serialize;
 
+use super::extension::ReleaseKey;
 use crate::{
     engine::Difference,
-    protocol::{ErrorCode, key::InvalidKey},
+    protocol::{ErrorCode, IDEMPOTENCY_ERROR, key::InvalidKey},
 };
 
 const PROBLEM_TYPES: &str =
@@ -15,7 +16,8 @@ const PROBLEM_TYPES: &str =
 /// An error that the layer answers with in place of the handler; see
 /// [`on_rejection`](super::IdempotencyLayer::on_rejection).
 ///
-/// All of it is safe to show to the client.
+/// However it is rendered, its response has the [code](Self::code) in an `Idempotency-Error` header and
+/// this value as an extension, for middleware outside the layer. All of it is safe to show to the client.
 #[derive(Clone, Debug)]
 pub struct Rejection {
     code: ErrorCode,
@@ -81,6 +83,24 @@ impl Rejection {
         let media_type = HeaderValue::from_static("application/problem+json");
         response.headers_mut().insert(CONTENT_TYPE, media_type);
         response
+    }
+
+    /// Marks `response` as this refusal, whatever its body.
+    pub(super) fn attach_to<B>(mut self, mut response: Response<B>) -> Response<B> {
+        let code = HeaderValue::from_static(self.code.as_str());
+        response.headers_mut().insert(IDEMPOTENCY_ERROR, code);
+        if mem::take(&mut self.frees_outer_key) {
+            response.extensions_mut().insert(ReleaseKey);
+        }
+        response.extensions_mut().insert(self);
+        response
+    }
+
+    /// For an extractor or a handler, which cannot reach the layer's `on_rejection`.
+    #[cfg(feature = "axum")]
+    pub(super) fn into_axum_response(self) -> axum::response::Response {
+        let problem = self.to_problem().map(axum::body::Body::from);
+        self.attach_to(problem)
     }
 
     pub(super) fn new(code: ErrorCode) -> Self {

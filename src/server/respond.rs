@@ -5,7 +5,6 @@ use http::{HeaderMap, HeaderValue, Response, header::RETRY_AFTER};
 
 use super::{
     body::{ResponseBody, Tail},
-    extension::ReleaseKey,
     nesting::mark_if_misleading,
     options::Options,
     rejection::Rejection,
@@ -60,12 +59,12 @@ pub(super) fn replay<B>(
 pub(super) fn reject<B>(
     options: &Options,
     protocol: Protocol,
-    rejection: &Rejection,
+    rejection: Rejection,
 ) -> Response<ResponseBody<B>> {
     let mut response = match (protocol, &options.on_rejection) {
         #[cfg(feature = "grpc")]
-        (Protocol::Grpc, _) => super::grpc::to_status(rejection),
-        (Protocol::Http, Some(render)) => render(rejection),
+        (Protocol::Grpc, _) => super::grpc::to_status(&rejection),
+        (Protocol::Http, Some(render)) => render(&rejection),
         (Protocol::Http, None) => rejection.to_problem(),
     };
     if let ErrorCode::RequestInProgress | ErrorCode::StoreUnavailable | ErrorCode::Overloaded =
@@ -75,10 +74,7 @@ pub(super) fn reject<B>(
         let seconds = pause.as_secs() + u64::from(pause.subsec_nanos() > 0);
         (response.headers_mut().entry(RETRY_AFTER)).or_insert(seconds.into());
     }
-    if rejection.frees_outer_key {
-        response.extensions_mut().insert(ReleaseKey);
-    }
-    marked(response).map(ResponseBody::whole)
+    marked(rejection.attach_to(response)).map(ResponseBody::whole)
 }
 
 fn marked<B>(response: Response<B>) -> Response<B> {

@@ -45,7 +45,7 @@ where
         Ok(read) => read,
         Err(rejection) => {
             report.finish(rejection.code().as_str());
-            return Ok(reject(&options, protocol, &rejection));
+            return Ok(reject(&options, protocol, rejection));
         }
     };
     // Under a clone of the layer, such a request is covered by that one's key and transaction.
@@ -65,7 +65,7 @@ where
         let _charge = charge;
         let mut handler = Handler {
             options: &options,
-            span: &report.span,
+            report: &report,
             call: Some((inner, head, body)),
             client: Some(client),
             reply: None,
@@ -75,7 +75,7 @@ where
         report.finish(outcome);
         Some(match reply {
             Reply::Response(response) => Ok(Ok(response)),
-            Reply::Rejection(rejection) => Ok(Ok(reject(&options, protocol, &rejection))),
+            Reply::Rejection(rejection) => Ok(Ok(reject(&options, protocol, rejection))),
             Reply::Error(error) => Ok(Err(error)),
             Reply::Panic(payload) => Err(payload),
             Reply::Stream(writer, last) => {

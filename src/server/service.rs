@@ -12,7 +12,7 @@ use super::{
     body::{RequestBody, ResponseBody},
     extension::Idempotency,
     future::ResponseFuture,
-    identify::{Disposition, disposition},
+    identify::{Disposition, disposition, labels},
     options::Options,
     serve::serve,
 };
@@ -29,6 +29,21 @@ pub struct IdempotencyService<S> {
 impl<S> IdempotencyService<S> {
     pub(super) fn new(inner: S, options: Arc<Options>) -> Self {
         Self { inner, options }
+    }
+
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service, to change it.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Gives up this service for the inner one.
+    pub fn into_inner(self) -> S {
+        self.inner
     }
 }
 
@@ -62,7 +77,7 @@ where
         // Readiness belongs to the service that was polled, so that one goes with the request.
         let clone = self.inner.clone();
         let ready = mem::replace(&mut self.inner, clone);
-        let report = Report::new();
+        let report = Report::new(labels(&self.options, &head));
         let span = report.span.clone();
         let future = serve(
             self.options.clone(),

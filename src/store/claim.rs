@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    Fingerprint, ScopedKey, StorageKey, StoreError,
+    Caller, Fingerprint, ScopedKey, StorageKey, StoreError,
     keyring::{Cipher, Keyring, key_of},
     route::{Route, RouteTag},
 };
@@ -111,6 +111,15 @@ impl Claim {
     #[must_use]
     pub fn new(key: ScopedKey, fingerprint: Fingerprint, lease: Duration, ttl: Duration) -> Self {
         Self::on_route(key, fingerprint, None, lease, ttl)
+    }
+
+    /// A claim that no store will see.
+    pub(crate) fn for_test(caller: Caller<'_>, key: &str) -> Self {
+        let (key, fingerprint) = (
+            ScopedKey::new("", caller, key),
+            Fingerprint::new(1, [0; 32]),
+        );
+        Self::new(key, fingerprint, Duration::ZERO, Duration::ZERO)
     }
 
     pub(crate) fn on_route(

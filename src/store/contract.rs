@@ -3,10 +3,14 @@ use std::{fmt, sync::Arc};
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Claim, Record, StepEntry, StoreError, Transactions};
+use super::{Claim, Record, StepEntry, StoreError, Transactions, error::within, health};
 
 /// How many settled owners a store must remember for each key; see [`Store`].
 pub const SETTLED_OWNERS_KEPT: usize = 32;
+
+pub(crate) const NEEDS_STEPS: &str = "`resumable` needs a store that keeps steps: on PostgreSQL, create \
+    the `_steps` table from `PostgresStoreBuilder::schema` and let the role SELECT, INSERT, UPDATE and \
+    DELETE in it; in a wrapper, forward `Store::keeps_steps`, `record_step` and `suspend`";
 
 /// Keeps one record for each key, and decides atomically who may run the handler.
 ///
@@ -60,6 +64,26 @@ pub trait Store: Send + Sync + 'static {
     ///
     /// The claim may still be on its way, so the owner is settled even if the key has no record.
     async fn release(&self, claim: &Claim) -> Result<(), StoreError>;
+
+    /// Checks within five seconds that the store takes a write, for a readiness probe.
+    ///
+    /// It releases a key that no request has, and so leaves no record. A store that is full passes,
+    /// since it still replays. One that is read-only, or short of the replicas it waits for, does not.
+    ///
+    /// ```
+    /// use axum::{extract::State, http::StatusCode};
+    /// use tower_idempotency::{Store, store::AnyStore};
+    ///
+    /// async fn ready(State(store): State<AnyStore>) -> StatusCode {
+    ///     match store.check_health().await {
+    ///         Ok(()) => StatusCode::OK,
+    ///         Err(_) => StatusCode::SERVICE_UNAVAILABLE,
+    ///     }
+    /// }
+    /// ```
+    async fn check_health(&self) -> Result<(), StoreError> {
+        within(health::TIMEOUT, self.release(&health::probe())).await
+    }
 
     /// The store's support for the request transaction, which only `PostgresStore` has.
     ///
@@ -200,6 +224,10 @@ macro_rules! forward_store {
 
             async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
                 (**self).release(claim).await
+            }
+
+            async fn check_health(&self) -> Result<(), StoreError> {
+                (**self).check_health().await
             }
 
             fn transactions(&self) -> Option<Transactions> {

@@ -1,15 +1,16 @@
-use std::{fmt, time::Duration};
+use std::{error::Error, fmt, time::Duration};
 
 use tower::BoxError;
 
 /// Why a store operation failed.
 ///
-/// It is logged and never shown to clients. Keep bodies and passwords out of its source.
+/// It prints its cause, and so has no `source`. It is logged and never shown to clients, so keep bodies
+/// and passwords out of the cause.
 #[derive(Debug, thiserror::Error)]
-#[error("{kind}: {source}")]
+#[error("{kind}: {cause}")]
 pub struct StoreError {
     kind: StoreErrorKind,
-    source: BoxError,
+    cause: BoxError,
 }
 
 /// The kinds of [`StoreError`]. They differ in what the failed operation may have done.
@@ -22,25 +23,25 @@ pub enum StoreErrorKind {
     Full,
     /// The record is damaged or from a newer version. The operation had no effect.
     Unreadable,
-    /// The store takes no new keys for now, as while its replicas are down. The operation had no
-    /// effect.
+    /// The store takes no new keys for now, as while its replicas are down or before it has
+    /// [first connected](super::connect_lazy). The operation had no effect.
     Refused,
 }
 
 impl StoreError {
     /// The store is down or slow. This is the right kind whenever you are unsure.
-    pub fn unavailable(source: impl Into<BoxError>) -> Self {
-        Self::new(StoreErrorKind::Unavailable, source.into())
+    pub fn unavailable(cause: impl Into<BoxError>) -> Self {
+        Self::new(StoreErrorKind::Unavailable, cause.into())
     }
 
     /// The store has no room, and certainly did nothing.
-    pub fn full(source: impl Into<BoxError>) -> Self {
-        Self::new(StoreErrorKind::Full, source.into())
+    pub fn full(cause: impl Into<BoxError>) -> Self {
+        Self::new(StoreErrorKind::Full, cause.into())
     }
 
     /// The record is damaged or from a newer version, and was left alone.
-    pub fn unreadable(source: impl Into<BoxError>) -> Self {
-        Self::new(StoreErrorKind::Unreadable, source.into())
+    pub fn unreadable(cause: impl Into<BoxError>) -> Self {
+        Self::new(StoreErrorKind::Unreadable, cause.into())
     }
 
     /// What kind of failure this is.
@@ -49,34 +50,39 @@ impl StoreError {
         self.kind
     }
 
+    /// The cause, such as the driver's own error.
+    #[must_use]
+    pub fn get_ref(&self) -> &(dyn Error + Send + Sync + 'static) {
+        &*self.cause
+    }
+
+    /// The store takes no new keys, and the operation was not sent.
+    pub(crate) fn refused(cause: impl Into<BoxError>) -> Self {
+        Self::new(StoreErrorKind::Refused, cause.into())
+    }
+
     /// The same failure for another caller that shared the operation.
-    #[cfg(any(feature = "redis-base", feature = "sqlite"))]
+    #[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
     pub(crate) fn duplicate(&self) -> Self {
-        Self::new(self.kind, self.source.to_string().into())
+        Self::new(self.kind, self.cause.to_string().into())
     }
 
     /// The same failure, where an earlier copy of the operation may yet take effect.
     #[cfg(feature = "redis-base")]
     pub(crate) fn in_doubt(self) -> Self {
         match self.kind {
-            StoreErrorKind::Full => Self::unavailable(self.source),
+            StoreErrorKind::Full => Self::unavailable(self.cause),
             _ => self,
         }
     }
 
-    /// The same failure, for an operation that is not sent because of it.
-    #[cfg(feature = "redis-base")]
-    pub(crate) fn before_writing(self) -> Self {
-        Self::new(StoreErrorKind::Refused, self.source)
-    }
-
     #[cfg(feature = "redis-base")]
     pub(crate) fn into_cause(self) -> BoxError {
-        self.source
+        self.cause
     }
 
-    fn new(kind: StoreErrorKind, source: BoxError) -> Self {
-        Self { kind, source }
+    fn new(kind: StoreErrorKind, cause: BoxError) -> Self {
+        Self { kind, cause }
     }
 }
 

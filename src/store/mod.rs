@@ -1,21 +1,24 @@
 //! Where claims and responses are kept, and what it takes to write a store of your own.
 //!
-//! The built-in stores are exported at the crate root. Applications need this module only to
-//! [list, resolve, erase and forget keys](StoreAdmin) or to add a store: implement
+//! The built-in stores are exported at the crate root, and [`connect`] opens whichever a URL names.
+//! [`StoreAdmin`] lists, resolves, erases and forgets keys. To add a store, implement
 //! [`VersionedBackend`] for an [`Adapter`], or else [`Store`] itself.
 
 mod adapter;
 mod admin;
+mod any;
 mod backend;
 #[cfg(any(feature = "redis-base", feature = "sqlite"))]
 mod batcher;
 mod claim;
-#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
-mod connect;
-mod contract;
+mod connect_error;
+pub(crate) mod contract;
 pub(crate) mod error;
+mod health;
 mod key;
 pub(crate) mod keyring;
+#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
+mod lazy;
 mod machine;
 pub(crate) mod memory;
 #[cfg(feature = "postgres-base")]
@@ -42,9 +45,9 @@ pub mod transaction;
 
 pub use adapter::{Adapter, VersionedBackend};
 pub use admin::{Cursor, Entry, Filter, Forget, Page, StoreAdmin};
+pub use any::{AnyStore, AnyStoreBuilder, connect, connect_lazy};
 pub use claim::{Claim, OnAbandoned, Owner};
-#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
-pub use connect::{ConnectError, ConnectErrorKind};
+pub use connect_error::{ConnectError, ConnectErrorKind};
 pub use contract::{ClaimOutcome, Ownership, SETTLED_OWNERS_KEPT, Store};
 pub use error::{StoreError, StoreErrorKind};
 pub use key::{Caller, ScopedKey, StorageKey};

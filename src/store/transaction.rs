@@ -25,18 +25,20 @@ pub enum Isolation {
     Serializable,
 }
 
+type Prepare = dyn Fn(TransactionOptions) -> Arc<dyn StoreTransaction> + Send + Sync;
+
 /// A store's ability to commit a response or a step in the handler's own transaction; see
 /// [`Store::transactions`](super::Store::transactions).
 #[derive(Clone)]
 pub struct Transactions {
-    prepare: Arc<dyn Fn(TransactionOptions) -> Arc<dyn StoreTransaction> + Send + Sync>,
+    prepare: Option<Arc<Prepare>>,
     pub(crate) steps: Option<Arc<dyn StepTransactions>>,
 }
 
 impl Transactions {
     /// A transaction that has not begun yet.
-    pub(crate) fn prepare(&self, options: TransactionOptions) -> Arc<dyn StoreTransaction> {
-        (self.prepare)(options)
+    pub(crate) fn prepare(&self, options: TransactionOptions) -> Option<Arc<dyn StoreTransaction>> {
+        self.prepare.as_ref().map(|prepare| prepare(options))
     }
 }
 
@@ -50,7 +52,7 @@ pub fn made_by<T: StoreTransaction>(
     prepare: impl Fn(TransactionOptions) -> T + Send + Sync + 'static,
 ) -> Transactions {
     Transactions {
-        prepare: Arc::new(move |options| Arc::new(prepare(options))),
+        prepare: Some(Arc::new(move |options| Arc::new(prepare(options)))),
         steps: None,
     }
 }
@@ -61,6 +63,11 @@ pub fn with_steps(transactions: Transactions, steps: Arc<dyn StepTransactions>) 
         steps,
         ..transactions
     }
+}
+
+pub(crate) fn only_steps(steps: Arc<dyn StepTransactions>) -> Transactions {
+    let (prepare, steps) = (None, Some(steps));
+    Transactions { prepare, steps }
 }
 
 #[cfg(feature = "testkit")]

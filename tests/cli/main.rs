@@ -6,6 +6,7 @@ mod connecting;
 mod fixture;
 mod forgetting;
 mod jobs;
+mod large;
 mod printing;
 mod private;
 mod resolving;

@@ -105,7 +105,7 @@ async fn an_error_holds_the_key_and_its_cause() {
     assert_eq!(error.kind(), ErrorKind::Transport);
     assert_eq!(
         error.to_string(),
-        format!("the request with key {key} got no answer in 2 attempts: connection reset")
+        format!("the request with key {key} got no answer in 2 attempts")
     );
     let source = std::error::Error::source(&error).unwrap();
     assert!(source.is::<std::io::Error>());
@@ -160,4 +160,21 @@ async fn both_header_names_can_be_changed() {
     assert_eq!(script.keys(), [None]);
     let key = delivery(&response).key().unwrap().as_str();
     assert_eq!(script.requests()[0].headers()["x-request-key"], key);
+}
+
+#[tokio::test(start_paused = true)]
+async fn quote_keys_sends_every_key_as_one_quoted_string() {
+    let quoting = || layer().quote_keys(true);
+    for (given, sent) in [(r#"a"b\c"#, r#""a\"b\\c""#), (r#""a""#, r#""a""#)] {
+        let (script, mut request) = (Script::new([Step::Fail]), payment());
+        request
+            .headers_mut()
+            .insert(IDEMPOTENCY_KEY, given.parse().unwrap());
+        let response = script.send(quoting(), request).await.unwrap();
+        assert_eq!(script.keys(), vec![sent.parse().ok(); 2]);
+        assert_eq!(delivery(&response).key().unwrap().as_str(), sent);
+    }
+    let response = Script::new([]).send(quoting(), payment()).await.unwrap();
+    let made = delivery(&response).key().unwrap().as_str();
+    assert_eq!((made.len(), made.trim_matches('"').len()), (38, 36));
 }

@@ -1,10 +1,10 @@
-use std::time::Duration;
+use std::{error::Error, time::Duration};
 
 use tokio::time::Instant;
 use tower::{ServiceBuilder, ServiceExt};
 use tower_idempotency::{ErrorCode, client::ErrorKind};
 
-use crate::script::{Script, Step, delivery, layer, payment, text};
+use crate::script::{Script, Step, delivery, layer, payment, request, text};
 
 #[tokio::test(start_paused = true)]
 async fn failures_that_may_pass_are_retried() {
@@ -13,6 +13,10 @@ async fn failures_that_may_pass_are_retried() {
         Step::Hang,
         Step::status(409).header("retry-after", "1"),
         Step::problem(ErrorCode::RequestInProgress),
+        Step::status(409),
+        Step::status(400).header("stripe-should-retry", "true"),
+        Step::status(423).header("idempotency-error", "request_in_progress"),
+        Step::status(503).header("idempotency-error", "a_future_code"),
         Step::status(429),
         Step::status(500),
         Step::status(502).header("idempotency-replayed", "false"),
@@ -33,13 +37,55 @@ async fn failures_that_may_pass_are_retried() {
 
 #[tokio::test(start_paused = true)]
 async fn other_statuses_are_final() {
-    for status in [200, 204, 303, 400, 401, 402, 404, 408, 409, 413, 422] {
+    for status in [200, 204, 303, 400, 401, 402, 404, 408, 413, 422] {
         let response = Script::new([Step::status(status)]).pay().await.unwrap();
 
         assert_eq!(response.status(), status);
         let delivery = delivery(&response);
         assert!(!delivery.is_replay() && !delivery.gave_up());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_header_outranks_the_status() {
+    let steps = [
+        Step::status(500).header("stripe-should-retry", "false"),
+        Step::status(409).header("stripe-should-retry", "False"),
+        Step::status(409).header("idempotent-replayed", "true"),
+        Step::status(409).header("idempotency-error", "key_reused"),
+        Step::status(503)
+            .header("idempotency-error", "outcome_unknown")
+            .header("stripe-should-retry", "true"),
+    ];
+    for (case, step) in steps.into_iter().enumerate() {
+        let response = Script::new([step]).pay().await.unwrap();
+
+        let delivery = delivery(&response);
+        assert!(
+            delivery.attempts() == 1 && !delivery.gave_up(),
+            "case {case}"
+        );
+        let named = response.headers().get("idempotency-error");
+        let code = delivery.error_code().map(ErrorCode::as_str);
+        assert_eq!(code, named.map(|it| it.to_str().unwrap()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_conflict_is_final_for_a_request_with_no_key() {
+    let delete = request(http::Method::DELETE, "");
+    let outcome = Script::new([Step::status(409)]).send(layer(), delete).await;
+    assert_eq!(outcome.unwrap().status(), 409);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_error_that_prints_its_cause_has_no_source() {
+    let script = Script::new([Step::Hang]);
+    let error = script
+        .send(layer().max_attempts(1), payment())
+        .await
+        .unwrap_err();
+    assert!(error.source().is_none() && error.to_string().contains("attempt_timeout"));
 }
 
 #[tokio::test(start_paused = true)]

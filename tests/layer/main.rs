@@ -4,11 +4,14 @@
 mod answers;
 mod cancellation;
 mod composition;
+mod draining;
 mod format;
 mod limits;
+mod manners;
 mod mounting;
 mod nesting;
 mod overload;
+mod refusals;
 mod responses;
 mod routes;
 mod scopes;

@@ -7,7 +7,9 @@ mod connect;
 mod erase;
 mod forget;
 mod keys;
+mod namespaces;
 mod output;
+mod progress;
 mod resolve;
 mod row;
 mod select;
@@ -35,7 +37,7 @@ async fn main() -> ExitCode {
 
 async fn run(args: Args) -> Result<(), BoxError> {
     let keyring = keys::read(args.store.keyring_file.as_deref())?;
-    let store = &*keys::attach(connect::open(&args.store).await?, keyring);
+    let store = &*keys::attach(Box::new(connect::open(&args.store).await?), keyring);
     let format = args.format();
     match args.command {
         Command::List(list) => {

@@ -9,11 +9,15 @@ use tower_idempotency::store::{
 
 use crate::{
     args::{Filters, OneRecord},
-    output,
+    namespaces, output,
+    progress::Progress,
     row::{Row, State},
 };
 
 pub(crate) const NO_RECORD: &str = "no record matches; it may have expired";
+
+/// For a walk that few records match. A page holds the responses of those that do.
+const LARGE_PAGE: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
 pub(crate) async fn get(store: &dyn StoreAdmin, id: StorageKey) -> Result<Option<Row>, StoreError> {
     match store.get(&id).await {
@@ -28,7 +32,36 @@ pub(crate) async fn one(store: &dyn StoreAdmin, named: &OneRecord) -> Result<Sto
     if let Some(id) = named.id {
         return Ok(id);
     }
-    match &search(store, &named.filters, None).await?[..] {
+    only(&search(store, &named.filters, None).await?)
+}
+
+/// The same, but in a large store it tries the common namespaces before it walks. It can then miss
+/// that a rare one has the key too, so it is not for a command that changes the record.
+pub(crate) async fn one_to_show(
+    store: &dyn StoreAdmin,
+    named: &OneRecord,
+) -> Result<StorageKey, BoxError> {
+    let (filters, address) = (&named.filters, address(&named.filters));
+    if let (None, Some(caller), Some(key)) =
+        (&filters.namespace, caller(filters, &address), &filters.key)
+        && let Some(namespaces) = namespaces::common(store).await?
+    {
+        let mut rows = Vec::new();
+        for namespace in &namespaces {
+            rows.extend(look_up(store, ScopedKey::new(namespace, caller, key), filters).await?);
+        }
+        if !rows.is_empty() {
+            output::note(format_args!(
+                "looked only in the common namespaces, {namespaces:?}; `list` looks in all"
+            ));
+            return only(&rows);
+        }
+    }
+    one(store, named).await
+}
+
+fn only(rows: &[Row]) -> Result<StorageKey, BoxError> {
+    match rows {
         [] => Err(NO_RECORD.into()),
         [row] => Ok(row.id),
         rows => {
@@ -44,17 +77,33 @@ pub(crate) async fn search(
     filters: &Filters,
     limit: Option<NonZeroUsize>,
 ) -> Result<Vec<Row>, StoreError> {
-    let address = filters.ip.map(|ip| ip.to_canonical().to_string());
-    let caller = (filters.user.as_deref().map(Caller::User))
-        .or(address.as_deref().map(Caller::Ip))
-        .or(filters.global.then_some(Caller::Global))
-        .or(filters.job.then_some(Caller::Job));
-
+    let address = address(filters);
+    let caller = caller(filters, &address);
     if let (Some(namespace), Some(caller), Some(key)) = (&filters.namespace, caller, &filters.key) {
-        let row = get(store, ScopedKey::new(namespace, caller, key).storage_key()).await?;
-        return Ok(Vec::from_iter(row.filter(|row| filters.allow(row.state))));
+        let row = look_up(store, ScopedKey::new(namespace, caller, key), filters).await?;
+        return Ok(Vec::from_iter(row));
     }
     scan(store, filters, caller, limit).await
+}
+
+fn address(filters: &Filters) -> Option<String> {
+    filters.ip.map(|ip| ip.to_canonical().to_string())
+}
+
+fn caller<'a>(filters: &'a Filters, address: &'a Option<String>) -> Option<Caller<'a>> {
+    (filters.user.as_deref().map(Caller::User))
+        .or(address.as_deref().map(Caller::Ip))
+        .or(filters.global.then_some(Caller::Global))
+        .or(filters.job.then_some(Caller::Job))
+}
+
+async fn look_up(
+    store: &dyn StoreAdmin,
+    key: ScopedKey,
+    filters: &Filters,
+) -> Result<Option<Row>, StoreError> {
+    let row = get(store, key.storage_key()).await?;
+    Ok(row.filter(|row| filters.allow(row.state)))
 }
 
 async fn scan(
@@ -73,6 +122,10 @@ async fn scan(
     let mut rows = HashMap::new();
     let mut left_out = 0;
     let mut cursor = None;
+    let mut progress = Progress::new(match filters.key {
+        Some(_) => "--key with a scope and --namespace ('' by default) goes straight to its record",
+        None => "`list --limit` stops early, and --state abandoned skips the completed records",
+    });
     loop {
         let page = store.list(&filter, cursor.as_ref()).await?;
         let mut found: Vec<_> = page.entries.iter().map(Row::new).collect();
@@ -83,9 +136,9 @@ async fn scan(
         }
         found.retain(|row| filters.allow(row.state));
         rows.extend(found.into_iter().map(|row| (row.id, row)));
-        cursor = page.next;
-        if cursor.is_none() || rows.len() >= limit {
-            break;
+        match page.next.filter(|_| rows.len() < limit) {
+            Some(next) => progress.reached(cursor.insert(next), rows.len()),
+            None => break,
         }
     }
     if left_out > 0 {
@@ -109,7 +162,7 @@ fn store_filter(filters: &Filters, caller: Option<Caller<'_>>) -> Filter {
         filter = filter.with_caller(caller);
     }
     if let Some(key) = &filters.key {
-        filter = filter.with_key(key);
+        filter = filter.with_key(key).with_page_size(LARGE_PAGE);
     }
     if let [state] = filters.states[..]
         && let Some(state) = state.in_store()

@@ -55,7 +55,7 @@ pub(crate) async fn run(
     args: &ShowArgs,
     format: Format,
 ) -> Result<(), BoxError> {
-    let id = select::one(store, &args.record).await?;
+    let id = select::one_to_show(store, &args.record).await?;
     match &args.step {
         Some(name) => print_step_key(store, id, name, format).await,
         None => print(store, id, args.body, format).await,

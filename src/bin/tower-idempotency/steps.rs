@@ -1,6 +1,6 @@
 //! What is printed about a record's steps.
 
-use std::{error::Error, fmt};
+use std::fmt;
 
 use serde::Serialize;
 use tower_idempotency::{StoredStep, store::Entry};
@@ -49,8 +49,7 @@ impl Steps {
         let stored = StoredStep::from_entry(entry);
         Self {
             resumable: entry.steps.is_some(),
-            steps_cause: (stored.as_ref().err())
-                .map(|error| error.source().unwrap_or(error).to_string()),
+            steps_cause: (stored.as_ref().err()).map(|error| error.get_ref().to_string()),
             steps: (stored.ok()).map(|steps| steps.into_iter().map(step).collect()),
         }
     }

@@ -1,6 +1,6 @@
 //! What one attempt knows of its record's steps, and its calls to the store for them.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use hashbrown::{HashMap, HashSet};
@@ -12,13 +12,14 @@ use super::{
     stored::{self, Recorded},
 };
 use crate::{
-    engine::{call::Call, claimant::Claimant, envelope::Envelopes, keys::KeySlot, state::Engine},
+    engine::{
+        backoff::Backoff, call::Call, claimant::Claimant, envelope::Envelopes, keys::KeySlot,
+        state::Engine,
+    },
     store::{
         Claim, Ownership, StepEntry, StoreError, StoreErrorKind, transaction::StepTransactions,
     },
 };
-
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
 
 pub(in crate::engine) struct Journal {
     pub(super) claim: Claim,
@@ -176,8 +177,10 @@ impl Journal {
         F: Future<Output = Result<T, StoreError>> + Unpin,
     {
         let (settings, queue) = (&self.engine.settings, &self.engine.shared.queue);
-        let (give_up, mut pause) = (Instant::now() + settings.store_timeout, FIRST_PAUSE);
+        let give_up = Instant::now() + settings.store_timeout;
+        let mut backoff = Backoff::new(self.claim.storage_key());
         loop {
+            let pause = backoff.next_pause();
             let Ok(turn) = timeout_at(give_up, queue.turn(kind)).await else {
                 return Err(self.failed(&StoreError::unavailable("the call's turn did not come")));
             };
@@ -194,7 +197,6 @@ impl Journal {
                 }
                 Err(_) => sleep(pause).await,
             }
-            pause *= 2;
         }
     }
 

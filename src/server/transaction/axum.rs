@@ -1,7 +1,6 @@
 use std::convert::Infallible;
 
 use axum::{
-    body::Body,
     extract::FromRequestParts,
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
@@ -22,8 +21,8 @@ pub struct MissingTransaction;
 
 impl IntoResponse for MissingTransaction {
     fn into_response(self) -> Response {
-        let problem = Rejection::misconfigured(self).to_problem();
-        (ReleaseKey, problem.map(Body::from)).into_response()
+        let problem = Rejection::misconfigured(self).into_axum_response();
+        (ReleaseKey, problem).into_response()
     }
 }
 

@@ -129,6 +129,12 @@ impl PostgresStoreBuilder {
         self.set_up(Dialer::new(pool, PoolOwner::Application)).await
     }
 
+    /// Finds the mistakes that need no server to be found.
+    pub(in crate::store) fn check(&self, url: &str) -> Result<(), ConnectError> {
+        parse_url(url).map_err(invalid)?;
+        self.parse_table().map(drop)
+    }
+
     fn parse_table(&self) -> Result<Table, ConnectError> {
         match self.table.split_once('.') {
             Some((schema, name)) => Table::new(Some(schema), name),

@@ -9,7 +9,6 @@ use std::{
     time::Duration,
 };
 
-use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use sqlx::{Connection, PgConnection, Row as _, postgres::PgRow};
@@ -23,10 +22,9 @@ use super::{
     steps::{self, StepsTable},
 };
 use crate::store::{
-    Claim, Entry, StepEntry, StorageKey, StoreError,
+    Claim, Entry, StorageKey, StoreError,
     machine::{self, Micros, Operation, Outcome, Row, steps::pack},
     sql::{PURGE_BATCH, Purge, Scan, Scanned, columns},
-    transaction::StepTransactions,
 };
 
 /// The limits keep a frozen process from holding a key's lock. They are local, as is the isolation
@@ -299,6 +297,20 @@ impl Database {
             .map_err(StoreError::unavailable)
     }
 
+    /// The value of a step, if it has committed.
+    pub(super) async fn step(
+        &self,
+        key: &StorageKey,
+        name: &[u8],
+    ) -> Result<Option<Bytes>, StoreError> {
+        let read = || at_key(&self.steps.read_one, key).bind(name);
+        let value = (self.fetch(read).await?.pop()).map(|row| row.try_get::<Vec<u8>, _>(0));
+        Ok(value
+            .transpose()
+            .map_err(StoreError::unavailable)?
+            .map(Bytes::from))
+    }
+
     /// For how long the server process with this id has had no statement, or `None` if it is gone.
     pub(super) async fn idle_time(&self, backend: i32) -> Result<Option<Duration>, StoreError> {
         let found = self.fetch(|| sqlx::query(IDLE_TIME).bind(backend)).await?;
@@ -358,25 +370,5 @@ impl Purge for Database {
             );
         }
         Ok(most.unsigned_abs())
-    }
-}
-
-#[async_trait]
-impl StepTransactions for Database {
-    fn sql(&self) -> &str {
-        &self.steps.commit
-    }
-
-    fn parameter(&self, claim: &Claim, step: &StepEntry) -> String {
-        steps::parameter(claim, step)
-    }
-
-    async fn committed(&self, claim: &Claim, name: &[u8]) -> Result<Option<Bytes>, StoreError> {
-        let read = || at_key(&self.steps.read_one, claim.storage_key()).bind(name);
-        let value = (self.fetch(read).await?.pop()).map(|row| row.try_get::<Vec<u8>, _>(0));
-        Ok(value
-            .transpose()
-            .map_err(StoreError::unavailable)?
-            .map(Bytes::from))
     }
 }

@@ -8,21 +8,24 @@ mod dial;
 mod error;
 mod peer;
 mod set_up;
+mod source;
 mod statements;
 mod steps;
 mod transaction;
 
 use std::{fmt, sync::Arc};
 
+use async_trait::async_trait;
 use sqlx::PgPool;
 
 pub use self::builder::PostgresStoreBuilder;
-use self::database::Database;
 pub(crate) use self::transaction::PostgresTransaction;
+use self::{database::Database, source::Source};
 use super::{
     ConnectError, Cursor, Entry, Filter, Page, StorageKey, StoreError,
     backend::{Backend, store_on_backend},
     error::{ADMIN_TIMEOUT, within},
+    lazy::Lazy,
     machine::{Operation, Outcome},
     route_names::RouteNames,
     sql::{Purger, Scan},
@@ -92,11 +95,28 @@ impl PostgresStore {
 
 store_on_backend!(impl for PostgresStore {
     fn transactions(&self) -> Option<Transactions> {
-        let database = Arc::clone(&self.database);
-        let prepare = move |options| PostgresTransaction::new(Arc::clone(&database), options);
-        Some(with_steps(made_by(prepare), self.database.clone()))
+        Some(transactions(Lazy::opened(self.clone())))
     }
 });
+
+/// A route asks for them when it is set up, which may be before the store is open.
+pub(super) fn transactions(store: Arc<Lazy<PostgresStore>>) -> Transactions {
+    let source: Arc<dyn Source> = Arc::new(store);
+    let steps = Arc::new(Arc::clone(&source));
+    let prepare = move |options| PostgresTransaction::new(Arc::clone(&source), options);
+    with_steps(made_by(prepare), steps)
+}
+
+#[async_trait]
+impl Source for Arc<Lazy<PostgresStore>> {
+    async fn database(&self) -> Result<&Database, StoreError> {
+        Ok(&self.get().await?.database)
+    }
+
+    fn if_open(&self) -> Option<&Database> {
+        Some(&Lazy::if_open(self)?.database)
+    }
+}
 
 impl Backend for PostgresStore {
     async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {

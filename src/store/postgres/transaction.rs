@@ -5,6 +5,7 @@
 //! ping that waits for ever.
 
 use std::{
+    io,
     pin::pin,
     sync::{
         Arc, OnceLock, Weak,
@@ -35,6 +36,7 @@ use super::{
     begin::{Begun, begin},
     database::{BEGIN, Database},
     error::{is_aborted, is_disconnect, is_missing_savepoint},
+    source::Source,
     statements::{IS_OPEN_AND_ROLE, as_owner, at_key},
 };
 use crate::store::{
@@ -52,7 +54,7 @@ const MAX_IDLE_HOLD: Duration = Duration::from_secs(2);
 
 /// One request's transaction, which begins when the handler first asks for its connection.
 pub(crate) struct PostgresTransaction {
-    database: Arc<Database>,
+    source: Arc<dyn Source>,
     options: TransactionOptions,
     open: Arc<Mutex<Option<Open>>>,
     /// The server process of a transaction that has begun.
@@ -84,9 +86,9 @@ impl Drop for Open {
 }
 
 impl PostgresTransaction {
-    pub(super) fn new(database: Arc<Database>, options: TransactionOptions) -> Self {
+    pub(super) fn new(source: Arc<dyn Source>, options: TransactionOptions) -> Self {
         Self {
-            database,
+            source,
             options,
             open: Arc::default(),
             backend: OnceLock::new(),
@@ -139,8 +141,14 @@ impl PostgresTransaction {
         let Some(&backend) = self.backend.get() else {
             return Some(Duration::ZERO);
         };
-        let idle = within(self.options.timeout, self.database.idle_time(backend));
+        let ask = async { self.source.database().await?.idle_time(backend).await };
+        let idle = within(self.options.timeout, ask);
         idle.await.unwrap_or(Some(Duration::ZERO))
+    }
+
+    async fn database(&self) -> sqlx::Result<&Database> {
+        let opened = within(self.options.timeout, self.source.database()).await;
+        Ok(opened.map_err(io::Error::other)?)
     }
 
     async fn begin(&self) -> sqlx::Result<Open> {
@@ -148,7 +156,7 @@ impl PostgresTransaction {
             connection,
             backend,
             role,
-        } = begin(&self.database, self.options, self.silence()).await?;
+        } = begin(self.database().await?, self.options, self.silence()).await?;
         self.backend.get_or_init(|| backend);
         let pinging = keep_alive(Arc::downgrade(&self.open), self.silence());
         let pinger = tokio::spawn(timeout(self.options.max_life, pinging)).abort_handle();
@@ -177,7 +185,7 @@ impl PostgresTransaction {
         let Some((claim, response)) = record else {
             return Ok(Staged::Ready);
         };
-        let write = as_owner(&self.database.sql.stage, claim)
+        let write = as_owner(&self.database().await?.sql.stage, claim)
             .bind(claim.ttl())
             .bind(&response[..])
             .bind(claim.fingerprint().as_bytes())
@@ -331,7 +339,7 @@ impl StoreTransaction for PostgresTransaction {
     }
 
     async fn abandon(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
-        let (database, key) = (&*self.database, claim.storage_key());
+        let (database, key) = (self.source.database().await?, claim.storage_key());
         let lapse = &Operation::Renew(claim.clone().with_lease(Duration::ZERO));
         let abandon = database.connections.run(|session, _| {
             async move {

@@ -80,8 +80,8 @@ impl RedisStore {
     /// | Unix socket | `redis+unix:///path[?db=…&user=…&pass=…]` |
     ///
     /// `rediss` in place of `redis` turns on TLS, and `valkey` and `valkeys` mean the same two. The
-    /// query may set `prefix`, `sentinel_username`, `sentinel_password`, and the PEM files
-    /// `ca_file`, `cert_file` and `key_file`.
+    /// query may set `prefix`, `wait_for_replicas`, `sentinel_username`, `sentinel_password`, and the
+    /// PEM files `ca_file`, `cert_file` and `key_file`.
     ///
     /// With TLS and the feature `redis`, this makes *ring* the process's rustls provider unless one
     /// is installed already. With only `redis-base`, [the application chooses](crate#tls).
@@ -91,11 +91,18 @@ impl RedisStore {
     /// If the URL is malformed, or the server is unreachable, refuses the password, is a replica,
     /// is too old or refuses a command that requests need.
     pub async fn connect(url: impl AsRef<str>) -> Result<Self, ConnectError> {
-        let url = RedisUrl::parse(url.as_ref())
-            .map_err(|cause| ConnectError::new(ConnectErrorKind::InvalidOptions, "Redis", cause))?;
-        let (target, prefix) = (url.to_string(), url.prefix.clone());
+        let url = parse(url.as_ref())?;
+        let (target, prefix, replicas) = (url.to_string(), url.prefix.clone(), url.replicas);
         let connect = async { Self::on(Connection::open(url).await?, &prefix).await };
-        (connect.await).map_err(|error| connect_error(&target, error))
+        let store = (connect.await).map_err(|error| connect_error(&target, error))?;
+        Ok(match replicas {
+            Some(count) => store.wait_for_replicas(count),
+            None => store,
+        })
+    }
+
+    pub(super) fn check_url(url: &str) -> Result<(), ConnectError> {
+        parse(url).map(drop)
     }
 
     /// Uses a connection that the application already has, from version 1 of the `redis` crate.
@@ -215,6 +222,11 @@ impl Backend for RedisStore {
     fn route_names(&self) -> &RouteNames {
         &self.route_names
     }
+}
+
+fn parse(url: &str) -> Result<RedisUrl, ConnectError> {
+    let invalid = |cause| ConnectError::new(ConnectErrorKind::InvalidOptions, "Redis", cause);
+    RedisUrl::parse(url).map_err(invalid)
 }
 
 fn warn_of_failovers() {

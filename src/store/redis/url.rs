@@ -24,6 +24,8 @@ pub(super) struct RedisUrl {
     pub(super) login: RedisConnectionInfo,
     pub(super) tls: Option<Certificates>,
     pub(super) prefix: String,
+    /// How many to wait for.
+    pub(super) replicas: Option<usize>,
 }
 
 pub(super) enum Deployment {
@@ -63,6 +65,11 @@ impl RedisUrl {
                 _ => return Err(SCHEMES.into()),
             },
             prefix: (query.take("prefix")).unwrap_or_else(|| DEFAULT_PREFIX.to_owned()),
+            replicas: (query
+                .take("wait_for_replicas")
+                .map(|it| it.parse())
+                .transpose())
+            .map_err(|_| "`wait_for_replicas` must be a number")?,
         };
 
         let mut database = path.trim_end_matches('/').to_owned();
@@ -194,9 +201,9 @@ impl Query {
             return Ok(());
         }
         Err(format!(
-            "an option is unknown, repeated or out of place: the query takes `prefix`, with TLS \
-             `ca_file`, `cert_file` and `key_file`, and with Sentinel `sentinel_username` and \
-             `sentinel_password`; {ESCAPE}"
+            "an option is unknown, repeated or out of place: the query takes `prefix` and \
+             `wait_for_replicas`, with TLS `ca_file`, `cert_file` and `key_file`, and with Sentinel \
+             `sentinel_username` and `sentinel_password`; {ESCAPE}"
         )
         .into())
     }

@@ -1,4 +1,7 @@
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use sqlx::{
     SqlitePool,
@@ -90,10 +93,7 @@ impl SqliteStoreBuilder {
     /// As for [`SqliteStore::open`], or if the table's name is invalid.
     pub async fn open(self, path: impl AsRef<Path>) -> Result<SqliteStore, ConnectError> {
         let path = path.as_ref();
-        let text = path.to_string_lossy();
-        if text.is_empty() || text == ":memory:" || text.starts_with("sqlite:") {
-            return Err(invalid("expected the path of a file, such as data/keys.db"));
-        }
+        check_path(path)?;
         let mut options = SqliteConnectOptions::new().filename(path);
         if self.create {
             options = options.create_if_missing(true);
@@ -110,6 +110,21 @@ impl SqliteStoreBuilder {
     pub async fn open_pool(self, pool: SqlitePool) -> Result<SqliteStore, ConnectError> {
         let options = (*pool.connect_options()).clone();
         self.set_up(options, Some(pool.options().clone())).await
+    }
+
+    /// The path in a URL of sqlx's, from what follows `sqlite:`. Its options are the application's, and
+    /// are left out. It finds the mistakes that need no file to be found.
+    pub(in crate::store) fn path_in(&self, after_scheme: &str) -> Result<PathBuf, ConnectError> {
+        self.parse_table()?;
+        if after_scheme.contains(":memory:") || after_scheme.contains("mode=memory") {
+            return Err(invalid(
+                "expected a file; for a store in memory, use `memory:`",
+            ));
+        }
+        let options: SqliteConnectOptions =
+            format!("sqlite:{after_scheme}").parse().map_err(invalid)?;
+        let path = options.get_filename();
+        check_path(path).map(|()| path.to_owned())
     }
 
     fn parse_table(&self) -> Result<Table, ConnectError> {
@@ -158,6 +173,14 @@ impl SqliteStoreBuilder {
         drop(database.get(&StorageKey::from_bytes([0; 32])).await?);
         Ok(database)
     }
+}
+
+fn check_path(path: &Path) -> Result<(), ConnectError> {
+    let text = path.to_string_lossy();
+    if text.is_empty() || text == ":memory:" || text.starts_with("sqlite:") {
+        return Err(invalid("expected the path of a file, such as data/keys.db"));
+    }
+    Ok(())
 }
 
 fn invalid(cause: impl Into<tower::BoxError>) -> ConnectError {

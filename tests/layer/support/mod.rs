@@ -174,6 +174,7 @@ impl Answer {
         assert_eq!(self.headers["content-type"], "application/problem+json");
         let problem: serde_json::Value = serde_json::from_slice(&self.body).unwrap();
         assert_eq!(problem["code"], code);
+        assert_eq!(self.headers["idempotency-error"], code);
         assert_eq!(problem["status"], status);
         assert!(problem["type"].as_str().unwrap().ends_with(code));
         assert!(problem["title"].is_string() && problem["detail"].is_string());

@@ -1,8 +1,8 @@
-use std::{env, fs, net::TcpStream, path::Path, process::Command};
+use std::{env, fs, net::TcpStream, process::Command};
 
 use crate::{
     Folder, Port, Postgres, Process,
-    postgres::{hand_over, unprivileged_command},
+    postgres::{hand_over, locate, unprivileged_command},
     process,
 };
 
@@ -89,7 +89,8 @@ impl PgBouncer {
             hand_over(&folder.path().join(name));
         }
 
-        let mut command = unprivileged_command(Path::new("/usr/sbin/pgbouncer"), folder.path());
+        let program = locate("pgbouncer").unwrap_or("pgbouncer".into());
+        let mut command = unprivileged_command(&program, folder.path());
         let mut process = Process::spawn(command.arg("config"), &folder.path().join("log"))
             .unwrap_or_else(|error| process::missing(&command, "pgbouncer", &error));
         process.wait_until_ready(|| TcpStream::connect(port.address()).is_ok());

@@ -1,5 +1,5 @@
 use std::{
-    fs,
+    env, fs,
     os::unix::{fs::chown, process::CommandExt},
     path::{Path, PathBuf},
     process::Command,
@@ -217,12 +217,22 @@ pub(crate) fn unprivileged_command(program: &Path, folder: &Path) -> Command {
     command
 }
 
-/// Debian's folder for the newest version, or else an empty path, which leaves it to `PATH`.
-fn binaries() -> PathBuf {
+/// The program on the `PATH`, or else where Debian keeps it.
+pub(crate) fn locate(program: &str) -> Option<PathBuf> {
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten();
-    (versions.flatten().map(|version| version.path().join("bin")))
-        .filter(|folder| folder.join("initdb").exists())
-        .max()
+    let newest = versions.flatten().map(|it| it.path().join("bin")).max();
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = env::split_paths(&path)
+        .chain(newest)
+        .chain(["/usr/sbin".into()]);
+    (folders.map(|folder| folder.join(program))).find(|program| program.is_file())
+}
+
+/// The folder of one version's programs, or else an empty path, which fails with their names.
+fn binaries() -> PathBuf {
+    let initdb = locate("initdb").and_then(|link| link.canonicalize().ok());
+    initdb
+        .and_then(|it| Some(it.parent()?.to_owned()))
         .unwrap_or_default()
 }
 

@@ -55,7 +55,7 @@ impl Replicas {
         let primary = primaries.of(&records.name(operation.key()))?;
         match primary.trouble() {
             // A claim that was sent would need a release, and those would pile up.
-            Some(trouble) if is_claim => Err(trouble.before_writing()),
+            Some(trouble) if is_claim => Err(StoreError::refused(trouble.into_cause())),
             // The primary should know how the attempt ended, even while its replicas cannot.
             Some(trouble) => records.apply(operation).await.and(Err(trouble)),
             None => {

@@ -1,14 +1,14 @@
-use std::fmt;
+use std::{error::Error, fmt};
 
 use tower::BoxError;
 
-/// Why a store could not be set up. Its message names the cause and never holds a password.
+/// Why a store could not be set up. It prints its cause, and so has no `source`. It never holds a password.
 #[derive(thiserror::Error)]
-#[error("cannot use {target}: {kind}: {source}")]
+#[error("cannot use {target}: {kind}: {cause}")]
 pub struct ConnectError {
     kind: ConnectErrorKind,
     target: String,
-    source: BoxError,
+    cause: BoxError,
 }
 
 /// The kinds of [`ConnectError`].
@@ -26,17 +26,19 @@ pub enum ConnectErrorKind {
 }
 
 impl ConnectError {
+    /// An error for a store of your own.
+    ///
     /// `target` says what was being opened, such as `Redis at 127.0.0.1:6379`. Build it from parsed
     /// parts, never from the URL's text: a password in a malformed URL cannot be found and removed.
-    pub(crate) fn new(
+    pub fn new(
         kind: ConnectErrorKind,
         target: impl Into<String>,
-        source: impl Into<BoxError>,
+        cause: impl Into<BoxError>,
     ) -> Self {
         Self {
             kind,
             target: target.into(),
-            source: source.into(),
+            cause: cause.into(),
         }
     }
 
@@ -44,6 +46,12 @@ impl ConnectError {
     #[must_use]
     pub fn kind(&self) -> ConnectErrorKind {
         self.kind
+    }
+
+    /// The cause, such as the driver's own error.
+    #[must_use]
+    pub fn get_ref(&self) -> &(dyn Error + Send + Sync + 'static) {
+        &*self.cause
     }
 }
 

@@ -1,0 +1,83 @@
+//! The labels that an application adds to the metrics of its requests.
+#![cfg_attr(not(feature = "metrics"), allow(dead_code, unused_variables))]
+
+#[cfg(feature = "metrics")]
+use {hashbrown::HashSet, metrics::Label, parking_lot::Mutex, std::sync::Arc};
+
+/// Stands for a path that matched no route, and for whatever comes after [`MOST_SETS`].
+const OTHER: &str = "other";
+
+/// An application could make a namespace for each of its tenants.
+const MOST_SETS: usize = 500;
+
+/// What the metrics of requests can be [told apart by](crate::IdempotencyLayer::label_metrics_by).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MetricLabel {
+    /// `route`: the axum route that the request matched, such as `/orders/{id}`. It is never the
+    /// path itself, which a client chooses. For a job, or with no such route, it is `other`.
+    Route,
+    /// `namespace`: the layer's or the jobs' namespace.
+    Namespace,
+}
+
+/// Which labels a route has asked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Labelling {
+    by_namespace: bool,
+    pub(crate) by_route: bool,
+}
+
+/// One request's labels.
+#[derive(Clone, Default)]
+pub(crate) struct Labels(#[cfg(feature = "metrics")] Option<Arc<[Label]>>);
+
+/// Those that a layer and its clones have used so far.
+#[derive(Default)]
+pub(super) struct LabelSets(#[cfg(feature = "metrics")] Mutex<HashSet<Arc<[Label]>>>);
+
+impl Labelling {
+    pub(crate) fn add(&mut self, label: MetricLabel) {
+        match label {
+            MetricLabel::Route => self.by_route = true,
+            MetricLabel::Namespace => self.by_namespace = true,
+        }
+    }
+
+    #[cfg(feature = "metrics")]
+    fn apply(self, namespace: &str, route: &str) -> Vec<Label> {
+        let namespace = (self.by_namespace).then(|| Label::new("namespace", namespace.to_owned()));
+        let route = (self.by_route).then(|| Label::new("route", route.to_owned()));
+        namespace.into_iter().chain(route).collect()
+    }
+}
+
+#[cfg(feature = "metrics")]
+impl Labels {
+    pub(super) fn to_vec(&self) -> Vec<Label> {
+        self.0.as_deref().unwrap_or_default().to_vec()
+    }
+}
+
+impl LabelSets {
+    /// The labels, and whether this is their first use.
+    pub(super) fn get(
+        &self,
+        labelling: Labelling,
+        namespace: &str,
+        route: Option<&str>,
+    ) -> (Labels, bool) {
+        #[cfg(feature = "metrics")]
+        if labelling.by_namespace || labelling.by_route {
+            let mut labels = labelling.apply(namespace, route.unwrap_or(OTHER));
+            let mut sets = self.0.lock();
+            if sets.len() >= MOST_SETS && !sets.contains(&labels[..]) {
+                labels = labelling.apply(OTHER, OTHER);
+            }
+            let is_new = !sets.contains(&labels[..]);
+            let set = sets.get_or_insert_with(&labels[..], |labels| labels.into());
+            return (Labels(Some(Arc::clone(set))), is_new);
+        }
+        (Labels::default(), false)
+    }
+}
