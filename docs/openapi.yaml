@@ -1,5 +1,6 @@
 # Copy `components` into your own description, and refer to them as `/payments` does here.
-# Where an operation has its own 400, 409, 422 or 500, add this content type to that response.
+# Where an operation has its own 400, 409, 422 or 500, add this content type and header to it.
+# For browsers, CORS must allow `Idempotency-Key` and expose the three headers in `components`.
 openapi: 3.1.0
 info:
   title: Idempotency keys
@@ -43,6 +44,9 @@ components:
     IdempotencyReplayed:
       description: Present when this is the stored response to an earlier request with the key.
       schema: { type: boolean, const: true }
+    IdempotencyError:
+      description: Present when the request was refused over its key. It is the same as the body's `code`.
+      schema: { $ref: "#/components/schemas/IdempotencyErrorCode" }
     RetryAfter:
       description: How many seconds to wait before retrying with the same key.
       schema: { type: integer, minimum: 0 }
@@ -52,37 +56,47 @@ components:
       description: >-
         `key_missing`, `key_invalid`, `caller_unknown` or `request_unreadable`. The work did not
         start.
+      headers:
+        Idempotency-Error: { $ref: "#/components/headers/IdempotencyError" }
       content:
         application/problem+json:
           schema: { $ref: "#/components/schemas/IdempotencyProblem" }
     IdempotencyInProgress:
       description: "`request_in_progress`. Retry with the same key to get the response."
       headers:
+        Idempotency-Error: { $ref: "#/components/headers/IdempotencyError" }
         Retry-After: { $ref: "#/components/headers/RetryAfter" }
       content:
         application/problem+json:
           schema: { $ref: "#/components/schemas/IdempotencyProblem" }
     IdempotencyTooLarge:
       description: "`request_too_large`. The work did not start."
+      headers:
+        Idempotency-Error: { $ref: "#/components/headers/IdempotencyError" }
       content:
         application/problem+json:
           schema: { $ref: "#/components/schemas/IdempotencyProblem" }
     IdempotencyKeyReused:
       description: "`key_reused`. The key belongs to another method, path, query or body."
+      headers:
+        Idempotency-Error: { $ref: "#/components/headers/IdempotencyError" }
       content:
         application/problem+json:
           schema: { $ref: "#/components/schemas/IdempotencyProblem" }
     IdempotencyServerError:
       description: >-
         With `response_not_stored`, `response_erased`, `handler_failed` or `outcome_unknown`, the
-        work may have happened: look it up before using a new key. With `misconfigured`, it did not
-        start.
+        work may have happened: look it up before using a new key. With `misconfigured`, retry with
+        the same key once the server is fixed.
+      headers:
+        Idempotency-Error: { $ref: "#/components/headers/IdempotencyError" }
       content:
         application/problem+json:
           schema: { $ref: "#/components/schemas/IdempotencyProblem" }
     IdempotencyUnavailable:
       description: "`store_unavailable` or `overloaded`. Retry with the same key."
       headers:
+        Idempotency-Error: { $ref: "#/components/headers/IdempotencyError" }
         Retry-After: { $ref: "#/components/headers/RetryAfter" }
       content:
         application/problem+json:
@@ -108,21 +122,22 @@ components:
         original_status:
           description: With `response_not_stored`, the status of the response that was lost.
           type: integer
-        code:
-          description: What to branch on. More codes may be added.
-          type: string
-          enum:
-            - request_in_progress
-            - key_reused
-            - key_missing
-            - key_invalid
-            - caller_unknown
-            - misconfigured
-            - request_too_large
-            - request_unreadable
-            - store_unavailable
-            - overloaded
-            - response_not_stored
-            - handler_failed
-            - outcome_unknown
-            - response_erased
+        code: { $ref: "#/components/schemas/IdempotencyErrorCode" }
+    IdempotencyErrorCode:
+      description: What to branch on. More codes may be added.
+      type: string
+      enum:
+        - request_in_progress
+        - key_reused
+        - key_missing
+        - key_invalid
+        - caller_unknown
+        - misconfigured
+        - request_too_large
+        - request_unreadable
+        - store_unavailable
+        - overloaded
+        - response_not_stored
+        - handler_failed
+        - outcome_unknown
+        - response_erased
