@@ -152,7 +152,8 @@ impl Rejection {
     }
 
     pub(super) fn not_stored(status: StatusCode) -> Self {
-        let cause = format_args!("The first request was answered with {}.", status.as_u16());
+        let code = status.as_u16();
+        let cause = format_args!("The first request was answered with {code}.");
         Self {
             original_status: Some(status),
             ..Self::because(ErrorCode::ResponseNotStored, cause)
