@@ -13,6 +13,7 @@ const MOST_SETS: usize = 500;
 /// What the metrics of requests can be [told apart by](crate::IdempotencyLayer::label_metrics_by).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[cfg_attr(not(feature = "metrics"), allow(unreachable_pub))]
 pub enum MetricLabel {
     /// `route`: the axum route that the request matched, such as `/orders/{id}`. It is never the
     /// path itself, which a client chooses. For a job, or with no such route, it is `other`.
