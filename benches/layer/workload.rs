@@ -13,11 +13,17 @@ use axum::{
 /// About 200 bytes, with its members out of order.
 pub(crate) const PAYMENT: &str = r#"{"amount":2000,"currency":"usd","customer":"cus_9s6XKzkNRiz8i3","description":"Order 6735: two tickets for the evening show","capture":true,"metadata":{"order":"6735","channel":"web","seats":[41,42]}}"#;
 
+/// How many times a handler has started.
+pub(crate) static STARTS: AtomicU64 = AtomicU64::new(0);
+
 /// Reads the request and answers with as much JSON. It does no other work, which a replay would
 /// skip and so hide the layer's cost behind.
 pub(crate) fn route() -> Router {
     let json = [(CONTENT_TYPE, HeaderValue::from_static("application/json"))];
-    let charge = async move |_: Bytes| (StatusCode::CREATED, json, PAYMENT);
+    let charge = async move |_: Bytes| {
+        STARTS.fetch_add(1, Relaxed);
+        (StatusCode::CREATED, json, PAYMENT)
+    };
     Router::new().route("/payments", post(charge))
 }
 

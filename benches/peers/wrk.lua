@@ -1,20 +1,20 @@
--- Arguments: how many keys to cycle through, and the body.
--- The last line printed: requests a second, p99 in milliseconds, failures.
-local sent, keys, before, after = 0
+-- Arguments: the number of the first key, how many keys to cycle through, and the body.
+-- The last line printed: responses, responses a second, p99 in milliseconds, failures.
+local sent, first, keys, before, after = 0
 
 function init(args)
-  keys = tonumber(args[1])
+  first, keys = tonumber(args[1]), tonumber(args[2])
   local headers = { ["Content-Type"] = "application/json", ["Idempotency-Key"] = "KEY" }
-  before, after = wrk.format("POST", nil, headers, args[2]):match("^(.-)KEY(.*)$")
+  before, after = wrk.format("POST", nil, headers, args[3]):match("^(.-)KEY(.*)$")
 end
 
 function request()
   sent = sent + 1
-  return before .. string.format("5f0c3a52-9d1e-4b7a-8c26-%012x", sent % keys) .. after
+  return before .. string.format("5f0c3a52-9d1e-4b7a-8c26-%012x", first + sent % keys) .. after
 end
 
 function done(summary, latency)
-  local errors = summary.errors
+  local errors, responses = summary.errors, summary.requests
   local failures = errors.status + errors.connect + errors.read + errors.write + errors.timeout
-  print(string.format("%f %f %d", summary.requests / summary.duration * 1e6, latency:percentile(99) / 1e3, failures))
+  print(responses, responses / summary.duration * 1e6, latency:percentile(99) / 1e3, failures)
 end

@@ -114,7 +114,10 @@ impl Claimant {
 
     /// While a claim is listed, this process does not take it for a run that died.
     fn list_lease(&self, stage: Stage, renewal: Option<Schedule>, claim_sent: Instant) {
-        self.slot.state.lock().leases.push(Lease {
+        let leases = &mut self.slot.state.lock().leases;
+        // A key seldom has two, and `push` alone would make room for four.
+        leases.reserve_exact(1);
+        leases.push(Lease {
             claim: self.claim.clone(),
             stage,
             renewal,

@@ -1,4 +1,4 @@
-use tracing::{Span, field::Empty};
+use tracing::{Span, Value, field::Empty};
 
 use super::{labels::Labels, metrics};
 use crate::store::ScopedKey;
@@ -20,8 +20,17 @@ impl Report {
     }
 
     pub(crate) fn record_key(&self, key: &ScopedKey) {
+        self.record("key", || key.key());
+    }
+
+    pub(crate) fn record_attempt(&self, number: u32) {
+        self.record("attempt", || number);
+    }
+
+    /// Even a disabled span looks its field up.
+    fn record<V: Value>(&self, field: &str, value: impl FnOnce() -> V) {
         if !self.span.is_disabled() {
-            self.span.record("key", key.key());
+            self.span.record(field, value());
         }
     }
 
@@ -32,7 +41,7 @@ impl Report {
 
 impl Drop for Report {
     fn drop(&mut self) {
-        self.span.record("outcome", self.outcome);
+        self.record("outcome", || self.outcome);
         tracing::debug!(parent: &self.span, "answered");
         metrics::request_ended(self.outcome, &self.labels);
     }

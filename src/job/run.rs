@@ -166,7 +166,7 @@ impl<J: FnOnce(Job) -> F, F: Future<Output = Option<Vec<u8>>>> Work for JobWork<
         let (Some(job), Some(claim)) = (self.job.take(), &attempt.claim) else {
             unreachable!("a job has a key, and runs once at most");
         };
-        self.report.span.record("attempt", attempt.number);
+        self.report.record_attempt(attempt.number);
         Ending::Settle(match job(Job::new(claim, attempt)).await {
             Some(payload) => Settlement::Store(payload),
             None if attempt.is_resumable() => Settlement::Suspend,

@@ -53,7 +53,7 @@ where
     async fn run(&mut self, attempt: &Attempt) -> Ending {
         let (mut inner, mut head, mut body) = self.call.take().expect("work runs once at most");
         if let Some(claim) = &attempt.claim {
-            self.report.span.record("attempt", attempt.number);
+            self.report.record_attempt(attempt.number);
             let (original, unread) = Original::new();
             body.hold_until_read(unread);
             let head_keys = keys_in_head(self.options, &head);

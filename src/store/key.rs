@@ -1,4 +1,7 @@
-use std::fmt;
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+};
 
 use sha2::{Digest, Sha256};
 
@@ -145,8 +148,16 @@ impl fmt::Debug for ScopedKey {
 }
 
 /// Where a record is stored: the hash of its [`ScopedKey`]. It displays as 64 hexadecimal digits.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StorageKey([u8; 32]);
+
+impl Hash for StorageKey {
+    /// It is a digest already, so half of it will do.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let (_, half) = self.0.split_at(16);
+        state.write_u128(half.try_into().map_or(0, u128::from_ne_bytes));
+    }
+}
 
 impl StorageKey {
     /// A storage key from its stored form.

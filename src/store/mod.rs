@@ -8,7 +8,7 @@ mod adapter;
 mod admin;
 mod any;
 mod backend;
-#[cfg(any(feature = "redis-base", feature = "sqlite"))]
+#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
 mod batcher;
 mod claim;
 mod connect_error;

@@ -1,6 +1,7 @@
 //! The PostgreSQL store and the request transaction, on real servers.
 #![cfg(all(feature = "postgres", feature = "testkit", feature = "axum"))]
 
+mod batches;
 mod contract;
 mod credentials;
 mod failover;

@@ -1,4 +1,4 @@
-//! The same route under each crate's layer, with each crate's defaults.
+//! The same route under each crate's layer, called in process.
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
@@ -34,6 +34,12 @@ pub enum Expect {
     Replay,
 }
 
+/// With more room in its channel than there are requests, so that none waits for a place.
+pub fn peers_memory() -> idempotent::memory::MemoryStore {
+    let store = idempotent::memory::MemoryStore::builder().buffer(1024);
+    store.try_build().unwrap()
+}
+
 #[derive(Clone)]
 pub struct Contender {
     pub router: Router,
@@ -47,10 +53,7 @@ impl Contender {
             Kind::Bare => Self::new(route(), None),
             Kind::Ours => Self::ours(MemoryStore::new().max_bytes(usize::MAX), ttl),
             Kind::Idempotent => {
-                let store = idempotent::memory::MemoryStore::builder()
-                    .try_build()
-                    .unwrap();
-                let layer = idempotent::middleware::IdempotencyLayer::new(store);
+                let layer = idempotent::middleware::IdempotencyLayer::new(peers_memory());
                 Self::new(
                     route().layer(layer.completed_ttl(ttl)),
                     Some("idempotent-replayed"),

@@ -4,13 +4,14 @@ use std::{ops::Range, time::Duration};
 
 use idempotent::{ExecutionOutcome, IdempotencyKey, IdempotencyStore, valkey::ValkeyStore};
 use test_servers::Redis;
-use tokio::{runtime::Builder, time::Instant};
+use tokio::time::Instant;
 use tower::BoxError;
 use tower_idempotency::{MemoryStore, RedisStore, job::Jobs};
 
 use crate::{
-    contender::{DAY, Expect},
+    contender::{DAY, Expect, peers_memory},
     rounds::interleaved,
+    runtime::Runtime,
     workload::{PAYMENT, fresh_keys},
 };
 
@@ -20,12 +21,6 @@ const LEASE: Duration = Duration::from_secs(30);
 enum Library {
     Ours,
     Idempotent,
-}
-
-#[derive(Clone, Copy)]
-enum Runtime {
-    CurrentThread,
-    TwoWorkers,
 }
 
 #[derive(Clone, Copy)]
@@ -53,8 +48,7 @@ pub async fn compare() {
                 server.cli(&["FLUSHALL"]);
             }
             let round = round(library, server.map(Redis::url), Load { messages, tasks });
-            let on_its_own = tokio::task::spawn_blocking(move || runtime.block_on(round));
-            on_its_own.await.unwrap()
+            runtime.run(round).await
         })
         .await;
         let store = server.map_or("memory", |_| "Redis");
@@ -70,17 +64,6 @@ pub async fn compare() {
     }
 }
 
-impl Runtime {
-    fn block_on<T>(self, future: impl Future<Output = T>) -> T {
-        let mut builder = match self {
-            Self::CurrentThread => Builder::new_current_thread(),
-            Self::TwoWorkers => Builder::new_multi_thread(),
-        };
-        let runtime = builder.worker_threads(2).enable_all().build();
-        runtime.unwrap().block_on(future)
-    }
-}
-
 /// The store is made here, so that its own tasks are on the runtime that is measured.
 async fn round(library: Library, redis: Option<String>, load: Load) -> [f64; 2] {
     match (library, redis) {
@@ -92,10 +75,7 @@ async fn round(library: Library, redis: Option<String>, load: Load) -> [f64; 2] 
             let store = RedisStore::connect(url).await.unwrap();
             load.twice(Jobs::new(store, "orders")).await
         }
-        (Library::Idempotent, None) => {
-            let store = idempotent::memory::MemoryStore::builder().try_build();
-            load.twice(Peer(store.unwrap())).await
-        }
+        (Library::Idempotent, None) => load.twice(Peer(peers_memory())).await,
         (Library::Idempotent, Some(url)) => {
             let store = ValkeyStore::with_url(url).try_build().await;
             load.twice(Peer(store.unwrap())).await

@@ -2,7 +2,6 @@
 
 use std::{
     convert::{Infallible, identity},
-    path::Path,
     time::Instant,
 };
 
@@ -12,44 +11,40 @@ use tower::{Layer, Service, ServiceBuilder};
 use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
 
 use crate::{
-    chart,
     contender::{Contender, DAY, Expect, Kind},
     rounds::interleaved,
+    runtime::Runtime,
     workload::{fresh_keys, payment, route},
 };
 
 const REQUESTS: u64 = 20_000;
 
-pub async fn compare(chart: Option<&Path>) {
-    let mut rows = Vec::new();
-    for (tasks, label) in [(1, "one task"), (64, "64 tasks")] {
-        let kinds = [
-            Kind::Bare,
-            Kind::Ours,
-            Kind::Idempotent,
-            Kind::AxumIdempotent,
-        ];
-        let [bare, layered @ ..] = interleaved(21, kinds, async |kind| {
-            let contender = Contender::in_memory(*kind, DAY).await;
+/// One task on a current-thread runtime, where no contender pays for waking another thread.
+pub async fn compare() {
+    let kinds = [
+        Kind::Bare,
+        Kind::Ours,
+        Kind::Idempotent,
+        Kind::AxumIdempotent,
+    ];
+    let [bare, layered @ ..] = interleaved(21, kinds, async |&kind| {
+        let round = async move {
+            let contender = Contender::in_memory(kind, DAY).await;
             let keys = fresh_keys(REQUESTS);
-            let first = contender.time(keys.clone(), tasks, Expect::First).await;
-            [first, contender.time(keys, tasks, Expect::Replay).await]
-        })
-        .await;
-        for (figure, path) in ["First request", "Replay"].into_iter().enumerate() {
-            let added = layered.map(|times| times[figure] - bare[figure]);
-            let [ours, peer, unlocked] = added;
-            println!(
-                "{path}, {label}: bare {:.2} µs; added: ours {ours:.2}, idempotent {peer:.2}, \
-                 axum-idempotent {unlocked:.2}; {:.2}x the peer",
-                bare[figure],
-                ours / peer,
-            );
-            rows.push((format!("{path}, {label}"), added));
-        }
-    }
-    if let Some(path) = chart {
-        std::fs::write(path, chart::draw(&rows)).unwrap();
+            let first = contender.time(keys.clone(), 1, Expect::First).await;
+            [first, contender.time(keys, 1, Expect::Replay).await]
+        };
+        Runtime::CurrentThread.run(round).await
+    })
+    .await;
+    for (figure, path) in ["First request", "Replay"].into_iter().enumerate() {
+        let [ours, peer, unlocked] = layered.map(|times| times[figure] - bare[figure]);
+        println!(
+            "{path}: bare {:.2} µs; added: ours {ours:.2}, idempotent {peer:.2}, \
+             axum-idempotent {unlocked:.2}; {:.2}x the peer",
+            bare[figure],
+            ours / peer,
+        );
     }
     pass_through().await;
 }

@@ -1,79 +1,85 @@
 //! Measures this crate beside `idempotent` and `axum-idempotent`. docs/performance.md has the method.
 
-mod chart;
 mod contender;
 mod fingerprint;
 mod jobs;
 mod latency;
-mod loopback;
 mod memory;
-mod redis;
 mod replicas;
 mod rounds;
+mod runtime;
+mod sockets;
 #[path = "../../layer/workload.rs"]
 mod workload;
 
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 
 #[derive(Parser)]
 struct Args {
     /// What to measure. The default is everything but the soak.
     #[command(subcommand)]
     measure: Option<Measure>,
-    /// Where to draw the added times, as SVG.
+    /// Where to draw the throughput over sockets, as SVG.
     #[arg(long)]
     chart: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Measure {
+    /// Throughput over loopback, with wrk.
+    Sockets {
+        /// The default is all of them.
+        parts: Vec<sockets::Part>,
+    },
     /// Added time on the memory store.
     Latency,
     /// Memory for each record, and the slowest request, at a million records.
     Memory,
-    /// Requests each second on Redis.
-    Redis,
     /// What waiting for a Redis replica costs.
     Replicas,
     /// A job's time, on the memory store and on Redis.
     Jobs,
     /// The fingerprint's throughput.
     Fingerprint,
-    /// Throughput and p99 over loopback, with wrk.
-    Loopback,
     /// Memory over five minutes with a short TTL.
     Soak,
     /// One contender's part of `memory`, which needs a process of its own.
     #[command(hide = true)]
     Fill { contender: contender::Kind },
+    /// The server that `sockets` loads. Run it by hand to profile it.
+    Serve {
+        app: sockets::server::App,
+        runtime: runtime::Runtime,
+        store: String,
+    },
 }
 
 #[tokio::main(worker_threads = 2)]
 async fn main() {
     let args = Args::parse();
     use Measure::*;
-    let all = vec![
-        Latency,
-        Memory,
-        Redis,
-        Replicas,
-        Jobs,
-        Fingerprint,
-        Loopback,
-    ];
+    let sockets = Sockets { parts: Vec::new() };
+    let all = vec![sockets, Latency, Memory, Replicas, Jobs, Fingerprint];
     for measure in args.measure.map_or(all, |one| vec![one]) {
         match measure {
-            Latency => latency::compare(args.chart.as_deref()).await,
+            Sockets { parts } if parts.is_empty() => {
+                sockets::compare(sockets::Part::value_variants(), args.chart.as_deref()).await;
+            }
+            Sockets { parts } => sockets::compare(&parts, args.chart.as_deref()).await,
+            Latency => latency::compare().await,
             Memory => memory::compare(),
-            Redis => redis::compare().await,
             Replicas => replicas::compare().await,
             Jobs => jobs::compare().await,
             Fingerprint => fingerprint::compare().await,
-            Loopback => loopback::compare().await,
             Soak => memory::soak().await,
             Fill { contender } => memory::fill(contender).await,
+            Serve {
+                app,
+                runtime,
+                store,
+            } => sockets::server::serve(app, runtime, store).await,
         }
     }
 }

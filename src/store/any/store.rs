@@ -4,12 +4,13 @@ use {crate::store::lazy::Lazy, std::sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 
 use crate::{
     MemoryStore,
     store::{
         Claim, ClaimOutcome, ConnectError, Cursor, Entry, Filter, Forget, Ownership, Page, Record,
-        StepEntry, StorageKey, Store, StoreAdmin, StoreError, Transactions,
+        StepEntry, StorageKey, Store, StoreAdmin, StoreError, Transactions, contract::NEEDS_STEPS,
     },
 };
 
@@ -88,21 +89,37 @@ impl AnyStore {
 
 #[async_trait]
 impl Store for AnyStore {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        let store = self.opened().await?;
-        // The route was set up before anyone could tell.
-        if claim.is_resumable() && !store.keeps_steps() {
-            return Err(StoreError::refused(crate::store::contract::NEEDS_STEPS));
+    // This and `complete` are written out, so that a request's futures are not boxed twice.
+    fn claim<'store: 'call, 'claim: 'call, 'call>(
+        &'store self,
+        claim: &'claim Claim,
+    ) -> BoxFuture<'call, Result<ClaimOutcome, StoreError>> {
+        match self.if_open() {
+            // The route was set up before anyone could tell.
+            Some(store) if claim.is_resumable() && !store.keeps_steps() => {
+                Box::pin(async { Err(StoreError::refused(NEEDS_STEPS)) })
+            }
+            Some(store) => store.claim(claim),
+            None => Box::pin(async {
+                self.opened().await?;
+                self.claim(claim).await
+            }),
         }
-        store.claim(claim).await
     }
 
     async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
         self.opened().await?.renew(claim).await
     }
 
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        self.opened().await?.complete(claim, response).await
+    fn complete<'store: 'call, 'claim: 'call, 'call>(
+        &'store self,
+        claim: &'claim Claim,
+        response: Bytes,
+    ) -> BoxFuture<'call, Result<Ownership, StoreError>> {
+        match self.if_open() {
+            Some(store) => store.complete(claim, response),
+            None => Box::pin(async { self.opened().await?.complete(claim, response).await }),
+        }
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {

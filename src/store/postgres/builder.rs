@@ -159,12 +159,9 @@ impl PostgresStoreBuilder {
         let silent = |_| Err(Failure(Unreachable, "no answer in 10 seconds".into()));
         let (session, (sql, steps)) = (ready.await.unwrap_or_else(silent))
             .map_err(|Failure(kind, cause)| ConnectError::new(kind, target, cause))?;
+        let connections = Connections::new(dialer, session, self.max_connections);
         Ok(PostgresStore {
-            database: Arc::new(Database {
-                connections: Connections::new(dialer, session, self.max_connections),
-                sql,
-                steps,
-            }),
+            database: Arc::new(Database::new(connections, sql, steps)),
             purger: Arc::new(Purger::new(self.purge_interval)),
             route_names: Arc::default(),
             table: self.table.into(),

@@ -39,6 +39,7 @@ const POOLER_IS_FULL: Duration = Duration::from_millis(250);
 
 pub(super) struct Connections {
     pub(super) dialer: Arc<Dialer>,
+    pub(super) max: usize,
     /// A permit for each further connection that may be opened.
     room: Arc<Semaphore>,
     idle: Arc<Idle>,
@@ -87,7 +88,8 @@ struct Busy<'a> {
 
 impl Connections {
     pub(super) fn new(dialer: Dialer, session: Session, max: u32) -> Self {
-        let room = Arc::new(Semaphore::new(max as usize));
+        let max = max as usize;
+        let room = Arc::new(Semaphore::new(max));
         let idle = Arc::new(Idle {
             connections: Mutex::default(),
             returns: Semaphore::new(0),
@@ -99,7 +101,12 @@ impl Connections {
             idle.put(Kept { session, _room });
         }
         let dialer = Arc::new(dialer);
-        Self { dialer, room, idle }
+        Self {
+            dialer,
+            max,
+            room,
+            idle,
+        }
     }
 
     /// Runs an operation that is safe to repeat. If an earlier connection proves stale, as all do

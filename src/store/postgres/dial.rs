@@ -14,6 +14,12 @@ const MAX_LIFETIME: Duration = Duration::from_mins(30);
 /// In session mode, an idle connection to a pooler keeps a server connection from every other client.
 pub(super) const MAX_IDLE_AT_POOLER: Duration = Duration::from_secs(1);
 
+/// A prepared statement keeps its plan until its table is next analysed. One that was made for a
+/// quiet service's few leases would read the whole table for each key of a burst.
+///
+/// With scans off, any that remains looks costly enough to be compiled.
+const USE_INDEXES: &str = "SET enable_seqscan = off; SET jit = off";
+
 /// Who made the pool of the request transactions.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum PoolOwner {
@@ -104,8 +110,11 @@ impl Dialer {
         };
         let peer = Peer::of(&mut connection).await?;
         *self.peer.lock() = peer;
-        if peer == Peer::Pooler {
-            return connection.close().await.map(|()| None);
+        match peer {
+            Peer::Server => drop(sqlx::raw_sql(USE_INDEXES).execute(&mut connection).await?),
+            // It would pass the settings on to the application.
+            Peer::PreparingPooler => {}
+            Peer::Pooler => return connection.close().await.map(|()| None),
         }
         Ok(Some((connection, peer)))
     }

@@ -1,11 +1,15 @@
 //! The PostgreSQL store.
 
+mod batched;
+mod batches;
 mod begin;
 mod builder;
 mod connections;
 mod database;
 mod dial;
 mod error;
+mod fetch;
+mod locked;
 mod peer;
 mod set_up;
 mod source;
@@ -34,9 +38,9 @@ use super::{
 
 /// Keeps records in PostgreSQL, for any number of servers to share.
 ///
-/// A first request costs two statements, and a replay one that writes nothing. The store creates its
-/// tables if they are missing, and deletes expired rows in the background. Clones share their
-/// connections.
+/// A first request costs two statements, and a replay one that writes nothing. Concurrent requests
+/// share those statements. The store creates its tables if they are missing, and deletes expired
+/// rows in the background. Clones share their connections.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {

@@ -4,11 +4,12 @@ use sqlx::{Connection, PgConnection};
 use tower::BoxError;
 
 use super::{
-    database::BEGIN,
+    batched::Read,
     dial::Session,
     error::{connect_error_kind, pooler_cure},
+    fetch::BEGIN,
     peer::Peer,
-    statements::{SCHEMA, Statements, at_key},
+    statements::{SCHEMA, Statements},
     steps::{self, StepsTable},
 };
 use crate::store::{
@@ -82,7 +83,7 @@ impl SetUp<'_> {
         let table = self.table.in_schema(&schema);
         let sql = Statements::new(&table, &literal);
         // It names every column that is read, so it fails on a table that is somebody else's.
-        let probe = at_key(&sql.read, &StorageKey::from_bytes([0; 32]));
+        let probe = Read(StorageKey::from_bytes([0; 32])).alone(&sql);
         probe.execute(&mut *transaction).await?;
         if self.may_create {
             self.check_writable(&mut transaction).await?;

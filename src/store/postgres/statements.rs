@@ -1,4 +1,4 @@
-//! The statements on records and leases. `$1` is the storage key wherever there is one.
+//! The statements on records and leases. `$1` is the storage key, or an array of them.
 
 use sqlx::{Postgres, SqlStr, postgres::PgArguments, query::Query};
 
@@ -12,11 +12,40 @@ use crate::store::{
 
 pub(super) const SCHEMA: &str = include_str!("sql/schema-v1.sql");
 
-/// A lease that expired at minus infinity is the placeholder of [`LOCK_LEASE`].
+const COLUMNS: &str = include_str!("sql/columns.sql");
+
+/// It leaves nothing out, but the planner takes such a limit for one row. So it keeps one plan for
+/// batches of every size, and does not make a new one for each.
+const AS_ONE_ROW: &str = "LIMIT (SELECT cardinality($1))";
+
+/// `OFFSET 0` makes each a look-up by key. A plain join would read all of a table that was empty when
+/// it was last analysed, as that of the leases often is.
+///
+/// A completed record has no use for its lease. One that expired at minus infinity is the placeholder
+/// of [`LOCK_LEASE`].
+const WITH_THEIR_ROWS: &str = r#"
+    LEFT JOIN LATERAL (
+        SELECT * FROM "idempotency_records" WHERE storage_key = given.storage_key OFFSET 0
+    ) r ON true
+    LEFT JOIN LATERAL (
+        SELECT * FROM "idempotency_records_leases"
+        WHERE storage_key = given.storage_key AND isfinite(expires_at) AND r.expires_at IS NULL
+        OFFSET 0
+    ) l ON true"#;
+
+const LIVE_LEASE: &str = "l.storage_key = given.storage_key AND l.format = given.format \
+    AND l.expires_at > clock_timestamp()";
+
+const OPEN_RECORD: &str = r#"EXISTS (
+    SELECT FROM "idempotency_records" r
+    WHERE r.storage_key = given.storage_key AND r.format = given.format AND r.response IS NULL
+    OFFSET 0)"#;
+
+/// A row for each key, unless its response is over `$2` bytes.
 const READ: &str = r#"
-    SELECT {columns} FROM (SELECT) AS one
-    LEFT JOIN "idempotency_records" r ON r.storage_key = $1
-    LEFT JOIN "idempotency_records_leases" l ON l.storage_key = $1 AND isfinite(l.expires_at)"#;
+    SELECT {columns}, given.storage_key
+    FROM (SELECT * FROM unnest($1::bytea[]) AS storage_key {as_one_row}) AS given {with_their_rows}
+    WHERE (octet_length(r.response) <= $2::integer) IS NOT FALSE"#;
 
 const SCAN: &str = r#"
     SELECT {columns}, r.storage_key FROM "idempotency_records" r
@@ -26,21 +55,18 @@ const SCAN: &str = r#"
 
 /// Part of a resumable claim. The steps of the key's last record may not have been purged yet.
 const STALE_STEPS: &str = r#", stale AS (
-    DELETE FROM "idempotency_records_steps" WHERE storage_key = $1 AND EXISTS (SELECT FROM record)
+    DELETE FROM "idempotency_records_steps"
+    WHERE storage_key = ANY (ARRAY (SELECT storage_key FROM record WHERE format = 2))
 )"#;
-
-const RENEW: &str = r#"
-    UPDATE "idempotency_records_leases"
-    SET lease_ends_at = clock_timestamp() + $3, expires_at = clock_timestamp() + $3 + $4
-    WHERE storage_key = $1 AND holder = $2 AND {open}"#;
 
 /// Settles an owner that does not hold the key. This guards only against a claim still on its way,
 /// which would not survive a crash of the server either, so the commit need not wait for the disk.
 const SETTLE: &str = r#"
-    UPDATE "idempotency_records_leases"
+    UPDATE "idempotency_records_leases" l
     SET settled_owners = substr(settled_owners || $2, length(settled_owners) + 17 - {settled_bytes})
-    WHERE storage_key = $1 AND holder IS DISTINCT FROM $2 AND position($2 IN settled_owners) = 0
-        AND {open}
+    FROM (SELECT $1::bytea, $3::smallint) AS given (storage_key, format)
+    WHERE l.holder IS DISTINCT FROM $2 AND position($2 IN l.settled_owners) = 0
+        AND {live_lease} AND {open_record}
     RETURNING set_config('synchronous_commit', 'off', true)"#;
 
 /// Locks the lease's row, even if there is none yet.
@@ -148,17 +174,22 @@ pub(super) fn as_owner<'q>(sql: &SqlStr, claim: &Claim) -> Statement<'q> {
     at_key(sql, claim.storage_key()).bind(claim.owner().as_bytes())
 }
 
-/// The common cases, for the rows of one format.
-pub(super) struct FastPaths {
-    pub(super) claim: SqlStr,
-    pub(super) renew: SqlStr,
-    pub(super) complete: SqlStr,
-    pub(super) settle: SqlStr,
+/// The format of the rows that `claim` writes.
+pub(super) fn format_of(claim: &Claim) -> i16 {
+    if claim.is_resumable() {
+        RESUMABLE
+    } else {
+        ORDINARY
+    }
 }
 
 pub(super) struct Statements {
-    ordinary: FastPaths,
-    resumable: FastPaths,
+    pub(super) claim: SqlStr,
+    /// For a batch with a resumable claim. Other batches must work without the table of steps.
+    pub(super) claim_resumable: SqlStr,
+    pub(super) renew: SqlStr,
+    pub(super) complete: SqlStr,
+    pub(super) settle: SqlStr,
     pub(super) read: SqlStr,
     pub(super) scan: SqlStr,
     pub(super) lock_lease: SqlStr,
@@ -176,38 +207,27 @@ pub(super) struct Statements {
 impl Statements {
     /// `literal` is the name of the table of records, quoted as text.
     pub(super) fn new(table: &Table, literal: &str) -> Self {
-        let expand = |sql: &str, response, format: i16| {
+        let statement = |sql: &str| {
             let sql = sql
-                .replace("{columns}", include_str!("sql/columns.sql"))
-                .replace("{open}", include_str!("sql/open.sql"))
-                .replace("{settled_bytes}", &(16 * SETTLED_OWNERS_KEPT).to_string())
-                .replace("{response}", response)
-                .replace("{format}", &format.to_string())
-                .replace(
-                    "{stale_steps}",
-                    if format == RESUMABLE { STALE_STEPS } else { "" },
-                );
+                .replace("{columns}", COLUMNS)
+                .replace("{response}", "r.response")
+                .replace("{as_one_row}", AS_ONE_ROW)
+                .replace("{with_their_rows}", WITH_THEIR_ROWS)
+                .replace("{live_lease}", LIVE_LEASE)
+                .replace("{open_record}", OPEN_RECORD)
+                .replace("{settled_bytes}", &(16 * SETTLED_OWNERS_KEPT).to_string());
             table.statement(&sql)
         };
-        let statement = |sql| expand(sql, "r.response", ORDINARY);
-        let fast_paths = |format| {
-            let statement = |sql| expand(sql, "r.response", format);
-            FastPaths {
-                claim: statement(include_str!("sql/claim.sql")),
-                renew: statement(RENEW),
-                complete: statement(include_str!("sql/complete.sql")),
-                settle: statement(SETTLE),
-            }
-        };
+        let claim = |rest| statement(&include_str!("sql/claim.sql").replace("{stale_steps}", rest));
+        let emptied = "CASE WHEN r.response IS NOT NULL THEN bytea '' END";
         Self {
-            ordinary: fast_paths(ORDINARY),
-            resumable: fast_paths(RESUMABLE),
+            claim: claim(""),
+            claim_resumable: claim(STALE_STEPS),
+            renew: statement(include_str!("sql/renew.sql")),
+            complete: statement(include_str!("sql/complete.sql")),
+            settle: statement(SETTLE),
             read: statement(READ),
-            scan: expand(
-                SCAN,
-                "CASE WHEN r.response IS NOT NULL THEN bytea '' END",
-                ORDINARY,
-            ),
+            scan: statement(&SCAN.replace("{columns}", &COLUMNS.replace("{response}", emptied))),
             lock_lease: statement(LOCK_LEASE),
             write_lease: statement(WRITE_LEASE),
             delete_lease: statement(DELETE_LEASE),
@@ -218,14 +238,6 @@ impl Statements {
             lock_record: statement(LOCK_RECORD),
             lock_steps: statement(LOCK_STEPS),
             purge: statement(PURGE),
-        }
-    }
-
-    pub(super) fn of(&self, claim: &Claim) -> &FastPaths {
-        if claim.is_resumable() {
-            &self.resumable
-        } else {
-            &self.ordinary
         }
     }
 }

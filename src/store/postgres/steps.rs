@@ -32,7 +32,8 @@ const RECORD: &str = r#"
     WHERE storage_key = $1 AND holder = $2 AND format = 2 AND expires_at > clock_timestamp()
         AND EXISTS (SELECT FROM "idempotency_records" WHERE storage_key = $1 AND format = 2)
     FOR SHARE
-    ON CONFLICT DO NOTHING"#;
+    ON CONFLICT DO NOTHING
+    RETURNING 1"#;
 
 const DELETE: &str = r#"DELETE FROM "idempotency_records_steps" WHERE storage_key = $1"#;
 

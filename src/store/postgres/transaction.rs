@@ -34,8 +34,9 @@ use tokio::{
 
 use super::{
     begin::{Begun, begin},
-    database::{BEGIN, Database},
+    database::Database,
     error::{is_aborted, is_disconnect, is_missing_savepoint},
+    fetch::BEGIN,
     source::Source,
     statements::{IS_OPEN_AND_ROLE, as_owner, at_key},
 };
@@ -98,6 +99,8 @@ impl PostgresTransaction {
         }
     }
 
+    /// What reaches the server is boxed. A handler's future holds this one, and the compiler refuses
+    /// one that is nested too deeply.
     pub(crate) async fn connection(&self) -> sqlx::Result<MappedMutexGuard<'_, PgConnection>> {
         let ended = || sqlx::Error::InvalidArgument("the request's transaction has ended".into());
         self.used.store(true, SeqCst);
@@ -106,7 +109,7 @@ impl PostgresTransaction {
             return Err(ended());
         }
         if self.backend.get().is_none() {
-            *open = Some(self.begin().await?);
+            *open = Some(self.begin().boxed().await?);
         }
         // When a savepoint fails or is dropped half made, sqlx rolls the whole transaction back.
         MutexGuard::try_map(open, |open| {
@@ -124,7 +127,7 @@ impl PostgresTransaction {
                 return Ok(open);
             }
             // The lock stays queued for, so it is polled while the server is asked.
-            match select(&mut lock, pin!(self.idle_time())).await {
+            match select(&mut lock, self.idle_time().boxed()).await {
                 Either::Left((open, _)) => return Ok(open),
                 Either::Right((idle, _)) if idle.is_none_or(|idle| idle >= MAX_IDLE_HOLD) => {
                     let mistake = "a clone of this `Transaction` holds its connection: drop the \
@@ -350,7 +353,7 @@ impl StoreTransaction for PostgresTransaction {
                 let lock = at_key(&database.sql.lock_record, key);
                 lock.execute(&mut *waiting).await?;
                 waiting.rollback().await?;
-                database.under_lock(connection, lapse).await
+                database.locked().apply_on(connection, lapse).await
             }
             .boxed()
         });

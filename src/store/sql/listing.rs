@@ -1,6 +1,11 @@
+use futures_util::{StreamExt, stream};
+
 use crate::store::{
     Cursor, Entry, Filter, KeyState, Page, StorageKey, StoreError, backend::Backend,
 };
+
+/// Enough for reads to share their statements.
+const READS_AT_ONCE: usize = 64;
 
 /// What the query behind one page of a listing reads: rows in the order of their storage keys, with
 /// their responses left empty.
@@ -11,7 +16,9 @@ pub(crate) struct Scan {
 }
 
 /// A row's `storage_key` column and its record.
-pub(crate) type Scanned = (Vec<u8>, Result<Option<Entry>, StoreError>);
+pub(crate) type Scanned = (Vec<u8>, Found);
+
+type Found = Result<Option<Entry>, StoreError>;
 
 impl Scan {
     pub(crate) fn new(filter: &Filter, cursor: Option<&Cursor>) -> Result<Self, StoreError> {
@@ -30,21 +37,33 @@ impl Scan {
         filter: &Filter,
         rows: Vec<Scanned>,
     ) -> Result<Page, StoreError> {
-        let (mut page, mut last) = (Page::default(), None);
-        let mut has_more = rows.len() as i64 == self.limit;
-        for (key, mut found) in rows {
-            if page.entries.len() == filter.page_size() {
+        let is_wanted = |found: &Found| matches!(found, Ok(Some(entry)) if filter.accepts(entry));
+        let (mut has_more, mut wanted) = (rows.len() as i64 == self.limit, 0);
+        let mut loads = Vec::new();
+        for (key, found) in rows {
+            if wanted == filter.page_size() {
                 has_more = true;
                 break;
             }
             let damaged = |_| StoreError::unreadable("a row's storage key is damaged");
             let key = StorageKey::from_bytes(key.try_into().map_err(damaged)?);
-            if let Ok(Some(entry)) = &found
-                && filter.accepts(entry)
-                && (entry.record.response().is_some() || entry.steps.is_some())
-            {
-                found = store.entry(&key).await;
-            }
+            let is_wanted = is_wanted(&found);
+            wanted += usize::from(is_wanted);
+            loads.push(async move {
+                match found {
+                    Ok(Some(entry))
+                        if is_wanted
+                            && (entry.record.response().is_some() || entry.steps.is_some()) =>
+                    {
+                        (key, store.entry(&key).await)
+                    }
+                    found => (key, found),
+                }
+            });
+        }
+        let (mut page, mut last) = (Page::default(), None);
+        let mut loaded = stream::iter(loads).buffered(READS_AT_ONCE);
+        while let Some((key, found)) = loaded.next().await {
             page.add(filter, key, found)?;
             last = Some(key);
         }

@@ -18,14 +18,18 @@ use self::{
 use super::{
     ConnectError, Cursor, Entry, Filter, Page, StorageKey, StoreError,
     backend::{Backend, store_on_backend},
-    batcher::Batcher,
+    batcher::{Batcher, Limits},
     machine::{Operation, Outcome},
     route_names::RouteNames,
     sql::{Purger, Scan},
 };
 
-/// The most writes in one transaction, which other processes have to wait out.
-const WRITES_PER_COMMIT: usize = 128;
+/// A batch is one transaction, which other processes have to wait out.
+const WRITES: Limits = Limits {
+    batches_at_once: 1,
+    calls_per_batch: 128,
+    drops_unwanted: false,
+};
 
 /// Keeps records in an SQLite file, which the processes of one machine can share.
 ///
@@ -78,14 +82,18 @@ impl SqliteStore {
     }
 
     fn start(database: Database, purger: Purger, table: &str) -> Self {
-        let readers = database.reads.options().get_max_connections();
+        let reads = Limits {
+            batches_at_once: database.reads.options().get_max_connections() as usize,
+            calls_per_batch: KEYS_PER_READ,
+            drops_unwanted: false,
+        };
         let database = Arc::new(database);
         let (reader, writer) = (Arc::clone(&database), Arc::clone(&database));
-        let reads = Batcher::start(readers, KEYS_PER_READ, move |batch| {
+        let reads = Batcher::new(reads, move |batch| {
             let database = Arc::clone(&reader);
             async move { database.apply_by_reading(&batch).await.map_err(store_error) }
         });
-        let writes = Batcher::start(1, WRITES_PER_COMMIT, move |batch| {
+        let writes = Batcher::new(WRITES, move |batch| {
             let database = Arc::clone(&writer);
             async move { database.apply_and_commit(&batch).await.map_err(store_error) }
         });
@@ -109,11 +117,16 @@ impl Backend for SqliteStore {
         }
         // A replay or a listing must not wait for the file's one write lock.
         if let Operation::Claim(_) | Operation::ReadText(_) = operation
-            && let Some(outcome) = self.reads.submit(operation.clone()).await?
+            && let Some(outcome) = self.reads.submit(operation.clone(), 0).await?
         {
             return Ok(outcome);
         }
-        self.writes.submit(operation).await
+        let bytes = match &operation {
+            Operation::Complete(_, response) => response.len(),
+            Operation::RecordStep(_, step) => step.value.len(),
+            _ => 0,
+        };
+        self.writes.submit(operation, bytes).await
     }
 
     async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {

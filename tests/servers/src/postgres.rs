@@ -82,6 +82,16 @@ impl Postgres {
         succeed(self.command("psql").args(["-XqAt", "-c", sql, url]))
     }
 
+    /// Runs `pgbench` with these options and this script in the database at `url`, and returns its
+    /// transactions a second.
+    pub fn pgbench(&self, url: &str, options: &[&str], script: &str) -> f64 {
+        fs::write(self.folder.path().join("script.sql"), script).expect("the script's file");
+        let mut pgbench = self.command("pgbench");
+        let report = succeed(pgbench.args(options).args(["-n", "-f", "script.sql", url]));
+        let rate = report.lines().find_map(|line| line.strip_prefix("tps = "));
+        (rate.and_then(|rest| rest.split(' ').next()?.parse().ok())).expect("pgbench's rate")
+    }
+
     /// What the server has logged.
     pub fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).expect("the server's log")

@@ -1,19 +1,31 @@
--- Acquires a key that has no rows. Otherwise it writes nothing and returns them.
-WITH lease AS (
+-- Acquires each key that has no rows, and returns it as `is_new`. Of the others it returns the rows.
+-- It leaves out a key whose response is over $8 bytes, and one that another claim has just won.
+WITH given AS (
+    SELECT * FROM unnest($1::bytea[], $2::bytea[], $3::smallint[], $4::interval[], $5::interval[],
+            $6::bytea[], $7::bytea[])
+        AS given (storage_key, owner, format, ttl, lease, fingerprint, scoped_key)
+    -- An insert cannot skip a key that another transaction is inserting, so a batch gives up soon.
+    WHERE $8::integer IS NULL OR (SELECT set_config('lock_timeout', '50ms', true)) <> ''
+    {as_one_row}
+), found AS (
+    SELECT {columns}, given.storage_key, r.storage_key IS NULL AND l.storage_key IS NULL AS is_new
+    FROM given {with_their_rows}
+    WHERE (octet_length(r.response) <= $8) IS NOT FALSE
+), lease AS (
     INSERT INTO "idempotency_records_leases"
         (storage_key, format, holder, settled_owners, lease_ends_at, expires_at)
-    SELECT $1, {format}, $2, '', clock_timestamp() + $3, clock_timestamp() + $3 + $4
-    WHERE NOT EXISTS (SELECT FROM "idempotency_records" WHERE storage_key = $1)
+    SELECT storage_key, format, owner, '', clock_timestamp() + lease, clock_timestamp() + lease + ttl
+    FROM given WHERE storage_key = ANY (ARRAY (SELECT storage_key FROM found WHERE is_new))
+    -- The same order in every instance, so that two batches cannot deadlock.
+    ORDER BY storage_key
     ON CONFLICT DO NOTHING
-    RETURNING 1
+    RETURNING storage_key
 ), record AS (
     INSERT INTO "idempotency_records"
         (storage_key, format, owner, attempt, claimed_at, fingerprint, scoped_key)
-    SELECT $1, {format}, $2, 1, clock_timestamp(), $5, $6 FROM lease
+    SELECT storage_key, format, owner, 1, clock_timestamp(), fingerprint, scoped_key
+    FROM given WHERE storage_key = ANY (ARRAY (SELECT storage_key FROM lease))
     ON CONFLICT DO NOTHING
-    RETURNING 1
+    RETURNING storage_key, format
 ){stale_steps}
-SELECT {columns}, EXISTS (SELECT FROM record) AS acquired
-FROM (SELECT) AS one
-LEFT JOIN "idempotency_records" r ON r.storage_key = $1
-LEFT JOIN "idempotency_records_leases" l ON l.storage_key = $1
+SELECT * FROM found WHERE NOT is_new OR storage_key = ANY (ARRAY (SELECT storage_key FROM record))

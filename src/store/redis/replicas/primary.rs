@@ -7,20 +7,27 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use redis::{Cmd, Pipeline, Value, cluster_routing::Slot};
+use redis::{Arg, Cmd, Pipeline, Value, cluster_routing::Slot};
 
 use super::super::{
     connection::{Connection, Managed},
     error::{store_error, unexpected_reply},
 };
-use crate::store::{StoreError, batcher::Batcher};
+use crate::store::{
+    StoreError,
+    batcher::{Batcher, Limits, Results},
+};
 
 /// Shorter than a claim's wait for its turn, so replays that queue behind these are not refused.
 const LONGEST_WAIT_MS: u64 = 500;
-const LARGEST_BATCH: usize = 256;
 const RECOVERY_PAUSE: Duration = Duration::from_millis(50);
 
-type Replies = Vec<Result<Value, StoreError>>;
+/// `WAIT` holds up its connection, so a second batch would gain nothing.
+const BATCHES: Limits = Limits {
+    batches_at_once: 1,
+    calls_per_batch: 256,
+    drops_unwanted: false,
+};
 
 pub(super) struct Primary {
     connection: Arc<Connection>,
@@ -46,10 +53,10 @@ impl Primary {
         });
         let shared = Arc::clone(&link);
         let run = move |commands| Arc::clone(&shared).run(commands);
-        let batcher = Arc::new(Batcher::start(1, LARGEST_BATCH, run));
+        let batcher = Arc::new(Batcher::new(BATCHES, run));
         let connection = Arc::new(Connection::Custom(Box::new(move |command| {
             let batcher = Arc::clone(&batcher);
-            let reply = async move { batcher.submit(command.clone()).await };
+            let reply = async move { batcher.submit(command.clone(), size(command)).await };
             Box::pin(async { Ok(reply.await.map_err(io_error)?) })
         })));
         Self { connection, link }
@@ -69,7 +76,7 @@ impl Link {
         self.trouble.lock().as_ref().map(StoreError::duplicate)
     }
 
-    async fn run(self: Arc<Self>, commands: Vec<Cmd>) -> Result<Replies, StoreError> {
+    async fn run(self: Arc<Self>, commands: Vec<Cmd>) -> Results<Value> {
         if let Some(error) = self.trouble() {
             return Err(error);
         }
@@ -79,7 +86,7 @@ impl Link {
         })
     }
 
-    async fn send_and_wait(&self, commands: Vec<Cmd>) -> Result<Replies, StoreError> {
+    async fn send_and_wait(&self, commands: Vec<Cmd>) -> Results<Value> {
         let mut batch = Pipeline::with_capacity(commands.len() + 1);
         for command in commands {
             batch.add_command(command);
@@ -97,6 +104,14 @@ impl Link {
         }
         Ok(replies.into_iter().map(Ok).collect())
     }
+}
+
+fn size(command: &Cmd) -> usize {
+    let size = |argument: Arg<&[u8]>| match argument {
+        Arg::Simple(bytes) => bytes.len(),
+        _ => 0,
+    };
+    command.args_iter().map(size).sum()
 }
 
 /// Commands fail with the driver's errors, which the store then wraps again.

@@ -1,7 +1,7 @@
-//! Requests through the layer, against the same statements sent straight through sqlx.
+//! Requests through the layer on SQLite, against the same statements sent straight through sqlx.
 //!
 //! ```sh
-//! cargo bench --bench sql --features postgres,sqlite
+//! cargo bench --bench sqlite --features sqlite
 //! ```
 
 use std::{
@@ -19,19 +19,14 @@ use axum::{
     routing::post,
 };
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use sqlx::{
-    AssertSqlSafe, Connection, PgConnection, PgPool, Row, SqlSafeStr, SqlStr, SqlitePool,
-    postgres::PgPoolOptions,
+    SqlitePool,
     sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous},
 };
-use tokio::sync::Semaphore;
 use tower::ServiceExt;
-use tower_idempotency::{
-    IdempotencyLayer, PostgresStore, Scope, SqliteStore, Store, store::async_trait,
-};
+use tower_idempotency::{IdempotencyLayer, Scope, SqliteStore, Store, store::async_trait};
 
 const TASKS: usize = 64;
 const ROUNDS: usize = 7;
@@ -81,86 +76,6 @@ fn keys(n: u64) -> (Vec<u8>, [u8; 32]) {
     (scoped, storage)
 }
 
-/// Ten connections, as the store has.
-struct StraightPostgres {
-    connections: Connections,
-    claim: SqlStr,
-    complete: SqlStr,
-}
-
-enum Connections {
-    /// The usual way. The pool pings a connection when it gets it back, but not before use.
-    Pool(PgPool),
-    /// The floor: no pings at all.
-    Bare(Semaphore, Mutex<Vec<PgConnection>>),
-}
-
-impl Connections {
-    fn pool(url: &str) -> Self {
-        let options = PgPoolOptions::new().test_before_acquire(false);
-        Self::Pool(options.connect_lazy(url).unwrap())
-    }
-
-    async fn bare(url: &str) -> Self {
-        let connections = (0..10).map(async |_| PgConnection::connect(url).await.unwrap());
-        Self::Bare(Semaphore::new(10), join_all(connections).await.into())
-    }
-}
-
-impl StraightPostgres {
-    fn new(connections: Connections) -> Self {
-        let statement = |sql: &str| {
-            let sql = sql
-                .replace(
-                    "{columns}",
-                    include_str!("../src/store/postgres/sql/columns.sql"),
-                )
-                .replace("{open}", include_str!("../src/store/postgres/sql/open.sql"))
-                .replace("{response}", "r.response")
-                .replace("{format}", "1")
-                .replace("{stale_steps}", "");
-            AssertSqlSafe(Arc::<str>::from(sql)).into_sql_str()
-        };
-        Self {
-            connections,
-            claim: statement(include_str!("../src/store/postgres/sql/claim.sql")),
-            complete: statement(include_str!("../src/store/postgres/sql/complete.sql")),
-        }
-    }
-
-    async fn send(&self, connection: &mut PgConnection, n: u64, replay: bool) {
-        let ((scoped, key), owner) = (keys(n), rand::random::<[u8; 16]>());
-        let start = |sql: &SqlStr| sqlx::query(sql.clone()).bind(key).bind(owner);
-        let claim = start(&self.claim).bind(LEASE).bind(TTL);
-        let claim = claim.bind([1u8; 33]).bind(scoped);
-        let row = claim.fetch_one(&mut *connection).await.unwrap();
-        assert_eq!(row.get::<Option<&[u8]>, _>("response").is_some(), replay);
-        if !replay {
-            let complete = start(&self.complete).bind(TTL).bind(STORED);
-            let result = complete.execute(connection).await.unwrap();
-            assert_eq!(result.rows_affected(), 1);
-        }
-    }
-}
-
-#[async_trait]
-impl Contender for StraightPostgres {
-    async fn serve(&self, n: u64, replay: bool) {
-        match &self.connections {
-            Connections::Pool(pool) => {
-                let mut connection = pool.acquire().await.unwrap();
-                self.send(&mut connection, n, replay).await;
-            }
-            Connections::Bare(permits, idle) => {
-                let _permit = permits.acquire().await;
-                let mut connection = idle.lock().pop().unwrap();
-                self.send(&mut connection, n, replay).await;
-                idle.lock().push(connection);
-            }
-        }
-    }
-}
-
 /// Four readers and one writer, as the store has. Each write is a transaction of its own.
 struct StraightSqlite {
     reads: SqlitePool,
@@ -203,16 +118,14 @@ impl Contender for StraightSqlite {
 
 /// A contender, how many keys it has served, and its rates for first requests and for replays.
 struct Side {
-    name: &'static str,
     contender: Arc<dyn Contender>,
     keys: u64,
     rates: [Vec<f64>; 2],
 }
 
 impl Side {
-    fn new(name: &'static str, contender: impl Contender + 'static) -> Self {
+    fn new(contender: impl Contender + 'static) -> Self {
         Self {
-            name,
             contender: Arc::new(contender),
             keys: 0,
             rates: Default::default(),
@@ -244,60 +157,24 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// Prints the medians against each baseline, and returns how many records the layer stored.
-async fn compare(store: &str, layer: Router, baselines: Vec<Side>) -> u64 {
-    let mut sides = vec![Side::new("layer", layer)];
-    sides.extend(baselines);
-    let count = sides.len();
+/// Prints the medians of both, and returns how many records the layer stored.
+async fn compare(layer: Router, straight: StraightSqlite) -> u64 {
+    let mut sides = [Side::new(layer), Side::new(straight)];
     for round in 0..=ROUNDS {
         for replay in [false, true] {
-            for turn in 0..count {
-                sides[(round + turn) % count].round(replay).await;
+            for turn in 0..2 {
+                sides[(round + turn) % 2].round(replay).await;
             }
         }
     }
-    for baseline in &sides[1..] {
-        for (index, path) in ["first request", "replay"].into_iter().enumerate() {
-            // The first round opens connections and prepares statements.
-            let [ours, theirs] = [&sides[0], baseline].map(|side| side.rates[index][1..].to_vec());
-            let ratio = median(ours.iter().zip(&theirs).map(|(a, b)| a / b).collect());
-            let (ours, theirs, name) = (median(ours), median(theirs), baseline.name);
-            println!(
-                "{store:10} {path:13} layer {ours:6.0}/s  {name:9} {theirs:6.0}/s {ratio:5.2}x"
-            );
-        }
+    for (index, path) in ["First requests", "Replays"].into_iter().enumerate() {
+        // The first round opens connections and prepares statements.
+        let [ours, theirs] = sides.each_ref().map(|side| side.rates[index][1..].to_vec());
+        let ratio = median(ours.iter().zip(&theirs).map(|(a, b)| a / b).collect());
+        let (ours, theirs) = (median(ours), median(theirs));
+        println!("{path}: layer {ours:.0}/s, sqlx pools {theirs:.0}/s; {ratio:.2}x");
     }
     sides[0].keys
-}
-
-async fn postgres() {
-    let server = test_servers::Postgres::start_with(&["fsync=on", "shared_buffers=128MB"]);
-    let [ours, pooled, bare] = [(); 3].map(|()| server.create_database());
-    for url in [&pooled, &bare] {
-        server.psql(url, &PostgresStore::builder().schema().unwrap());
-    }
-    let baselines = vec![
-        Side::new(
-            "sqlx pool",
-            StraightPostgres::new(Connections::pool(&pooled)),
-        ),
-        Side::new(
-            "sqlx bare",
-            StraightPostgres::new(Connections::bare(&bare).await),
-        ),
-    ];
-    let layer = route(PostgresStore::connect(&ours).await.unwrap());
-    let records = compare("PostgreSQL", layer, baselines).await;
-
-    let size = "SELECT pg_total_relation_size('idempotency_records') \
-        + pg_total_relation_size('idempotency_records_leases')";
-    let each = || server.psql(&ours, size).parse::<u64>().unwrap() / records;
-    let before = each();
-    server.psql(&ours, "VACUUM FULL");
-    println!(
-        "PostgreSQL {before} bytes a record, {} after VACUUM FULL ({records} records)",
-        each()
-    );
 }
 
 async fn sqlite() {
@@ -316,24 +193,20 @@ async fn sqlite() {
         writes: pool(&theirs, 1),
     };
     let layer = route(SqliteStore::open(&ours).await.unwrap());
-    let records = compare("SQLite", layer, vec![Side::new("sqlx pool", straight)]).await;
+    let records = compare(layer, straight).await;
 
     let size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
     let size: u64 = sqlx::query_scalar(size)
         .fetch_one(&pool(&ours, 1))
         .await
         .unwrap();
-    println!(
-        "SQLite     {} bytes a record ({records} records)",
-        size / records
-    );
+    println!("{} bytes a record ({records} records)", size / records);
 }
 
 #[tokio::main]
 async fn main() {
     // `cargo test --all-targets` runs this too, unoptimised and without the flag.
     if std::env::args().any(|argument| argument == "--bench") {
-        postgres().await;
         sqlite().await;
     }
 }

@@ -1,0 +1,41 @@
+//! Runs one statement that is safe to repeat, whatever the connection leads to.
+
+use futures_util::FutureExt;
+use sqlx::{Connection, postgres::PgRow};
+
+use super::{
+    connections::Connections, dial::Session, error::is_serialization_failure, peer::Peer,
+    statements::Statement,
+};
+use crate::store::StoreError;
+
+/// The limits keep a frozen process from holding a key's lock. They are local, as is the isolation
+/// level, because a connection pooler would pass a session's settings on to the application.
+pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+    SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+
+pub(super) async fn fetch(
+    connections: &Connections,
+    statement: impl Fn() -> Statement<'static> + Sync,
+) -> Result<Vec<PgRow>, StoreError> {
+    let statement = &statement;
+    (connections.run(|session, _| fetch_on(session, statement).boxed())).await
+}
+
+/// If the statement loses a race at the database's default level, it runs again at READ COMMITTED,
+/// where it cannot. Through a pooler it needs that transaction from the start.
+pub(super) async fn fetch_on(
+    session: &mut Session,
+    statement: &(impl Fn() -> Statement<'static> + Sync),
+) -> sqlx::Result<Vec<PgRow>> {
+    let connection = &mut session.connection;
+    if session.peer != Peer::Pooler {
+        match statement().fetch_all(&mut *connection).await {
+            Err(error) if is_serialization_failure(&error) => {}
+            rows => return rows,
+        }
+    }
+    let mut transaction = connection.begin_with(BEGIN).await?;
+    let rows = statement().fetch_all(&mut *transaction).await?;
+    transaction.commit().await.map(|()| rows)
+}
