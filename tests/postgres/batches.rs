@@ -303,7 +303,8 @@ async fn instances_that_claim_the_same_keys_in_opposite_orders_win_each_once() {
 async fn a_batch_on_a_silent_connection_holds_up_no_later_one() {
     let proxy = Proxy::start(SERVER.port());
     let url = proxy.reroute(&SERVER.create_database());
-    let store = PostgresStore::connect(url).await.unwrap();
+    let builder = PostgresStore::builder().max_connections(2);
+    let store = builder.purge_interval(HOUR).connect(url).await.unwrap();
     proxy.silence();
     let unlucky = claim("unlucky");
     let mut stuck = pin!(store.claim(&unlucky));
@@ -354,4 +355,17 @@ async fn plans_that_were_made_for_empty_tables_read_no_whole_table_later() {
     live_and_end(claims("busy", 10)).await;
     let most = select(store.pool(), "SELECT max(count) FROM reads").await;
     assert!(most.parse::<u32>().unwrap() < 1000, "{most} rows were read");
+}
+
+#[tokio::test]
+async fn a_locked_table_of_steps_holds_up_no_ordinary_claim() {
+    let store = store().await;
+    let mut claims = claims("key", 20);
+    claims[0] = claims[0].clone().resumable();
+    let holder = holding(&store, "LOCK idempotency_records_steps", &claims[0]).await;
+    let call = async |claim: &Claim| {
+        let outcome = store.claim(claim).await;
+        assert!(matches!(outcome, Ok(ClaimOutcome::Acquired { .. })));
+    };
+    assert_only_the_first_waits(&claims, holder, call).await;
 }

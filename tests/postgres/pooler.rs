@@ -11,7 +11,7 @@ use tower_idempotency::{
 };
 
 use crate::{
-    SERVER, options,
+    SERVER, options, serializable_database,
     sql::{HOUR, assert_replays, claim, finish},
     transaction::{Books, create, send},
 };
@@ -25,6 +25,17 @@ const LENIENT: &[&str] = &["ignore_startup_parameters=extra_float_digits,options
 
 fn pgbouncer(mode: PoolMode, settings: &[&str]) -> PgBouncer {
     PgBouncer::start_with(&SERVER, mode, SERVER_CONNECTIONS, settings)
+}
+
+/// Gives named statements other names, as a pooler that keeps track of them does.
+fn rename(request: &mut [u8]) {
+    for at in 0..request.len() {
+        if let [name @ .., b'0'..=b'9'] = request.get_mut(at..at + 8).unwrap_or_default()
+            && name == b"sqlx_s_"
+        {
+            name.copy_from_slice(b"pooled_");
+        }
+    }
 }
 
 fn plain(books: &Books) -> IdempotencyLayer {
@@ -156,15 +167,6 @@ async fn steps_commit_once(pooler: &PgBouncer) {
 /// renames them, and session mode keeps them valid.
 #[tokio::test]
 async fn a_replay_takes_four_round_trips_unless_the_pooler_keeps_named_statements() {
-    let rename = |request: &mut [u8]| {
-        for at in 0..request.len() {
-            if let [name @ .., b'0'..=b'9'] = request.get_mut(at..at + 8).unwrap_or_default()
-                && name == b"sqlx_s_"
-            {
-                name.copy_from_slice(b"pooled_");
-            }
-        }
-    };
     for (renames, query, round_trips) in [
         (false, "", 4),
         (true, "", 1),
@@ -243,4 +245,38 @@ async fn a_search_path_that_a_pooler_loses_never_gives_a_second_table() {
     assert_eq!(SERVER.psql(&url, tables), "0");
     let named = PostgresStore::builder().table("tenant.idempotency_records");
     assert_replays(&named.connect(pooled).await.unwrap(), "key").await;
+}
+
+/// At SERIALIZABLE, a batch's reads would make request transactions for other keys fail.
+#[tokio::test]
+async fn batches_run_at_read_committed_and_only_a_direct_connection_gets_settings() {
+    let pooler = pgbouncer(PoolMode::Session, &[]);
+    let renamer = Proxy::start(pooler.port());
+    renamer.edit_requests(rename);
+    let [direct, pooled, renamed] = [(); 3].map(|()| serializable_database());
+    for (url, route, expected) in [
+        (&direct, direct.clone(), "read committed|off"),
+        (&pooled, pooler.reroute(&pooled), "read committed|on"),
+        (
+            &renamed,
+            renamer.reroute(&pooler.reroute(&renamed)),
+            "read committed|on",
+        ),
+    ] {
+        let store = PostgresStore::connect(route).await.unwrap();
+        let note = "
+            CREATE TABLE settings (isolation text, scans text);
+            CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                INSERT INTO settings
+                VALUES (current_setting('transaction_isolation'), current_setting('enable_seqscan'));
+                RETURN NULL;
+            END $$;
+            CREATE TRIGGER noted AFTER INSERT OR UPDATE ON idempotency_records EXECUTE FUNCTION note()";
+        SERVER.psql(url, note);
+        finish(&store, &claim("key")).await;
+        assert_eq!(
+            SERVER.psql(url, "SELECT DISTINCT * FROM settings"),
+            expected
+        );
+    }
 }

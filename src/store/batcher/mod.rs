@@ -51,7 +51,7 @@ struct Shared<Call, T> {
 struct Queue<Call, T> {
     waiting: VecDeque<Waiting<Call, T>>,
     bytes: usize,
-    /// The task lives only while there is work, so the batcher is not tied to one runtime.
+    /// The task lives only while there is work, so the batcher can outlive a runtime.
     has_task: bool,
 }
 

@@ -16,20 +16,20 @@ pub(super) trait Batched: Clone + Send + Sync + 'static {
 
     /// The statement for calls with distinct keys. It returns at most one row for each, with its
     /// `storage_key`.
-    fn statement(sql: &Statements, calls: &[&Self], company: Company) -> Statement<'static>;
+    fn statement(sql: &Statements, calls: &[&Self], sharing: Sharing) -> Statement<'static>;
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Company {
-    /// Others may be waiting, so the statement waits for no lock for long, and returns no record
-    /// with a larger response.
+pub(super) enum Sharing {
+    /// Others may be waiting, so the statement waits for a row's lock briefly at most, and returns
+    /// no record with a larger response.
     Batch {
         largest_response: i32,
     },
     Alone,
 }
 
-impl Company {
+impl Sharing {
     fn largest_response(self) -> Option<i32> {
         match self {
             Self::Batch { largest_response } => Some(largest_response),
@@ -72,7 +72,7 @@ impl Batched for NewClaim {
         self.0.key().as_bytes().len()
     }
 
-    fn statement(sql: &Statements, calls: &[&Self], company: Company) -> Statement<'static> {
+    fn statement(sql: &Statements, calls: &[&Self], sharing: Sharing) -> Statement<'static> {
         let claims = array(calls, |call| &call.0);
         let sql = if claims.iter().any(|claim| claim.is_resumable()) {
             &sql.claim_resumable
@@ -84,9 +84,9 @@ impl Batched for NewClaim {
         };
         as_owners(sql, &claims)
             .bind(array(&claims, Claim::lease))
-            .bind(array(&claims, |claim| &claim.fingerprint().as_bytes()[..]))
+            .bind(array(&claims, |claim| claim.fingerprint().as_bytes()))
             .bind(array(&claims, scoped_key))
-            .bind(company.largest_response())
+            .bind(sharing.largest_response())
     }
 }
 
@@ -95,7 +95,7 @@ impl Batched for Renewal {
         self.0.storage_key()
     }
 
-    fn statement(sql: &Statements, calls: &[&Self], _: Company) -> Statement<'static> {
+    fn statement(sql: &Statements, calls: &[&Self], _: Sharing) -> Statement<'static> {
         let claims = array(calls, |call| &call.0);
         as_owners(&sql.renew, &claims).bind(array(&claims, Claim::lease))
     }
@@ -110,7 +110,7 @@ impl Batched for Completion {
         self.1.len()
     }
 
-    fn statement(sql: &Statements, calls: &[&Self], _: Company) -> Statement<'static> {
+    fn statement(sql: &Statements, calls: &[&Self], _: Sharing) -> Statement<'static> {
         let claims = array(calls, |call| &call.0);
         as_owners(&sql.complete, &claims).bind(array(calls, |call| &call.1[..]))
     }
@@ -121,16 +121,16 @@ impl Batched for Read {
         &self.0
     }
 
-    fn statement(sql: &Statements, calls: &[&Self], company: Company) -> Statement<'static> {
+    fn statement(sql: &Statements, calls: &[&Self], sharing: Sharing) -> Statement<'static> {
         sqlx::query(sql.read.clone())
             .bind(array(calls, |call| *call.0.as_bytes()))
-            .bind(company.largest_response())
+            .bind(sharing.largest_response())
     }
 }
 
 impl Read {
-    /// The statement for this key alone, which always returns a row.
+    /// The statement for this key alone, which leaves nothing out and so always returns a row.
     pub(super) fn alone(&self, sql: &Statements) -> Statement<'static> {
-        Self::statement(sql, &[self], Company::Alone)
+        Self::statement(sql, &[self], Sharing::Alone)
     }
 }

@@ -1,8 +1,8 @@
 //! Sends concurrent calls of one kind in one statement.
 //!
 //! A call that the statement does not answer is sent again alone: its key was locked, repeated or
-//! had a large response, or the server refused the whole batch. So whatever is wrong with one key,
-//! only that key waits or fails.
+//! had a large response, or the server refused the whole batch. If that gives no row either, its
+//! caller takes the key's lock. So whatever is wrong with one key, only that key waits or fails.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use sqlx::{Connection, Row, postgres::PgRow};
 
 use super::{
-    batched::{Batched, Company},
+    batched::{Batched, Sharing},
     connections::Connections,
     error::is_stale,
     fetch::{fetch, fetch_on},
@@ -35,8 +35,9 @@ impl<Call: Batched> Batches<Call> {
     pub(super) fn new(connections: &Arc<Connections>, sql: &Arc<Statements>) -> Self {
         let limits = Limits {
             // Claims and completions come in equal numbers. Calls gain more from waiting in the
-            // batcher, where they gather, than for a connection.
-            batches_at_once: connections.max.div_ceil(2),
+            // batcher, where they gather, than for a connection. But one silent connection must not
+            // stop them all.
+            batches_at_once: connections.max.div_ceil(2).max(2).min(connections.max),
             calls_per_batch: CALLS_PER_BATCH,
             drops_unwanted: true,
         };
@@ -58,7 +59,7 @@ impl<Call: Batched> Batches<Call> {
         if let Some(row) = self.batcher.submit(call.clone(), call.bytes()).await? {
             return Ok(Some(row));
         }
-        let alone = || Call::statement(&self.sql, &[&call], Company::Alone);
+        let alone = || Call::statement(&self.sql, &[&call], Sharing::Alone);
         Ok(Box::pin(fetch(&self.connections, alone)).await?.pop())
     }
 }
@@ -76,7 +77,7 @@ async fn send_together<Call: Batched>(
         }
     }
     let largest_response = (BATCH_BYTES / distinct.len().max(1)) as i32;
-    let statement = &|| Call::statement(sql, &distinct, Company::Batch { largest_response });
+    let statement = &|| Call::statement(sql, &distinct, Sharing::Batch { largest_response });
     let rows = connections.run(|session, _| {
         async move {
             match fetch_on(session, statement).await {

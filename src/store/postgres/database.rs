@@ -28,6 +28,8 @@ pub(super) struct Database {
     pub(super) sql: Arc<Statements>,
     pub(super) steps: StepsTable,
     claims: Batches<NewClaim>,
+    /// Apart, so that trouble with the table of steps reaches no other claim.
+    resumable_claims: Batches<NewClaim>,
     renewals: Batches<Renewal>,
     completions: Batches<Completion>,
     reads: Batches<Read>,
@@ -61,6 +63,7 @@ impl Database {
         let (connections, sql) = (Arc::new(connections), Arc::new(sql));
         Self {
             claims: Batches::new(&connections, &sql),
+            resumable_claims: Batches::new(&connections, &sql),
             renewals: Batches::new(&connections, &sql),
             completions: Batches::new(&connections, &sql),
             reads: Batches::new(&connections, &sql),
@@ -86,7 +89,12 @@ impl Database {
     async fn in_one_statement(&self, operation: &Operation) -> Result<Option<Outcome>, StoreError> {
         let written = match operation {
             Operation::Claim(claim) => {
-                return match self.claims.send(NewClaim(claim.clone())).await? {
+                let claims = if claim.is_resumable() {
+                    &self.resumable_claims
+                } else {
+                    &self.claims
+                };
+                return match claims.send(NewClaim(claim.clone())).await? {
                     Some(found) if column(&found, "is_new")? => {
                         let steps = claim.is_resumable().then(Vec::new);
                         Ok(Some(Outcome::Acquired(1, steps)))

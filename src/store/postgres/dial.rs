@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use sqlx::{Connection, PgConnection, PgPool, postgres::PgConnectOptions};
+use sqlx::{Connection, PgConnection, PgPool, Row, postgres::PgConnectOptions};
 use tokio::time::Instant;
 
 use super::{error::refuses_parameter, peer::Peer};
@@ -14,11 +14,18 @@ const MAX_LIFETIME: Duration = Duration::from_mins(30);
 /// In session mode, an idle connection to a pooler keeps a server connection from every other client.
 pub(super) const MAX_IDLE_AT_POOLER: Duration = Duration::from_secs(1);
 
-/// A prepared statement keeps its plan until its table is next analysed. One that was made for a
-/// quiet service's few leases would read the whole table for each key of a burst.
+/// For a connection that is the store's alone.
 ///
-/// With scans off, any that remains looks costly enough to be compiled.
-const USE_INDEXES: &str = "SET enable_seqscan = off; SET jit = off";
+/// A prepared statement keeps its plan until its table is next analysed, and a sequential scan of a
+/// quiet service's few leases would be repeated for each key of a burst. A sequential scan that cannot
+/// be avoided then looks costly enough for JIT, so that is off too.
+///
+/// At SERIALIZABLE a batch would conflict with request transactions for other keys.
+const OWN_SETTINGS: &str = "SET enable_seqscan = off; SET jit = off; \
+    SET default_transaction_isolation = 'read committed'";
+
+const IS_STRICT: &str =
+    "SELECT current_setting('default_transaction_isolation') <> 'read committed'";
 
 /// Who made the pool of the request transactions.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +45,9 @@ pub(super) struct Dialer {
 pub(super) struct Session {
     pub(super) connection: PgConnection,
     pub(super) peer: Peer,
+    /// Whether even one statement needs a transaction, to keep its server connection or to run at
+    /// READ COMMITTED.
+    pub(super) needs_transaction: bool,
     pub(super) opened_at: Instant,
     /// The pool's options at that time.
     options: Arc<PgConnectOptions>,
@@ -70,7 +80,7 @@ impl Dialer {
     /// Returns once the server has answered, which through a pooler can be long after the login.
     pub(super) async fn open(&self) -> sqlx::Result<Session> {
         let options = self.pool.connect_options();
-        let (connection, peer) = match self.open_unless_pooler(&options).await? {
+        let (mut connection, peer) = match self.open_unless_pooler(&options).await? {
             Some(opened) => opened,
             None => {
                 let mut connection = self.connect(options_for(Peer::Pooler, &options)).await?;
@@ -78,9 +88,22 @@ impl Dialer {
                 (connection, Peer::Pooler)
             }
         };
+        let needs_transaction = match peer {
+            Peer::Server => {
+                sqlx::raw_sql(OWN_SETTINGS).execute(&mut connection).await?;
+                false
+            }
+            // A pooler would pass settings on to the application.
+            Peer::PreparingPooler => {
+                let is_strict = sqlx::raw_sql(IS_STRICT).fetch_one(&mut connection);
+                is_strict.await?.try_get(0)?
+            }
+            Peer::Pooler => true,
+        };
         Ok(Session {
             connection,
             peer,
+            needs_transaction,
             opened_at: Instant::now(),
             options,
         })
@@ -110,11 +133,8 @@ impl Dialer {
         };
         let peer = Peer::of(&mut connection).await?;
         *self.peer.lock() = peer;
-        match peer {
-            Peer::Server => drop(sqlx::raw_sql(USE_INDEXES).execute(&mut connection).await?),
-            // It would pass the settings on to the application.
-            Peer::PreparingPooler => {}
-            Peer::Pooler => return connection.close().await.map(|()| None),
+        if peer == Peer::Pooler {
+            return connection.close().await.map(|()| None);
         }
         Ok(Some((connection, peer)))
     }

@@ -4,8 +4,7 @@ use futures_util::FutureExt;
 use sqlx::{Connection, postgres::PgRow};
 
 use super::{
-    connections::Connections, dial::Session, error::is_serialization_failure, peer::Peer,
-    statements::Statement,
+    connections::Connections, dial::Session, error::is_serialization_failure, statements::Statement,
 };
 use crate::store::StoreError;
 
@@ -22,14 +21,14 @@ pub(super) async fn fetch(
     (connections.run(|session, _| fetch_on(session, statement).boxed())).await
 }
 
-/// If the statement loses a race at the database's default level, it runs again at READ COMMITTED,
-/// where it cannot. Through a pooler it needs that transaction from the start.
+/// Behind a pooler the default level can rise while a connection is open. A statement that then loses
+/// a race runs again at READ COMMITTED, where it cannot.
 pub(super) async fn fetch_on(
     session: &mut Session,
     statement: &(impl Fn() -> Statement<'static> + Sync),
 ) -> sqlx::Result<Vec<PgRow>> {
     let connection = &mut session.connection;
-    if session.peer != Peer::Pooler {
+    if !session.needs_transaction {
         match statement().fetch_all(&mut *connection).await {
             Err(error) if is_serialization_failure(&error) => {}
             rows => return rows,

@@ -14,8 +14,8 @@ pub(super) const SCHEMA: &str = include_str!("sql/schema-v1.sql");
 
 const COLUMNS: &str = include_str!("sql/columns.sql");
 
-/// It leaves nothing out, but the planner takes such a limit for one row. So it keeps one plan for
-/// batches of every size, and does not make a new one for each.
+/// It leaves nothing out. The planner cannot evaluate it and estimates one row, so it keeps one plan
+/// for batches of every size, and does not make a new one for each.
 const AS_ONE_ROW: &str = "LIMIT (SELECT cardinality($1))";
 
 /// `OFFSET 0` makes each a look-up by key. A plain join would read all of a table that was empty when

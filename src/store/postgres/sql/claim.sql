@@ -1,5 +1,6 @@
 -- Acquires each key that has no rows, and returns it as `is_new`. Of the others it returns the rows.
 -- It leaves out a key whose response is over $8 bytes, and one that another claim has just won.
+-- $8 is NULL for a claim that is sent alone.
 WITH given AS (
     SELECT * FROM unnest($1::bytea[], $2::bytea[], $3::smallint[], $4::interval[], $5::interval[],
             $6::bytea[], $7::bytea[])

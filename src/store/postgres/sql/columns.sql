@@ -4,6 +4,6 @@
     (date_part('epoch', r.claimed_at) * 1e6)::bigint,
     CASE WHEN r.expires_at IS NULL THEN (date_part('epoch', l.lease_ends_at) * 1e6)::bigint END,
     r.fingerprint, r.owner, r.previous_owner, l.settled_owners, r.scoped_key, {response},
-    -- Not the clock, by which a slow statement would call a lease lapsed that was renewed meanwhile.
+    -- By clock_timestamp(), a slow statement could call a lease lapsed that was renewed meanwhile.
     (SELECT (date_part('epoch', statement_timestamp()) * 1e6)::bigint) AS now,
     (date_part('epoch', r.expires_at) * 1e6)::bigint AS record_expires_at

@@ -87,15 +87,14 @@ impl Site {
                 proxy.delay_requests(kind.round_trip);
                 proxy.limit_requests(REDIS_BYTES_PER_SECOND);
             }
-            // The distance alone slows a store that has ten connections.
-            Backend::Postgres(_, proxy) if !kind.round_trip.is_zero() => {
+            Backend::Postgres(server, proxy) => {
                 proxy.delay_requests(kind.round_trip);
-            }
-            Backend::Postgres(server, _) => {
-                url = server.url();
+                if kind.round_trip.is_zero() {
+                    url = server.url();
+                }
                 if kind.is_slowed {
-                    server.psql(&url, &PostgresStore::builder().schema().unwrap());
-                    server.psql(&url, SLOW_POSTGRES);
+                    server.psql(&server.url(), &PostgresStore::builder().schema().unwrap());
+                    server.psql(&server.url(), SLOW_POSTGRES);
                 }
             }
             _ if kind.is_slowed => {
