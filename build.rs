@@ -36,7 +36,7 @@ fn for_rustdoc(line: &str) -> io::Result<String> {
             _ if target.contains(':') => target.to_owned(),
             Some((_, "svg")) => return fs::read_to_string(Path::new("docs").join(target)),
             Some((page, "md")) => format!("crate::manual::{}", page.replace('-', "_")),
-            Some((_, "yaml")) => format!("{SOURCE}/{target}"),
+            Some((_, "yaml" | "sql")) => format!("{SOURCE}/{target}"),
             _ => target.to_owned(),
         };
         rewritten += &format!("]({target}{rest}");

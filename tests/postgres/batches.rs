@@ -17,7 +17,7 @@ use tower_idempotency::{
 
 use crate::{
     SERVER, execute, select, serializable_database,
-    sql::{HOUR, RESPONSE, acquire, assert_replays, claim, claim_for, eventually, finish},
+    sql::{HOUR, RESPONSE, acquire, assert_replays, claim, claim_for, finish},
     store,
 };
 
@@ -304,19 +304,15 @@ async fn a_batch_on_a_silent_connection_holds_up_no_later_one() {
     let proxy = Proxy::start(SERVER.port());
     let url = proxy.reroute(&SERVER.create_database());
     let builder = PostgresStore::builder().max_connections(2);
-    let store = builder.purge_interval(HOUR).connect(url).await.unwrap();
+    let store = builder.connect(url).await.unwrap();
     proxy.silence();
-    let unlucky = claim("unlucky");
-    let mut stuck = pin!(store.claim(&unlucky));
+    // Reads, since a claim would start the purge, which could take the one open connection.
+    let key = *claim("key").storage_key();
+    let mut stuck = pin!(store.get(&key));
     let brief = timeout(Duration::from_millis(100), &mut stuck).await;
     assert!(brief.is_err());
-    eventually("a later claim is answered", async || {
-        let later = claim("later");
-        timeout(Duration::from_secs(2), store.claim(&later))
-            .await
-            .is_ok()
-    })
-    .await;
+    let later = timeout(Duration::from_secs(8), store.get(&key)).await;
+    assert!(later.unwrap().unwrap().is_none());
 }
 
 #[tokio::test]
