@@ -17,7 +17,7 @@ const KEYS_SHOWN: usize = 10;
 /// What a [drain that timed out](crate::IdempotencyLayer::drain_within) leaves behind.
 ///
 /// If the process ends now, each of these keys is abandoned, unless its write lands yet. It prints the
-/// counts and the first keys of each kind, and no user's id.
+/// counts and the first keys of each kind, and no user's id; that is a key's `caller().value()`.
 #[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub struct Unfinished {
