@@ -1,6 +1,11 @@
 -- Arguments: the number of the first key, how many keys to cycle through, and the body.
--- The last line printed: responses, responses a second, p99 in milliseconds, failures.
-local sent, first, keys, before, after = 0
+-- The last line printed: responses, responses a second, p99 in milliseconds, failures, requests made.
+local only_thread, first, keys, before, after
+sent = 0 -- global, so that `done` can read the thread's
+
+function setup(thread)
+  only_thread = thread
+end
 
 function init(args)
   first, keys = tonumber(args[1]), tonumber(args[2])
@@ -16,5 +21,6 @@ end
 function done(summary, latency)
   local errors, responses = summary.errors, summary.requests
   local failures = errors.status + errors.connect + errors.read + errors.write + errors.timeout
-  print(responses, responses / summary.duration * 1e6, latency:percentile(99) / 1e3, failures)
+  local rate, p99 = responses / summary.duration * 1e6, latency:percentile(99) / 1e3
+  print(responses, rate, p99, failures, only_thread:get("sent"))
 end

@@ -38,9 +38,11 @@ pub fn measure(app: App, runtime: Runtime, store: &str) -> [f64; 3] {
     assert!(starts - before >= first.responses, "a new key did not run");
     // wrk asks for one request that it never sends, and leaves its last ones unanswered.
     let replays = server.load(SECONDS, keys + 2, first.responses - 2 * CONNECTIONS);
+    // One of those may be far behind and never have been read, so starts are held against keys.
+    let (all_starts, distinct_keys) = (server.starts() - before, first.made - 1);
     assert!(
-        app == App::Bare || server.starts() == starts,
-        "a replay ran"
+        app == App::Bare || all_starts <= distinct_keys,
+        "{app:?}: {all_starts} starts for {distinct_keys} keys"
     );
     [first.rate, replays.rate, first.p99]
 }
@@ -52,6 +54,7 @@ struct Server {
 }
 
 struct Report {
+    made: u64,
     responses: u64,
     rate: f64,
     p99: f64,
@@ -101,6 +104,7 @@ impl Server {
         let figures: Vec<f64> = figures.map(|figure| figure.parse().unwrap()).collect();
         assert_eq!(figures[3], 0.0, "some requests failed: {output}");
         Report {
+            made: figures[4] as u64,
             responses: figures[0] as u64,
             rate: figures[1],
             p99: figures[2],
