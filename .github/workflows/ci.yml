@@ -20,6 +20,14 @@ jobs:
       - run: rustup toolchain install 1.95 --profile default && rustup default 1.95
       - run: .ci/run
 
+  tls:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - run: sudo apt-get update && sudo apt-get install -y redis-server postgresql libssl-dev
+      - run: rustup run --install 1.95 tests/tls/run
+
   oldest-rust:
     runs-on: ubuntu-24.04
     timeout-minutes: 15
