@@ -222,6 +222,27 @@ async fn a_primary_that_sentinels_depose_starts_nothing_that_its_successor_lacks
 }
 
 #[tokio::test]
+async fn a_failover_can_lose_a_replayed_response_but_not_its_claim() {
+    let (mut old, new) = pair();
+    let (store, owner) = (waiting(&old.url()).await, bid("order"));
+    store.claim(&owner).await.unwrap();
+    new.cli(&["REPLICAOF", "NO", "ONE"]);
+    assert!(store.complete(&owner, RESPONSE).await.is_err());
+    assert_replays(&store, "order").await;
+
+    old.kill();
+    let store = connect(&new.url()).await;
+    let retry = store.claim(&bid("order")).await.unwrap();
+    assert!(
+        matches!(&retry, ClaimOutcome::Held(record) if record.response().is_none()),
+        "{retry:?}"
+    );
+    // An owner that is still alive was told of the failure, and writes again.
+    store.complete(&owner, RESPONSE).await.unwrap();
+    assert_replays(&store, "order").await;
+}
+
+#[tokio::test]
 async fn a_shard_without_its_replica_refuses_only_its_own_new_keys() {
     let cluster = RedisCluster::start_with_replicas(&RedisConfig::new());
     for node in &cluster.nodes {

@@ -33,7 +33,7 @@ fn the_promise_holds_through_a_short_campaign() {
 }
 
 #[test]
-#[ignore = "takes about twenty minutes"]
+#[ignore = "takes ten to twenty minutes"]
 fn the_promise_holds_through_the_full_campaign() {
     let _alone = MACHINE.blocking_lock();
     let report = campaign(Size::Full);

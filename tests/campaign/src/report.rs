@@ -15,6 +15,7 @@ type Columns = &'static [(&'static str, Finding)];
 const COLUMNS: Columns = &[
     ("Ran twice", Finding::Duplicate),
     ("Response lost", Finding::LostResponse),
+    ("Replayed, then unknown", Finding::ReplayedThenUnknown),
     ("Refused, never ran", Finding::RefusedWithoutRun),
     ("Wrong answer", Finding::WrongAnswer),
     ("Stalled", Finding::Stalled),
@@ -83,6 +84,10 @@ fn forbidden(plan: &Plan) -> Vec<Finding> {
             Finding::RefusedWithoutRun,
         ]),
         (_, Data::AtRisk | Data::Lost) => {}
+    }
+    // Replays do not wait for Redis's replicas, so a failover can lose a response that one has shown.
+    if plan.data == Data::Kept && plan.awaited_replicas.is_none() {
+        forbidden.push(Finding::ReplayedThenUnknown);
     }
     forbidden
 }

@@ -18,6 +18,9 @@ pub(crate) enum Finding {
     Duplicate,
     /// A response that had to be replayed is not.
     LostResponse,
+    /// Replayed before the store had acknowledged it to a process that then died, and unknown in
+    /// the audit.
+    ReplayedThenUnknown,
     /// It never ran and no process that saw it died, yet it is refused.
     RefusedWithoutRun,
     /// A success that no run gave, two different ones from one run, or an answer outside the
@@ -92,12 +95,15 @@ pub(crate) fn judge(application: Application, history: &History, runs: &[Run]) -
     let audit_gives =
         |run: &Run| matches!(audit, Answer::Created { body, .. } if body["id"] == run.id);
     let was_replayed = history.was_replayed();
-    let lost = (runs.iter()).any(|run| (run.must_replay || was_replayed) && !audit_gives(run));
+    let must_replay = |run: &Run| run.must_replay || (was_replayed && !is_unknown);
+    let lost = (runs.iter()).any(|run| must_replay(run) && !audit_gives(run));
+    let withdrawn = was_replayed && is_unknown && !lost;
     let refused = is_unknown && runs.is_empty() && history.reached_only_the_survivor;
 
     those_that_apply([
         (runs.len() > 1, Finding::Duplicate),
         (lost, Finding::LostResponse),
+        (withdrawn, Finding::ReplayedThenUnknown),
         (refused, Finding::RefusedWithoutRun),
         (wrong, Finding::WrongAnswer),
         (history.stalled(), Finding::Stalled),
