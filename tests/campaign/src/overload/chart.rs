@@ -31,7 +31,7 @@ pub(super) fn draw(results: &Results) -> String {
             x(*factor)
         ));
     }
-    for (index, ((name, floods), colour)) in results.iter().zip(COLOURS).enumerate() {
+    for (index, ((kind, floods), colour)) in results.iter().zip(COLOURS).enumerate() {
         let points = floods.iter().map(|(factor, capacity, flood)| {
             format!(
                 "{:.0},{:.0} ",
@@ -47,8 +47,9 @@ pub(super) fn draw(results: &Results) -> String {
             r#"<rect x="528" y="{top}" width="12" height="12" fill="{colour}"/>"#
         ));
         draw(format_args!(
-            r#"<text x="546" y="{}">{name}</text>"#,
-            top + 11
+            r#"<text x="546" y="{}">{}</text>"#,
+            top + 11,
+            kind.name
         ));
     }
     svg + "</svg>\n"

@@ -120,15 +120,18 @@ async fn floods(kind: &'static SiteKind, capacity: f64, loads: &[(f64, u64)]) ->
         println!("{}, {factor} times {capacity:.0}/s: {flood:?}", kind.name);
         floods.push((factor, capacity, flood));
     }
-    (kind.name, floods)
+    (kind, floods)
 }
 
 fn judge(results: &Results) {
     println!("{}", table(results));
-    for (name, floods) in results {
+    for (kind, floods) in results {
+        let name = kind.name;
         for (factor, capacity, flood) in floods.iter().filter(|(factor, ..)| *factor > 1.0) {
             let holds = flood.is_safe()
-                && flood.successes_per_second > 0.8 * capacity
+                // Without refusals the capacity was underestimated, and this was no overload.
+                && flood.refusals > 0
+                && flood.successes_per_second > kind.least_share() * capacity
                 && flood.slowest_refusal < Duration::from_secs(1)
                 && flood.refused_afterwards == 0;
             assert!(holds, "{name}, {factor} times {capacity:.0}/s: {flood:?}");
@@ -137,7 +140,7 @@ fn judge(results: &Results) {
 }
 
 /// A store, and for each load its multiple of the capacity, that capacity, and what happened.
-type Floods = (&'static str, Vec<(f64, f64, Flood)>);
+type Floods = (&'static SiteKind, Vec<(f64, f64, Flood)>);
 type Results = [Floods];
 
 fn table(results: &Results) -> Table {
@@ -151,10 +154,10 @@ fn table(results: &Results) -> Table {
         "Slowest 503",
         "Drain",
     ]);
-    for (name, floods) in results {
+    for (kind, floods) in results {
         for (factor, capacity, flood) in floods {
             table.add_row([
-                (*name).to_owned(),
+                kind.name.to_owned(),
                 format!("{factor}×"),
                 format!("{capacity:.0}/s"),
                 format!("{:.0}%", 100.0 * flood.successes_per_second / capacity),

@@ -12,8 +12,12 @@ use tower_idempotency::{
 
 use crate::{backend::Backend, plan::StoreKind};
 
-/// Enough to keep any of the stores busy.
+/// Enough to keep a store busy, unless each row of a batch makes it wait.
 pub(super) const CALLERS: usize = 128;
+
+/// Callers that are answered together share their next statement too, so it takes many to keep
+/// each of the ten connections busy.
+const SLOW_POSTGRES_CALLERS: usize = 1_024;
 
 const FAR: Duration = Duration::from_millis(50);
 
@@ -66,6 +70,15 @@ impl SiteKind {
         }
     }
 
+    /// The share of its capacity that an overloaded layer must get from the store.
+    pub(super) fn least_share(&self) -> f64 {
+        match self.store {
+            // Its capacity needs full batches of 0.6 s, and the layer keeps calls much shorter.
+            StoreKind::Postgres if !self.round_trip.is_zero() => 0.55,
+            _ => 0.8,
+        }
+    }
+
     /// Whether the store spends its time waiting, and so can share the machine with others.
     pub(super) fn is_mostly_idle(&self) -> bool {
         self.is_slowed && !matches!(self.store, StoreKind::Sqlite)
@@ -75,13 +88,14 @@ impl SiteKind {
 pub(super) struct Site {
     pub(super) name: &'static str,
     url: String,
+    callers: usize,
     _servers: Backend,
 }
 
 impl Site {
     pub(super) async fn start(kind: &SiteKind) -> Self {
         let servers = Backend::start(kind.store);
-        let mut url = servers.url();
+        let (mut url, mut callers) = (servers.url(), CALLERS);
         match &servers {
             Backend::Redis(_, proxy) => {
                 proxy.delay_requests(kind.round_trip);
@@ -95,6 +109,7 @@ impl Site {
                 if kind.is_slowed {
                     server.psql(&server.url(), &PostgresStore::builder().schema().unwrap());
                     server.psql(&server.url(), SLOW_POSTGRES);
+                    callers = SLOW_POSTGRES_CALLERS;
                 }
             }
             _ if kind.is_slowed => {
@@ -107,6 +122,7 @@ impl Site {
         Self {
             name: kind.name,
             url,
+            callers,
             _servers: servers,
         }
     }
@@ -127,7 +143,7 @@ impl Site {
         let store = self.connect().await;
         // Once its connections are open and its callers are out of step.
         let start = Instant::now() + time.min(Duration::from_secs(4));
-        let callers = (0..CALLERS).map(|_| {
+        let callers = (0..self.callers).map(|_| {
             let store = Arc::clone(&store);
             tokio::spawn(async move {
                 let mut calls = 0_u32;
