@@ -30,6 +30,8 @@ pub(crate) struct Database {
     /// Tokens are random, so the trace numbers them in order of appearance.
     owners: Vec<Owner>,
     found_running: HashSet<Owner>,
+    /// The owners that have ended their own lease.
+    lapsed: HashSet<Owner>,
     /// The owners whose transactions have committed, or no longer can.
     ended_transactions: HashSet<Owner>,
     /// The name of each step that the store has accepted.
@@ -50,6 +52,7 @@ impl Database {
             clock: 0,
             owners: Vec::new(),
             found_running: HashSet::new(),
+            lapsed: HashSet::new(),
             ended_transactions: HashSet::new(),
             recorded: BTreeMap::new(),
         }
@@ -158,7 +161,14 @@ impl Database {
             (_, Outcome::Claimed(ClaimOutcome::Settled)) => {
                 history.saw("claim arrives after its release")
             }
-            (Operation::Renew, Outcome::Written(Ownership::Held)) => history.saw("lease renewed"),
+            (Operation::Renew, Outcome::Written(Ownership::Held)) => {
+                history.saw("lease renewed");
+                if message.claim.lease().is_zero() {
+                    self.lapsed.insert(owner);
+                } else if self.lapsed.contains(&owner) {
+                    history.renewed_after_lapse.insert(owner);
+                }
+            }
             (Operation::Renew, _) => history.saw("renewal refused"),
             (Operation::Complete(_), Outcome::Written(Ownership::Lost)) => {
                 history.saw("completion refused")

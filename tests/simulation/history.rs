@@ -1,7 +1,7 @@
 //! What happened, as clients, handlers and the network saw it.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fmt::{self, Write},
     sync::{Arc, Mutex, MutexGuard},
 };
@@ -34,6 +34,12 @@ pub(crate) struct History {
     pub(crate) longest_wait_in_store: Millis,
     /// How long each owner's latest claim queued in the store.
     pub(crate) claim_waits: HashMap<Owner, Millis>,
+    /// How many of each owner's claims its process has not heard refused.
+    pub(crate) unrefused_claims: HashMap<Owner, u32>,
+    /// The owners whose process sent a release, whether or not it arrived.
+    pub(crate) releases_sent: HashSet<Owner>,
+    /// The owners whose last renewal reached the store after their call to end the lease.
+    pub(crate) renewed_after_lapse: HashSet<Owner>,
     pub(crate) crashed: Vec<Life>,
     /// Lives that met a crash, a pause or a fault of the network.
     pub(crate) troubled: Vec<Life>,
@@ -99,6 +105,11 @@ impl History {
     pub(crate) fn may_overrun(&self, request: usize) -> bool {
         let wait = (self.run(request)).and_then(|run| self.claim_waits.get(&run.owner));
         self.call(request).may_overrun(wait.copied().unwrap_or(0))
+    }
+
+    /// Whether the owner heard only refusals, and sent the one release that guards against a copy.
+    pub(crate) fn was_refused_and_left(&self, owner: Owner) -> bool {
+        self.unrefused_claims.get(&owner) == Some(&0) && self.releases_sent.contains(&owner)
     }
 
     pub(crate) fn note(&mut self, line: fmt::Arguments<'_>) {

@@ -103,10 +103,17 @@ impl Link {
 #[async_trait]
 impl Store for Link {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        let owner = claim.owner();
+        *self.log.lock().unrefused_claims.entry(owner).or_default() += 1;
         match self.send(claim, Operation::Claim).await? {
             Outcome::Claimed(outcome) => {
-                if let ClaimOutcome::Acquired { .. } = outcome {
-                    self.log.lock().latest_owner = Some(claim.owner());
+                let mut history = self.log.lock();
+                match outcome {
+                    ClaimOutcome::Acquired { .. } => history.latest_owner = Some(owner),
+                    ClaimOutcome::Held(_) => {
+                        *history.unrefused_claims.get_mut(&owner).unwrap() -= 1
+                    }
+                    _ => {}
                 }
                 Ok(outcome)
             }
@@ -123,6 +130,7 @@ impl Store for Link {
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.log.lock().releases_sent.insert(claim.owner());
         self.send(claim, Operation::Release).await.map(drop)
     }
 

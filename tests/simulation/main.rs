@@ -71,6 +71,23 @@ fn the_promise_holds_in_every_history() {
     survey::assert_holds(Variant::Plain, SITUATIONS, 100);
 }
 
+/// Each occurs in about one history in 50,000.
+#[test]
+fn the_rare_exceptions_are_excused() {
+    let history_of = |seed| {
+        let (history, broken) = play(seed, Sabotage::None, false);
+        assert!(broken.is_empty(), "seed {seed}: {broken:?}");
+        history
+    };
+    for history in [2109, 66254].map(history_of) {
+        let mut unsettled = history.acquisitions.iter().filter(|taken| !taken.settled);
+        assert!(unsettled.any(|taken| history.was_refused_and_left(taken.owner)));
+    }
+    for history in [35326, 58655].map(history_of) {
+        assert!(!history.renewed_after_lapse.is_empty());
+    }
+}
+
 #[test]
 fn a_seed_always_gives_the_same_history() {
     for seed in 0..25 {

@@ -299,6 +299,7 @@ impl Checker<'_> {
             if was_stored
                 && !self.is_troubled(first)
                 && !self.was_taken_over(sent.call.key, run.attempt)
+                && !self.history.renewed_after_lapse.contains(&run.owner)
             {
                 self.seen.push("immediate retry on a healthy store");
                 ensure!(
@@ -318,8 +319,9 @@ impl Checker<'_> {
             let key = sent.call.key;
             let is_held = history.holders(key).any(|run| run.request < request);
             let mut acquisitions = history.acquisitions.iter().filter(|taken| taken.key == key);
-            let was_orphaned = (acquisitions.clone())
-                .any(|taken| !taken.settled && history.crashed.contains(&taken.life));
+            let was_orphaned = (acquisitions.clone().filter(|taken| !taken.settled)).any(|taken| {
+                history.crashed.contains(&taken.life) || history.was_refused_and_left(taken.owner)
+            });
             if probed.contains(&key) || is_held || was_orphaned {
                 continue;
             }
