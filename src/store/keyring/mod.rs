@@ -22,10 +22,12 @@ use super::{Fingerprint, StorageKey, StoreError};
 /// before any instance encrypts with it, so a change takes two deploys:
 ///
 /// ```
+/// # #[cfg(feature = "encryption")] {
 /// # use tower_idempotency::Keyring;
 /// # let (old, new) = ([1; 32], [2; 32]);
 /// let first_deploy = Keyring::new(old).or_decrypt_with(new);
 /// let second_deploy = Keyring::new(new).or_decrypt_with(old);
+/// # }
 /// ```
 ///
 /// Records in clear still replay. One under a key that the ring lacks gets 503. `Debug` prints only
