@@ -44,6 +44,11 @@ impl StoreError {
         Self::new(StoreErrorKind::Unreadable, cause.into())
     }
 
+    /// The store lets no work start for now, and certainly did nothing.
+    pub fn refused(cause: impl Into<BoxError>) -> Self {
+        Self::new(StoreErrorKind::Refused, cause.into())
+    }
+
     /// What kind of failure this is.
     #[must_use]
     pub fn kind(&self) -> StoreErrorKind {
@@ -56,11 +61,6 @@ impl StoreError {
         &*self.cause
     }
 
-    /// The store takes no new keys, and the operation was not sent.
-    pub(crate) fn refused(cause: impl Into<BoxError>) -> Self {
-        Self::new(StoreErrorKind::Refused, cause.into())
-    }
-
     /// The same failure for another caller that shared the operation.
     #[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
     pub(crate) fn duplicate(&self) -> Self {
@@ -68,10 +68,9 @@ impl StoreError {
     }
 
     /// The same failure, where an earlier copy of the operation may yet take effect.
-    #[cfg(feature = "redis-base")]
     pub(crate) fn in_doubt(self) -> Self {
         match self.kind {
-            StoreErrorKind::Full => Self::unavailable(self.cause),
+            StoreErrorKind::Full | StoreErrorKind::Refused => Self::unavailable(self.cause),
             _ => self,
         }
     }
@@ -96,10 +95,6 @@ impl fmt::Display for StoreErrorKind {
         })
     }
 }
-
-/// Requests have the layer's `store_timeout`; an operator's calls to a server have this.
-#[cfg(any(feature = "redis-base", feature = "postgres-base"))]
-pub(super) const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) async fn within<T>(
     timeout: Duration,

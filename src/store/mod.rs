@@ -1,61 +1,55 @@
-//! Where claims and responses are kept, and what it takes to write a store of your own.
+//! Where records are kept, and what it takes to write a store of your own.
 //!
 //! The built-in stores are exported at the crate root, and [`connect`] opens whichever a URL names.
-//! [`StoreAdmin`] lists, resolves, erases and forgets keys. To add a store, implement
-//! [`VersionedBackend`] for an [`Adapter`], or else [`Store`] itself.
+//! [`StoreAdmin`] lists, resolves, erases and forgets keys on any of them. To add a store,
+//! implement [`Store`].
 
-mod adapter;
-mod admin;
 mod any;
-mod backend;
 #[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
 mod batcher;
-mod claim;
 mod connect_error;
-pub(crate) mod contract;
+mod contract;
 pub(crate) mod error;
-mod health;
+mod fence;
 mod key;
-pub(crate) mod keyring;
 #[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
 mod lazy;
-mod machine;
 pub(crate) mod memory;
+pub(crate) mod old_columns;
 #[cfg(feature = "postgres-base")]
 pub(crate) mod postgres;
-mod record;
 #[cfg(feature = "redis-base")]
 pub(crate) mod redis;
-pub(crate) mod route;
-mod route_names;
+mod row;
+mod scan;
 pub(crate) mod shares;
 #[cfg(any(feature = "postgres-base", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
 pub(crate) mod sqlite;
-mod step;
-mod swap;
 #[cfg(feature = "testkit")]
 pub mod testkit;
-#[cfg(not(feature = "testkit"))]
-pub(crate) mod transaction;
-#[cfg(feature = "testkit")]
-#[doc(hidden)]
+pub(crate) mod time;
 pub mod transaction;
+pub(crate) mod write;
 
-pub use adapter::{Adapter, VersionedBackend};
-pub use admin::{Cursor, Entry, Filter, Forget, Page, StoreAdmin};
 pub use any::{AnyStore, AnyStoreBuilder, connect, connect_lazy};
-pub use claim::{Claim, OnAbandoned, Owner};
-pub use connect_error::{ConnectError, ConnectErrorKind};
-pub use contract::{ClaimOutcome, Ownership, SETTLED_OWNERS_KEPT, Store};
-pub use error::{StoreError, StoreErrorKind};
-pub use key::{Caller, ScopedKey, StorageKey};
-pub use record::{Fingerprint, KeyState, Record};
-pub use step::StepEntry;
-pub use transaction::Transactions;
-
-/// The attribute that implementations of [`Store`] and [`StoreAdmin`] need.
+/// The attribute that an implementation of [`Store`] needs.
 pub use async_trait::async_trait;
-/// The type of a stored response.
+/// The type of a head, an entry and a stored response.
 pub use bytes::Bytes;
+pub use connect_error::{ConnectError, ConnectErrorKind};
+pub use contract::{Abilities, Store};
+pub use error::{StoreError, StoreErrorKind};
+pub use fence::{EntryId, Fence, FencedEntry};
+pub use key::{Caller, ScopedKey, StorageKey};
+pub use row::{Row, Times, Version};
+pub use scan::{Cursor, Rows, Scan};
+pub use transaction::Transactions;
+pub use write::{Expiry, Holder, Lease, Purpose, Queue, Queued, Write, Written};
+
+// Applications find these here. They are built on the trait, and no store uses them.
+pub use crate::{
+    admin::{Entry, Filter, Page, StoreAdmin},
+    record::{Fingerprint, Forget, KeyState, OnAbandoned, Record, StepEntry},
+};

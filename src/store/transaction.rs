@@ -1,18 +1,12 @@
-//! What a store offers when a response can commit together with the handler's own writes.
-//!
-//! Only [`Transactions`] and [`Isolation`] are part of the API. The rest changes without notice: it
-//! is reachable under `testkit` only so that the repository's tests can implement and call it.
-#![allow(missing_docs, missing_debug_implementations, unreachable_pub)]
-#![cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
+//! What a store offers when the layer itself begins and ends the handler's transaction.
 
-use std::{any::Any, fmt, sync::Arc, time::Duration};
+use std::{any::Any, fmt::Debug, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use bytes::Bytes;
 
-use super::{Claim, Record, StepEntry, StoreError};
+use super::{FencedEntry, StoreError};
 
-/// The isolation level of a [request transaction](crate::IdempotencyLayer::transaction).
+/// The isolation level of a request transaction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Isolation {
@@ -25,83 +19,30 @@ pub enum Isolation {
     Serializable,
 }
 
-type Prepare = dyn Fn(TransactionOptions) -> Arc<dyn StoreTransaction> + Send + Sync;
-
-/// A store's ability to commit a response or a step in the handler's own transaction; see
-/// [`Store::transactions`](super::Store::transactions).
-#[derive(Clone)]
-pub struct Transactions {
-    prepare: Option<Arc<Prepare>>,
-    pub(crate) steps: Option<Arc<dyn StepTransactions>>,
+/// A store's source of request transactions. Only PostgreSQL's give the handler a connection.
+pub trait Transactions: Debug + Send + Sync {
+    /// A transaction that begins when the handler first uses it.
+    fn prepare(&self, options: TransactionOptions) -> Arc<dyn StoreTransaction>;
 }
 
-impl Transactions {
-    /// A transaction that has not begun yet.
-    pub(crate) fn prepare(&self, options: TransactionOptions) -> Option<Arc<dyn StoreTransaction>> {
-        self.prepare.as_ref().map(|prepare| prepare(options))
-    }
-}
-
-impl fmt::Debug for Transactions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transactions").finish_non_exhaustive()
-    }
-}
-
-pub fn made_by<T: StoreTransaction>(
-    prepare: impl Fn(TransactionOptions) -> T + Send + Sync + 'static,
-) -> Transactions {
-    Transactions {
-        prepare: Some(Arc::new(move |options| Arc::new(prepare(options)))),
-        steps: None,
-    }
-}
-
-pub fn with_steps(transactions: Transactions, steps: Arc<dyn StepTransactions>) -> Transactions {
-    let steps = Some(steps);
-    Transactions {
-        steps,
-        ..transactions
-    }
-}
-
-pub(crate) fn only_steps(steps: Arc<dyn StepTransactions>) -> Transactions {
-    let (prepare, steps) = (None, Some(steps));
-    Transactions { prepare, steps }
-}
-
-#[cfg(feature = "testkit")]
-pub fn steps_of(transactions: Transactions) -> Option<Arc<dyn StepTransactions>> {
-    transactions.steps
-}
-
-/// Records a step in a transaction that the handler runs with a driver of its own.
-#[async_trait]
-pub trait StepTransactions: Send + Sync {
-    /// One statement with one text parameter. It fails unless the claim holds the key and the record
-    /// has no such step, and a takeover waits for its transaction.
-    fn sql(&self) -> &str;
-
-    fn parameter(&self, claim: &Claim, step: &StepEntry) -> String;
-
-    /// The value of the step, if it has committed.
-    async fn committed(&self, claim: &Claim, name: &[u8]) -> Result<Option<Bytes>, StoreError>;
-}
-
-#[derive(Clone, Copy)]
+/// What a route asks of its transactions.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct TransactionOptions {
+    /// The level to begin at.
     pub isolation: Isolation,
     /// The deadline for each step of ending it.
     pub timeout: Duration,
-    /// How long the transaction outlives a process that has gone silent.
+    /// How long the transaction outlives a process that has gone silent. It is a day at most.
     pub max_silence: Duration,
     /// How long it is kept alive for a request that nobody polls any more.
     pub max_life: Duration,
 }
 
-/// A handler's transaction, as the engine ends it.
+/// A handler's transaction, as the layer ends it.
 #[async_trait]
 pub trait StoreTransaction: Any + Send + Sync {
+    /// What it was prepared with.
     fn options(&self) -> TransactionOptions;
 
     /// Whether the handler has asked for it, even in vain.
@@ -109,12 +50,11 @@ pub trait StoreTransaction: Any + Send + Sync {
 
     /// Resolves if the store has ended the transaction while the handler still waits on it, as
     /// when its connection has gone silent.
-    async fn until_stuck(&self) {
-        std::future::pending().await
-    }
+    async fn until_stuck(&self);
 
-    /// Checks that the transaction can commit and, given a claim, writes its response in it.
-    async fn stage(&self, record: &Option<(&Claim, Bytes)>) -> Result<Staged, StoreError>;
+    /// Checks that the transaction can commit, and adds the entry as a [`Fence`](super::Fence) does.
+    /// A request without a key has none.
+    async fn stage(&self, entry: Option<&FencedEntry>) -> Result<Staged, StoreError>;
 
     /// After an error the commit may have happened, or may yet.
     async fn commit(&self) -> Result<Commit, StoreError>;
@@ -124,28 +64,32 @@ pub trait StoreTransaction: Any + Send + Sync {
 
     /// The same, and waits for it until the deadline. A second call gives the same answer.
     async fn roll_back(&self) -> Rollback;
-
-    /// Waits, on another connection, for a commit that may be under way. Then makes the claim's
-    /// lease lapse if it still holds the key, and else gives the key's record.
-    async fn abandon(&self, claim: &Claim) -> Result<Option<Record>, StoreError>;
 }
 
+/// The answer to [`StoreTransaction::stage`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Staged {
+    /// It can commit.
     Ready,
-    /// Another attempt has the key, so the response was not written.
+    /// The row has another holder, or none, so the entry was not added.
     KeyLost,
     /// The handler left the transaction unable to commit its writes, for this reason.
     Spoiled(&'static str),
 }
 
+/// The answer to [`StoreTransaction::commit`].
+#[derive(Debug)]
 pub enum Commit {
+    /// It has committed.
     Done,
     /// Certainly nothing was committed.
     Refused(Option<StoreError>),
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// The answer to [`StoreTransaction::roll_back`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rollback {
+    /// None of its writes has committed.
     Whole,
     /// The handler had ended the transaction itself, so some of its writes may have committed.
     EndedByWork,
