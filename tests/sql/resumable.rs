@@ -79,7 +79,7 @@ impl Checkout {
     }
 
     /// Retries every request against a handler that would answer otherwise.
-    pub(crate) async fn assert_resumes(&self, store: impl Store + StoreAdmin + Clone) {
+    pub(crate) async fn assert_resumes(&self, store: impl Store + Clone) {
         let entries = store.list(&Filter::new(), None).await.unwrap().entries;
         let entry = |key| entries.iter().find(|it| it.key.key() == key).unwrap();
         let results = |key| {
