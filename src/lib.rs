@@ -77,6 +77,7 @@
 //! `rustls::crypto::aws_lc_rs::default_provider().install_default()`.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+mod admin;
 #[cfg(feature = "client")]
 pub mod client;
 mod deadline;
@@ -86,10 +87,12 @@ pub mod job;
 #[cfg(any(doc, doctest))]
 pub mod manual;
 mod protocol;
+mod record;
 mod server;
 pub mod store;
 #[cfg(feature = "testkit")]
 pub mod testkit;
+mod unparked;
 
 pub use engine::{Once, Step, StepError, StepResult, Steps, StoredStep, Unfinished};
 pub use fingerprint::FingerprintRules;
@@ -104,12 +107,12 @@ pub use store::{OnAbandoned, Store, memory::MemoryStore};
 
 #[cfg(feature = "metrics")]
 pub use engine::MetricLabel;
+#[cfg(feature = "encryption")]
+pub use record::keyring::{KeyId, Keyring};
 #[cfg(all(feature = "axum", feature = "postgres-base"))]
 pub use server::MissingTransaction;
 #[cfg(feature = "axum")]
 pub use server::{MissingIdempotency, ReleaseOnRejection};
-#[cfg(feature = "encryption")]
-pub use store::keyring::{KeyId, Keyring};
 #[cfg(feature = "redis-base")]
 pub use store::redis::RedisStore;
 #[cfg(feature = "sqlite")]

@@ -1,8 +1,14 @@
 use std::time::SystemTime;
 
-use crate::store::{
-    Record, ScopedKey, StepEntry, StoreError,
-    keyring::{Cipher, Keyring, key_of},
+use bytes::Bytes;
+
+use crate::{
+    record::{
+        Found, Record, StepEntry,
+        envelope::{Envelopes, RESPONSE},
+        keyring::{Cipher, Keyring, key_of},
+    },
+    store::{ScopedKey, StoreError},
 };
 
 /// A record as an operator sees it.
@@ -17,7 +23,7 @@ pub struct Entry {
     pub claimed_at: SystemTime,
     /// When the key becomes new again, unless its lease is renewed.
     pub expires_at: SystemTime,
-    /// The request's method and route, such as `POST /orders/{id}`, if the store knows them.
+    /// The request's method and route, such as `POST /orders/{id}`. A job has none.
     pub route: Option<String>,
     /// Present if the record is resumable. [`StoredStep`](crate::StoredStep) decodes them.
     pub steps: Option<Vec<StepEntry>>,
@@ -25,23 +31,21 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// An entry with no route and no steps.
-    #[must_use]
-    pub fn new(
-        key: ScopedKey,
-        record: Record,
-        claimed_at: SystemTime,
-        expires_at: SystemTime,
-    ) -> Self {
-        Self {
-            key,
-            record,
+    /// `None` for a key that is free.
+    pub(super) fn new(found: Found) -> Result<Option<Self>, StoreError> {
+        let times = found.began().zip(found.times);
+        let Some((record, (claimed_at, times))) = found.record?.zip(times) else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            key: ScopedKey::from_bytes(&record.key)?,
             claimed_at,
-            expires_at,
-            route: None,
-            steps: None,
+            expires_at: times.expires,
+            route: record.route.as_ref().and_then(|route| route.text()),
+            steps: found.steps.filter(|_| record.is_resumable),
+            record,
             keyring: None,
-        }
+        }))
     }
 
     /// What the handler got from [`Idempotency::downstream_key`](crate::Idempotency::downstream_key).
@@ -69,7 +73,7 @@ impl Entry {
     #[cfg(feature = "encryption")]
     #[must_use]
     pub fn key_id(&self) -> Option<crate::KeyId> {
-        self.record.fingerprint().key_id()
+        self.record.key_id
     }
 
     /// Gives the entry the keys that decoding or resolving an encrypted record needs.
@@ -87,7 +91,18 @@ impl Entry {
         self.cipher().is_err()
     }
 
-    pub(crate) fn cipher(&self) -> Result<Option<&dyn Cipher>, StoreError> {
-        key_of(self.record.fingerprint(), self.keyring.as_ref())
+    pub(crate) fn envelopes(&self) -> Result<Envelopes<'_>, StoreError> {
+        let key = self.key.storage_key();
+        Ok(Envelopes::new(key, &self.record, self.cipher()?))
+    }
+
+    /// What is in the envelope of its response, if it has one.
+    pub(crate) fn payload(&self) -> Result<Option<Bytes>, StoreError> {
+        let open = |envelope| self.envelopes()?.open(RESPONSE, envelope);
+        self.record.response().map(open).transpose()
+    }
+
+    fn cipher(&self) -> Result<Option<&dyn Cipher>, StoreError> {
+        key_of(self.record.key_id, self.keyring.as_ref())
     }
 }

@@ -1,16 +1,25 @@
+//! What an operator does with keys, on any store.
+
 mod entry;
+mod filter;
 mod listing;
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 pub use entry::Entry;
-pub use listing::{Cursor, Filter, Page};
+pub use filter::Filter;
+pub use listing::Page;
 
-use super::{KeyState, StorageKey, StoreError};
+use crate::{
+    record::{self, Forget, Found, Operation, Resolution, RouteNames, envelope::RESPONSE},
+    store::{Cursor, Holder, StorageKey, Store, StoreError, error::within},
+};
 
-/// Lists, [resolves](crate::resolve), erases and forgets keys, for operators. Requests never use it.
+/// Requests have the layer's `store_timeout`; each of an operator's calls has this.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Lists, [resolves](crate::resolve), erases and forgets keys, for operators. Every [`Store`] has it.
 ///
 /// ```
 /// use tower_idempotency::store::{Filter, Forget, KeyState, StoreAdmin, StoreError};
@@ -32,44 +41,35 @@ use super::{KeyState, StorageKey, StoreError};
 /// }
 /// ```
 #[async_trait]
-pub trait StoreAdmin: Send + Sync + 'static {
+pub trait StoreAdmin: Store {
     /// One page of the live records that match `filter`, in no particular order.
     ///
     /// Start with no cursor and follow [`Page::next`] until it is `None`; a page before that may be
     /// empty. A record that lives throughout is listed, on rare occasions twice.
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError>;
+    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
+        within(TIMEOUT, listing::list(self, filter, cursor)).await
+    }
 
     /// The live record at `key`.
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError>;
+    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+        Entry::new(read(self, key).await?)
+    }
 
-    /// Deletes the record at `key`, so that **the next request with that key runs the handler**.
-    /// Checking `when` and deleting are one atomic step. Returns whether a record was deleted.
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError>;
-
-    /// What a store does for [`resolve`](crate::resolve), which is the one to call.
-    ///
-    /// In one atomic step: if the record is still abandoned, with the fingerprint, the attempt, the
-    /// time of claim and the number of steps of `seen`, it is completed with `response` for its TTL
-    /// from now, and its owner loses the key. Returns whether it was. By default it fails.
-    async fn complete_abandoned(
-        &self,
-        _seen: &Entry,
-        _response: Bytes,
-    ) -> Result<bool, StoreError> {
-        Err(StoreError::unavailable(
-            "the store does not implement `complete_abandoned`",
-        ))
+    /// Frees `key`, so that **the next request with that key runs the handler**. Checking `when` and
+    /// freeing are one atomic step. Returns whether there was a record to forget.
+    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
+        let found = read(self, key).await?;
+        let first = found.record.clone().unwrap_or_default();
+        apply(self, key, found, Operation::Forget(when, first.as_ref())).await
     }
 
     /// Removes the response, the steps and the fingerprint of the record at `key`, and keeps the key
     /// used: until the record would have expired, its retries get `response_erased` and no run.
     ///
-    /// In one atomic step the record, in whatever state, becomes [`Record::erased`](super::Record::erased) with no steps,
-    /// and its owner loses the key. Returns whether there was a record. By default it fails.
-    async fn erase(&self, _key: &StorageKey) -> Result<bool, StoreError> {
-        Err(StoreError::unavailable(
-            "the store does not implement `erase`",
-        ))
+    /// That is one atomic step in whatever state the record is, and its owner loses the key. Returns
+    /// whether there was a record.
+    async fn erase(&self, key: &StorageKey) -> Result<bool, StoreError> {
+        apply(self, key, read(self, key).await?, Operation::Erase).await
     }
 
     /// [Erases](Self::erase) every record that matches `filter`, and returns how many were not
@@ -97,66 +97,41 @@ pub trait StoreAdmin: Send + Sync + 'static {
     }
 }
 
-/// When [`StoreAdmin::forget`] deletes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Forget {
-    /// Only if the record is still in the state that the operator saw. An abandoned claim can
-    /// complete at any moment, and forgetting it then would cause a second run.
-    If(KeyState),
-    /// Whatever the record holds, even if it is running or unreadable.
-    Always,
-}
+impl<S: Store + ?Sized> StoreAdmin for S {}
 
-impl Forget {
-    /// Whether to delete a live record in this state. `None` is a record that cannot be read.
-    #[must_use]
-    pub fn allows(self, state: Option<KeyState>) -> bool {
-        match self {
-            Self::If(expected) => state == Some(expected),
-            Self::Always => true,
-        }
-    }
-}
-
-macro_rules! forward_admin {
-    ($pointer:ident) => {
-        #[async_trait]
-        impl<S: StoreAdmin + ?Sized> StoreAdmin for $pointer<S> {
-            async fn list(
-                &self,
-                filter: &Filter,
-                cursor: Option<&Cursor>,
-            ) -> Result<Page, StoreError> {
-                (**self).list(filter, cursor).await
-            }
-
-            async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-                (**self).get(key).await
-            }
-
-            async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-                (**self).forget(key, when).await
-            }
-
-            async fn complete_abandoned(
-                &self,
-                seen: &Entry,
-                response: Bytes,
-            ) -> Result<bool, StoreError> {
-                (**self).complete_abandoned(seen, response).await
-            }
-
-            async fn erase(&self, key: &StorageKey) -> Result<bool, StoreError> {
-                (**self).erase(key).await
-            }
-
-            async fn erase_all(&self, filter: &Filter) -> Result<u64, StoreError> {
-                (**self).erase_all(filter).await
-            }
-        }
+/// Completes the record with `payload`, if it is still abandoned and as the operator has `seen` it.
+pub(crate) async fn resolve(
+    store: &(impl Store + ?Sized),
+    seen: &Entry,
+    payload: Vec<u8>,
+) -> Result<bool, StoreError> {
+    let resolution = Resolution {
+        seen: seen.record.clone(),
+        claimed_at: seen.claimed_at,
+        steps: seen.steps.as_ref().map_or(0, Vec::len),
+        response: seen.envelopes()?.wrap(RESPONSE, payload),
+        owner: Holder(rand::random()),
     };
+    let key = &seen.key.storage_key();
+    apply(
+        store,
+        key,
+        read(store, key).await?,
+        Operation::Resolve(&resolution),
+    )
+    .await
 }
 
-forward_admin!(Arc);
-forward_admin!(Box);
+async fn read(store: &(impl Store + ?Sized), key: &StorageKey) -> Result<Found, StoreError> {
+    within(TIMEOUT, record::read(store, key, &RouteNames::default())).await
+}
+
+async fn apply(
+    store: &(impl Store + ?Sized),
+    key: &StorageKey,
+    found: Found,
+    operation: Operation<'_>,
+) -> Result<bool, StoreError> {
+    let outcome = within(TIMEOUT, record::apply(store, key, found, operation));
+    Ok(outcome.await?.is_applied())
+}

@@ -7,18 +7,16 @@ use tokio::time::{Instant, timeout};
 use super::{
     call::Call,
     claimant::Claimant,
-    envelope::Envelopes,
     queue::Turn,
     sharing::{self, Next, SharedClaim},
     steps::{Recorded, open_all},
-    work::{Work, unless_cancelled},
-    writes::Write,
+    work::{Waiter, unless_cancelled},
+    writes::LastWrite,
 };
 use crate::{
     protocol::ErrorCode,
-    store::{
-        Claim, ClaimOutcome, KeyState, OnAbandoned, Record, StepEntry, StoreError, StoreErrorKind,
-    },
+    record::{Action, KeyState, Outcome, Record, envelope::Envelopes},
+    store::{StoreError, StoreErrorKind},
 };
 
 /// A claim waits for its turn for one of this many slices of `store_timeout`.
@@ -43,19 +41,10 @@ pub(super) enum Asked {
 pub(super) struct Progress {
     /// Only a claim of the key's with a higher number can answer the request.
     pub(super) seen: u64,
-    pub(super) release: ReleaseNeeded,
+    /// A claim led to no run although it has landed, or may have.
+    pub(super) needs_release: bool,
     /// The request found the key unused, and so has the right to its claim number 1.
     has_first_claim: bool,
-}
-
-/// What a request must undo if its claims lead to no run.
-#[derive(PartialEq)]
-pub(super) enum ReleaseNeeded {
-    No,
-    /// Each was refused, but a copy that a driver resent could land once the key is free.
-    IfIdle,
-    /// One went unanswered, and may have landed.
-    UntilItLands,
 }
 
 impl Progress {
@@ -67,7 +56,7 @@ impl Progress {
             } else {
                 sent_before_arrival()
             },
-            release: ReleaseNeeded::No,
+            needs_release: false,
             has_first_claim: claimant.is_first,
         }
     }
@@ -77,15 +66,15 @@ impl Progress {
 pub(super) async fn ask(
     claimant: &Claimant,
     progress: &mut Progress,
-    owes: &mut Option<Write>,
-    work: &mut impl Work,
+    owes: &mut Option<LastWrite>,
+    waiter: &mut impl Waiter,
 ) -> Asked {
     let is_first = mem::take(&mut progress.has_first_claim);
     let shared = if is_first {
         SharedClaim::new(claimant)
     } else {
         let next = sharing::next(claimant, &mut progress.seen);
-        match Box::pin(unless_cancelled(next, work)).await {
+        match Box::pin(unless_cancelled(next, waiter)).await {
             Some(Next::Send(shared)) => shared,
             Some(Next::Known(found)) => return found.map_or_else(Asked::Refused, Asked::Held),
             None => return Asked::Cancelled,
@@ -94,7 +83,7 @@ pub(super) async fn ask(
     let (turn, number) = match claimant.engine.shared.queue.try_turn(Call::Claim) {
         Some(turn) if is_first => (Ok(turn), 1),
         Some(turn) => (Ok(turn), shared.take_number()),
-        None => match Box::pin(unless_cancelled(queue_up(claimant), work)).await {
+        None => match Box::pin(unless_cancelled(queue_up(claimant), waiter)).await {
             Some(turn) => (turn, shared.take_number()),
             None => return Asked::Cancelled,
         },
@@ -102,8 +91,8 @@ pub(super) async fn ask(
     progress.seen = number;
     let asked = match turn {
         Ok(turn) => {
-            *owes = Some(Write::Release);
-            let asked = send(claimant, turn, &mut progress.release).await;
+            *owes = Some(LastWrite::Release);
+            let asked = send(claimant, turn, &mut progress.needs_release).await;
             *owes = None;
             asked
         }
@@ -146,65 +135,48 @@ async fn queue_up(claimant: &Claimant) -> Result<Turn<'_>, ErrorCode> {
     Err(ErrorCode::StoreUnavailable)
 }
 
-async fn send(claimant: &Claimant, turn: Turn<'_>, release: &mut ReleaseNeeded) -> Asked {
+async fn send(claimant: &Claimant, turn: Turn<'_>, needs_release: &mut bool) -> Asked {
     // After an outage a lease can have lapsed while its owner, here, is about to settle.
-    let cautious =
-        (claimant.claim.takes_over() && claimant.slot.state.lock().is_unsettled()).then(|| {
-            claimant
-                .claim
-                .clone()
-                .with_on_abandoned(OnAbandoned::Refuse)
-        });
+    let is_cautious = claimant.claim.takes_over() && claimant.slot.state.lock().is_unsettled();
+    let cautious = is_cautious.then(|| claimant.claim.without_takeover());
     let (claim, sent) = (cautious.as_ref().unwrap_or(&claimant.claim), Instant::now());
-    let error = match claimant
-        .send(turn, claimant.engine.shared.store.claim(claim))
-        .await
-    {
-        Ok(ClaimOutcome::Acquired { attempt, steps }) => match open_steps(claim, steps) {
-            Ok(steps) => {
-                return Asked::Acquired {
-                    attempt,
-                    sent,
-                    steps,
-                };
+    let error = match claimant.send_as(claim, turn, &Action::Claim).await {
+        Ok(Outcome::Acquired(attempt, steps)) => {
+            let open = || open_all(&Envelopes::of_claim(claim), &steps);
+            match claim.is_resumable().then(open).transpose() {
+                Ok(steps) => {
+                    return Asked::Acquired {
+                        attempt,
+                        sent,
+                        steps,
+                    };
+                }
+                Err(error) => {
+                    *needs_release = true;
+                    error
+                }
             }
-            Err(error) => {
-                *release = ReleaseNeeded::UntilItLands;
-                error
-            }
-        },
-        Ok(ClaimOutcome::Held(record)) => {
-            *release = ReleaseNeeded::IfIdle;
-            if cautious.is_some() && record.state() == KeyState::Abandoned {
-                let running = Record::running(*record.fingerprint(), record.attempt());
-                return Asked::Held(running.with_route_tag(record.route_tag()));
-            }
-            return Asked::Held(record);
         }
-        Ok(ClaimOutcome::Settled) => StoreError::unreadable("an owner settled before it claimed"),
+        Ok(Outcome::Refused(Some(record))) => {
+            let is_settling = is_cautious && record.state() == KeyState::Abandoned;
+            return Asked::Held(if is_settling {
+                record.into_running()
+            } else {
+                record
+            });
+        }
+        Ok(Outcome::Refused(None) | Outcome::Applied) => {
+            StoreError::unreadable("a claim neither got its key nor found a record")
+        }
         Err(error) => error,
     };
     match error.kind() {
         StoreErrorKind::Unreadable => return Asked::Refused(unreadable(&error)),
-        StoreErrorKind::Unavailable => *release = ReleaseNeeded::UntilItLands,
+        StoreErrorKind::Unavailable => *needs_release = true,
         StoreErrorKind::Full | StoreErrorKind::Refused => {}
     }
     tracing::warn!(%error, "could not claim the key");
     Asked::StoreFailed
-}
-
-/// Work must not start as if it were new because a store or a wrapper left its steps out.
-fn open_steps(
-    claim: &Claim,
-    steps: Option<Vec<StepEntry>>,
-) -> Result<Option<Recorded>, StoreError> {
-    match (claim.is_resumable(), steps) {
-        (false, None) => Ok(None),
-        (true, Some(steps)) => open_all(&Envelopes::of_claim(claim), &steps).map(Some),
-        _ => Err(StoreError::unreadable(
-            "the store must give steps for a resumable claim, and for no other",
-        )),
-    }
 }
 
 /// Logs a record that cannot be read, and gives the code to refuse its key with.

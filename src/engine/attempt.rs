@@ -5,19 +5,17 @@ use tokio::time::Instant;
 
 use super::{
     claimant::Claimant,
-    envelope,
     metrics::{self, Gauge},
     state::Engine,
     steps::{Journal, Recorded, Steps, Stop},
-    writes::{Write, settle},
+    writes::{LastWrite, settle},
 };
 use crate::{
     deadline::until,
     protocol::ErrorCode,
-    store::{
-        Claim,
-        transaction::{StoreTransaction, TransactionOptions},
-    },
+    record::{Claim, envelope},
+    store::transaction::{StoreTransaction, TransactionOptions},
+    unparked::unparked,
 };
 
 /// The right to run the work once. Dropping it unsettled leaves the claim to be abandoned.
@@ -117,10 +115,18 @@ impl Attempt {
                 isolation,
                 timeout: settings.store_timeout,
                 // A short lease should hasten takeovers, not make every hiccup lose a transaction.
-                max_silence: settings.lock_timeout.max(settings.store_timeout),
+                max_silence: (settings.lock_timeout.max(settings.store_timeout))
+                    .min(Duration::from_hours(24)),
                 max_life: settings.max_run_time + settings.store_timeout,
             };
-            engine.shared.transactions.as_ref()?.prepare(options)
+            Some(
+                engine
+                    .shared
+                    .store
+                    .abilities()
+                    .transactions?
+                    .prepare(options),
+            )
         });
         Self {
             deadline: claimed_at.map(|time| time + settings.max_run_time),
@@ -164,7 +170,7 @@ impl Attempt {
         let answer = self.ran(Ran::Completed);
         if let Some(claimant) = self.claimant.take() {
             let record = envelope::wrap(&claimant.claim, payload);
-            settle(claimant, Write::Complete(record)).await;
+            settle(claimant, LastWrite::Complete(record)).await;
         }
         answer
     }
@@ -172,7 +178,7 @@ impl Attempt {
     pub(super) async fn release(&mut self) -> Answer {
         let answer = self.ran(Ran::Released);
         if let Some(claimant) = self.claimant.take() {
-            settle(claimant, Write::Release).await;
+            settle(claimant, LastWrite::Release).await;
         }
         answer
     }
@@ -180,10 +186,9 @@ impl Attempt {
     /// Makes the lease lapse now, so that retries hear of it.
     pub(super) async fn abandon(&mut self) -> Answer {
         if let Some(claimant) = self.claimant.take() {
-            let lapsed = claimant.claim.clone().with_lease(Duration::ZERO);
-            let lapse = claimant.engine.shared.store.renew(&lapsed);
             // Not retried: without renewal the lease lapses anyway.
-            if let Err(error) = claimant.end_lease_by(lapse).await {
+            if let Err(error) = Box::pin(unparked(async move { claimant.end_lease().await })).await
+            {
                 tracing::warn!(%error, "could not mark a claim abandoned");
             }
         }

@@ -16,12 +16,10 @@ pub(super) enum Call {
     CompleteAgain,
     Release,
     Claim,
-    /// The release of a claim that was refused, which is sent only to a store that has room.
-    SpareRelease,
 }
 
 impl Call {
-    pub(super) const ALL: [Self; 8] = [
+    pub(super) const ALL: [Self; 7] = [
         Self::Renew,
         Self::Complete,
         Self::Step,
@@ -29,14 +27,13 @@ impl Call {
         Self::CompleteAgain,
         Self::Release,
         Self::Claim,
-        Self::SpareRelease,
     ];
 
     pub(super) fn operation(self) -> &'static str {
         match self {
             Self::Renew | Self::RenewAgain => "renew",
             Self::Complete | Self::CompleteAgain => "complete",
-            Self::Release | Self::SpareRelease => "release",
+            Self::Release => "release",
             Self::Step => "step",
             Self::Claim => "claim",
         }

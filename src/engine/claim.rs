@@ -5,18 +5,23 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    ask::{Asked, Progress, ReleaseNeeded, ask, unreadable},
+    ask::{Asked, Progress, ask, unreadable},
     attempt::{Answer, Attempt, Difference},
     claimant::{Claimant, Identity},
-    envelope::{Envelopes, RESPONSE},
+    labels::Labels,
     metrics, sharing,
     state::Engine,
-    work::{Work, unless_cancelled},
-    writes::{Guarded, release_if_idle, release_in_background},
+    work::{Patient, Waiter, unless_cancelled},
+    writes::{Guarded, LastWrite, release_in_background},
 };
 use crate::{
     protocol::ErrorCode,
-    store::{Claim, KeyState, Record, StoreError},
+    record::{
+        Claim, KeyState, Record,
+        envelope::{Envelopes, RESPONSE},
+    },
+    store::StoreError,
+    unparked::unparked,
 };
 
 /// The longest that a waiter goes without asking.
@@ -29,10 +34,36 @@ pub(super) enum Claimed {
     Answer(Answer),
 }
 
+/// Releases the key if its work is dropped before it hears that it may start.
+struct Unheard(Option<Claimed>);
+
+impl Drop for Unheard {
+    fn drop(&mut self) {
+        if let Some(Claimed::Run(attempt)) = &mut self.0
+            && let Some(claimant) = attempt.claimant.take()
+        {
+            drop(Guarded::new(claimant, Some(LastWrite::Release)));
+        }
+    }
+}
+
+/// [`claim`] for work that may be parked meanwhile. Its lease is renewed from the store's answer on.
+pub(super) async fn claim_unparked(
+    engine: Arc<Engine>,
+    identity: Identity,
+    labels: Labels,
+) -> Claimed {
+    let claimed =
+        async move { Unheard(Some(claim(&engine, identity, labels, &mut Patient).await)) };
+    let claimed = unparked(claimed).await.0.take();
+    claimed.unwrap_or(Claimed::Answer(Answer::Cancelled))
+}
+
 pub(super) async fn claim(
     engine: &Arc<Engine>,
     identity: Identity,
-    work: &mut impl Work,
+    labels: Labels,
+    waiter: &mut impl Waiter,
 ) -> Claimed {
     let (settings, activity) = (&engine.settings, &engine.shared.activity);
     // A route that would run without the store must still ask it, since it may be back.
@@ -40,7 +71,7 @@ pub(super) async fn claim(
         tracing::warn!("too many writes are waiting for the store to send it another claim");
         return Claimed::Answer(Answer::Refused(ErrorCode::StoreUnavailable));
     }
-    let claimant = Claimant::new(engine, identity, &work.report().labels);
+    let claimant = Claimant::new(engine, identity, labels);
     // However many duplicates come, they leave half of `max_in_flight` to other keys. The owner
     // and this request are not counted.
     if !claimant.is_first && claimant.slot.users() > engine.in_flight.max / 2 + 2 {
@@ -53,7 +84,7 @@ pub(super) async fn claim(
         // A request that has waited knows that it is a duplicate.
         let has_waited = wait_until.is_some();
         let (claimant, owes) = guarded.parts();
-        let answer = match ask(claimant, &mut progress, owes, work).await {
+        let answer = match ask(claimant, &mut progress, owes, waiter).await {
             Asked::Acquired {
                 attempt,
                 sent,
@@ -66,9 +97,7 @@ pub(super) async fn claim(
                 let attempt = Attempt::unprotected(engine, claimant);
                 // With too many writes the release is skipped: the work does run, so a claim that
                 // is left abandoned is accurate.
-                if progress.release == ReleaseNeeded::UntilItLands
-                    && !activity.has_too_many_writes()
-                {
+                if progress.needs_release && !activity.has_too_many_writes() {
                     release_in_background(guarded.into_inner());
                 }
                 return Claimed::Run(attempt);
@@ -77,32 +106,25 @@ pub(super) async fn claim(
             Asked::Refused(ErrorCode::Overloaded) if has_waited => IN_PROGRESS,
             Asked::Refused(code) => Answer::Refused(code),
             Asked::Cancelled => Answer::Cancelled,
-            // Nothing changes a completed record, so no claim needs a release.
-            Asked::Held(record) if record.response().is_some() => {
-                return Claimed::Answer(answer_from(&record, &claimant.claim));
-            }
             Asked::Held(record) => match for_takeover(&record, &claimant.claim) {
                 Some(claim) => {
                     claimant.claim = claim;
                     continue;
                 }
-                None => answer_from_open(&record, claimant),
+                None => answer_unless_settling(&record, claimant),
             },
         };
         if !matches!(answer, Answer::Refused(ErrorCode::RequestInProgress)) {
             break answer;
         }
         let until = *wait_until.get_or_insert_with(|| Instant::now() + settings.wait_for);
-        if let Some(answer) = Box::pin(wait(claimant, progress.seen, pause, until, work)).await {
+        if let Some(answer) = Box::pin(wait(claimant, progress.seen, pause, until, waiter)).await {
             break answer;
         }
         pause = LONGEST_PAUSE.min(pause * 2);
     };
-    let claimant = guarded.into_inner();
-    match progress.release {
-        ReleaseNeeded::No => {}
-        ReleaseNeeded::IfIdle => release_if_idle(&claimant),
-        ReleaseNeeded::UntilItLands => release_in_background(claimant),
+    if progress.needs_release {
+        release_in_background(guarded.into_inner());
     }
     Claimed::Answer(answer)
 }
@@ -113,7 +135,7 @@ async fn wait(
     seen: u64,
     pause: Duration,
     until: Instant,
-    work: &mut impl Work,
+    waiter: &mut impl Waiter,
 ) -> Option<Answer> {
     let now = Instant::now();
     if now >= until {
@@ -122,7 +144,7 @@ async fn wait(
     let changed = claimant.slot.changed.notified();
     if !claimant.slot.state.lock().has_news(seen) {
         let changed = timeout_at(until.min(now + pause), changed);
-        if unless_cancelled(changed, work).await.is_none() {
+        if unless_cancelled(changed, waiter).await.is_none() {
             return Some(Answer::Cancelled);
         }
     }
@@ -130,13 +152,13 @@ async fn wait(
         .then_some(Answer::Refused(ErrorCode::Overloaded))
 }
 
-/// A store lets only an equal fingerprint take over, and the record's may be under another key.
+/// Only an equal fingerprint takes over, and the record's may be under another key.
 fn for_takeover(record: &Record, claim: &Claim) -> Option<Claim> {
     let may_take_over = claim.takes_over() && record.state() == KeyState::Abandoned;
     may_take_over.then(|| claim.under_key_of(record.fingerprint()))?
 }
 
-fn answer_from_open(record: &Record, claimant: &Claimant) -> Answer {
+fn answer_unless_settling(record: &Record, claimant: &Claimant) -> Answer {
     match answer_from(record, &claimant.claim) {
         Answer::Refused(ErrorCode::OutcomeUnknown) => {
             // An owner in this process has yet to settle, so the key counts as running.
@@ -166,7 +188,7 @@ fn read(record: &Record, claim: &Claim) -> Result<Answer, StoreError> {
         return Err(StoreError::unreadable(cause));
     }
     // Opened first: a damaged record must not be reported as the client's mistake.
-    let envelopes = Envelopes::of_record(record, claim)?;
+    let envelopes = Envelopes::new(*claim.storage_key(), record, claim.cipher(record.key_id)?);
     let payload = record.response().map(|it| envelopes.open(RESPONSE, it));
     Ok(match payload.transpose()? {
         _ if *record.fingerprint() != own => Answer::Reused(difference(record, claim)),
@@ -177,8 +199,7 @@ fn read(record: &Record, claim: &Claim) -> Result<Answer, StoreError> {
 }
 
 fn difference(record: &Record, claim: &Claim) -> Option<Difference> {
-    let (first, own) = (record.route_tag()?, claim.owner().route_tag()?);
-    Some(if first.has_same_target(own)? {
+    Some(if record.route.as_ref()?.has_same_target(claim.route()?)? {
         Difference::Elsewhere
     } else {
         Difference::MethodOrPath

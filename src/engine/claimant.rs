@@ -10,8 +10,9 @@ use super::{
     renewal::ensure_renewer,
     state::Engine,
 };
-use crate::store::{
-    Claim, Fingerprint, OnAbandoned, ScopedKey, StoreError, error::within, route::Route,
+use crate::{
+    record::{Action, Claim, Fingerprint, Outcome, Route},
+    store::{ScopedKey, StoreError, error::within},
 };
 
 /// Which request a piece of work is for.
@@ -33,58 +34,63 @@ pub(super) struct Claimant {
 }
 
 impl Claimant {
-    pub(super) fn new(engine: &Arc<Engine>, identity: Identity, labels: &Labels) -> Self {
-        let (
-            settings,
-            Identity {
-                key,
-                fingerprint,
-                route,
-            },
-        ) = (&engine.settings, identity);
-        let claim = Claim::on_route(key, fingerprint, route, settings.lock_timeout, settings.ttl);
-        let claim = if settings.is_resumable {
-            claim.resumable().with_on_abandoned(OnAbandoned::Rerun)
-        } else {
-            claim.with_on_abandoned(settings.on_abandoned)
-        };
-        let claim = match &engine.keyring {
-            Some(keyring) => claim.with_keyring(keyring),
-            None => claim,
-        };
+    pub(super) fn new(engine: &Arc<Engine>, identity: Identity, labels: Labels) -> Self {
+        let Identity {
+            key,
+            fingerprint,
+            route,
+        } = identity;
+        let (keyring, terms) = (engine.keyring.as_ref(), engine.settings.terms());
+        let claim = Claim::new(key, fingerprint, route, keyring, terms);
         let (slot, is_first) = engine.shared.keys.enter(*claim.storage_key());
         Self {
             slot,
             is_first,
             claim,
-            labels: labels.clone(),
+            labels,
             engine: Arc::clone(engine),
         }
     }
 
-    pub(super) fn send<T>(
-        &self,
-        turn: Turn<'_>,
-        call: impl Future<Output = Result<T, StoreError>> + Unpin,
-    ) -> impl Future<Output = Result<T, StoreError>> {
-        turn.send(
-            self.engine.settings.store_timeout,
-            self.engine.settings.lock_timeout,
-            call,
-        )
+    pub(super) fn send<'a>(
+        &'a self,
+        turn: Turn<'a>,
+        action: &'a Action,
+    ) -> impl Future<Output = Result<Outcome, StoreError>> {
+        self.send_as(&self.claim, turn, action)
     }
 
-    /// Stops renewing the lease, and sends `lapse`, a call that makes it lapse now.
-    pub(super) async fn end_lease_by<T>(
-        &self,
-        lapse: impl Future<Output = Result<T, StoreError>> + Unpin,
-    ) -> Result<T, StoreError> {
+    /// `claim` is its own, on other terms.
+    pub(super) fn send_as<'a>(
+        &'a self,
+        claim: &'a Claim,
+        turn: Turn<'a>,
+        action: &'a Action,
+    ) -> impl Future<Output = Result<Outcome, StoreError>> {
+        let (settings, call) = (
+            &self.engine.settings,
+            self.engine.shared.apply(claim, action),
+        );
+        turn.send(settings.store_timeout, settings.lock_timeout, call)
+    }
+
+    /// Stops renewing the lease, and tries once to make it lapse now.
+    pub(super) async fn end_lease(&self) -> Result<Outcome, StoreError> {
         if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
             (lease.renewal, lease.is_running) = (None, false);
         }
-        let turn = async { Ok(self.engine.shared.queue.turn(Call::Renew).await) };
+        self.try_once(Call::Renew, &Action::Suspend).await
+    }
+
+    /// Waits for a turn for `store_timeout` at most.
+    pub(super) async fn try_once(
+        &self,
+        call: Call,
+        action: &Action,
+    ) -> Result<Outcome, StoreError> {
+        let turn = async { Ok(self.engine.shared.queue.turn(call).await) };
         let turn = within(self.engine.settings.store_timeout, turn).await?;
-        self.send(turn, lapse).await
+        self.send(turn, action).await
     }
 
     /// Has the lease renewed until this is dropped, but not long past `max_run_time`.
@@ -98,8 +104,8 @@ impl Claimant {
         ensure_renewer(&self.engine.shared, schedule);
     }
 
-    /// Leaves its lease listed as running, with nobody to renew or settle it. It is for steps that
-    /// have no store.
+    /// Leaves its lease listed as running, with nobody to renew or settle it. It is for a unit test's
+    /// steps.
     pub(super) fn leave_lease_running(self) {
         self.list_lease(Stage::Working, None, Instant::now());
         let slot = Arc::clone(&self.slot);
@@ -141,10 +147,9 @@ impl Claimant {
         }
         self.slot.wake_others();
     }
-}
 
-impl Drop for Claimant {
-    fn drop(&mut self) {
+    /// The claim is settled, so its lease is no longer listed or renewed.
+    pub(super) fn drop_lease(&self) {
         let mut state = self.slot.state.lock();
         let is_own = |lease: &mut Lease| lease.claim.owner() == self.claim.owner();
         let had_lease = state.leases.extract_if(.., is_own).count() > 0;
@@ -154,6 +159,12 @@ impl Drop for Claimant {
         if had_lease {
             self.slot.wake_others();
         }
+    }
+}
+
+impl Drop for Claimant {
+    fn drop(&mut self) {
+        self.drop_lease();
         self.engine.shared.keys.leave(*self.claim.storage_key());
     }
 }

@@ -5,8 +5,8 @@ use std::{fmt, pin::pin, time::Duration};
 use futures_util::FutureExt;
 use tokio::time::timeout;
 
-use super::{keys::Stage, settings::CENTURY, state::Engine};
-use crate::store::ScopedKey;
+use super::{keys::Stage, state::Engine};
+use crate::{record::CENTURY, store::ScopedKey};
 
 /// How often a drain logs what it is waiting for.
 const REMINDER: Duration = Duration::from_secs(5);

@@ -14,7 +14,8 @@ use tokio::{runtime, sync::Notify, time::Instant};
 
 use crate::{
     protocol::ErrorCode,
-    store::{Claim, Fingerprint, Owner, Record, StorageKey},
+    record::{Claim, Fingerprint, Record},
+    store::{Holder, StorageKey},
 };
 
 /// What a key holds, or why the store did not say.
@@ -134,7 +135,7 @@ impl KeySlot {
 }
 
 impl SlotState {
-    pub(super) fn lease(&mut self, owner: Owner) -> Option<&mut Lease> {
+    pub(super) fn lease(&mut self, owner: Holder) -> Option<&mut Lease> {
         (self.leases.iter_mut()).find(|lease| lease.claim.owner() == owner)
     }
 
@@ -147,9 +148,7 @@ impl SlotState {
     pub(super) fn running_here(&self) -> Option<Record> {
         let ends = |lease: &Lease| lease.until.min(lease.confirmed + lease.claim.lease());
         let is_certain = |lease: &&Lease| lease.is_running && Instant::now() < ends(lease);
-        let lease = self.leases.iter().find(is_certain)?;
-        let record = Record::running(*lease.claim.fingerprint(), 1);
-        Some(record.with_route_tag(lease.claim.owner().route_tag()))
+        Some(self.leases.iter().find(is_certain)?.claim.first_record())
     }
 
     /// Whether anything has happened to the key since a request saw the answer numbered `seen`.

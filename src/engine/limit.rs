@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 /// So many calls are allowed however slow the store is, and their latency counts as its idle one.
-pub(super) const LEAST: usize = 16;
+const LEAST: usize = 16;
 
 /// Before the first answers, which a burst at start-up should not have to wait for.
 const INITIAL: f64 = 64.0;

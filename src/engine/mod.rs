@@ -1,4 +1,4 @@
-//! Runs a piece of work once for its key. It knows neither HTTP nor any backend.
+//! Runs a piece of work once for its key. It knows neither HTTP nor any store.
 //!
 //! Start at [`run`]. `docs/architecture.md` says what each file does.
 
@@ -10,7 +10,6 @@ mod call;
 mod claim;
 mod claimant;
 mod drain;
-pub(crate) mod envelope;
 mod keys;
 mod labels;
 mod limit;
@@ -37,7 +36,7 @@ pub(crate) use labels::Labels;
 pub use labels::MetricLabel;
 pub(crate) use report::Report;
 pub(crate) use run::run;
-pub(crate) use settings::{CENTURY, Settings, positive};
+pub(crate) use settings::{Settings, positive};
 pub(crate) use state::Engine;
 #[cfg(feature = "testkit")]
 pub(crate) use steps::{Crash, Rehearsal};

@@ -8,7 +8,7 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     call::{Call, store_call},
-    limit::{LEAST, Limit},
+    limit::Limit,
     metrics::Gauge,
 };
 use crate::store::{StoreError, StoreErrorKind};
@@ -97,9 +97,6 @@ impl State {
     fn has_room(&self, call: Call) -> bool {
         let own = self.outstanding[call as usize];
         let ahead: usize = self.outstanding[..=call as usize].iter().sum();
-        if call == Call::SpareRelease {
-            return ahead < self.limit.get() / 2 && own < LEAST;
-        }
         // Claims must not add to leases that can hardly be renewed already.
         let may_use_reserve = call != Call::Claim || self.waiting[Call::Renew as usize].is_empty();
         ahead < self.limit.get() || own < RESERVED && may_use_reserve

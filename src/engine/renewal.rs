@@ -12,7 +12,7 @@ use super::{
     keys::{KeySlot, Schedule},
     state::Shared,
 };
-use crate::store::{Claim, Ownership};
+use crate::record::{Action, Claim};
 
 /// Three renewals in a row can fail without the lease lapsing.
 const RENEWALS_PER_LEASE: u32 = 5;
@@ -85,7 +85,7 @@ async fn renew(
         Some(lease) if lease.renewal.is_some() => lease.is_renewal_queued = false,
         _ => return,
     }
-    let (sent, renewal) = (Instant::now(), shared.store.renew(&claim));
+    let (sent, renewal) = (Instant::now(), shared.apply(&claim, &Action::Renew));
     let renewed = turn
         .send(schedule.store_timeout, schedule.lease, renewal)
         .await;
@@ -95,8 +95,8 @@ async fn renew(
     if let Some(lease) = slot.state.lock().lease(claim.owner()) {
         lease.did_renewal_fail = renewed.is_err();
         match renewed {
-            Ok(Ownership::Held) => lease.confirmed = lease.confirmed.max(sent),
-            Ok(Ownership::Lost) => lease.is_running = false,
+            Ok(outcome) if outcome.is_applied() => lease.confirmed = lease.confirmed.max(sent),
+            Ok(_) => lease.is_running = false,
             Err(_) => {}
         }
     }

@@ -3,12 +3,17 @@
 use super::{
     attempt::{Answer, Attempt, Ran},
     claim::answer_from,
-    envelope::{self, FAILED},
     steps::{Journal, Stop},
     work::{Settlement, Work},
-    writes::{Lost, Write, settle},
+    writes::{LastWrite, Lost, settle},
 };
-use crate::{protocol::ErrorCode, store::KeyState};
+use crate::{
+    protocol::ErrorCode,
+    record::{
+        KeyState,
+        envelope::{self, FAILED},
+    },
+};
 
 const RETRY: Answer = Answer::Refused(ErrorCode::StoreUnavailable);
 
@@ -22,23 +27,24 @@ pub(super) async fn settle_resumable(
         return RETRY;
     };
     let claim = claimant.claim.clone();
-    let complete = |payload| Write::Complete(envelope::wrap(&claim, payload));
+    let complete = |payload| LastWrite::Complete(envelope::wrap(&claim, payload));
     let (write, answer) = match (journal.stop(Stop::Ended), settlement) {
         (Stop::FailedForGood, _) => (
             complete(vec![FAILED]),
             Answer::Refused(ErrorCode::HandlerFailed),
         ),
-        (Stop::Interrupted, _) | (_, Settlement::Unknown) => (Write::Suspend, RETRY),
+        (Stop::Interrupted, _) | (_, Settlement::Unknown) => (LastWrite::Suspend, RETRY),
         (_, Settlement::Store(payload)) => (complete(payload), Answer::Ran(Ran::Completed)),
         (_, Settlement::Release) if attempt.number == 1 && !journal.has_steps() => {
-            (Write::Release, Answer::Ran(Ran::Released))
+            (LastWrite::Release, Answer::Ran(Ran::Released))
         }
         (_, Settlement::Release | Settlement::Suspend) => {
-            (Write::Suspend, Answer::Ran(Ran::Suspended))
+            (LastWrite::Suspend, Answer::Ran(Ran::Suspended))
         }
     };
-    let is_final = matches!(write, Write::Complete(_));
-    let answer = match settle(claimant, write).await {
+    let is_final = matches!(write, LastWrite::Complete(_));
+    let is_release = matches!(write, LastWrite::Release);
+    let answer = match settle(claimant, write).await.filter(|_| !is_release) {
         Some(Lost(Some(record))) if record.state() != KeyState::Abandoned => {
             answer_from(&record, &claim)
         }

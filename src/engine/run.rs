@@ -2,15 +2,14 @@ use std::sync::Arc;
 
 use super::{
     attempt::{Answer, Attempt},
-    claim::{Claimed, claim},
+    claim::{Claimed, claim, claim_unparked},
     claimant::Identity,
-    envelope::FAILED,
     resumable::settle_resumable,
     state::Engine,
     transaction::{abandon_stuck, commit, roll_back},
     work::{Ending, Exit, Failure, Settlement, Work, run_work},
 };
-use crate::{protocol::ErrorCode, store::transaction::Rollback};
+use crate::{protocol::ErrorCode, record::envelope::FAILED, store::transaction::Rollback};
 
 /// The whole life of a key. The work keeps its own result, and the answer says whether that stands.
 ///
@@ -33,7 +32,13 @@ pub(crate) async fn run(
             let Some(admission) = engine.admit(&identity.key) else {
                 return Answer::Refused(ErrorCode::Overloaded);
             };
-            match claim(engine, identity, work).await {
+            let labels = work.report().labels.clone();
+            let claimed = if engine.settings.may_be_parked {
+                Box::pin(claim_unparked(Arc::clone(engine), identity, labels)).await
+            } else {
+                claim(engine, identity, labels, work).await
+            };
+            match claimed {
                 Claimed::Run(attempt) => (Some(admission), attempt),
                 Claimed::Answer(answer) => return answer,
             }
@@ -43,7 +48,7 @@ pub(crate) async fn run(
     // Run. The attempt's lease is renewed from here until it is settled.
     let mut settlement = match run_work(work, &attempt).await {
         Exit::Returned(Ending::Settle(settlement)) => settlement,
-        Exit::Returned(Ending::Commit(payload)) => match commit(&attempt, payload).await {
+        Exit::Returned(Ending::Commit(payload)) => match commit(&mut attempt, payload).await {
             Ok(answer) => return answer,
             Err(cause) => work.failed(Failure::CannotCommit(cause)),
         },

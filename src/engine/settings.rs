@@ -1,10 +1,10 @@
 use std::time::Duration;
 
 use super::labels::Labelling;
-use crate::store::{OnAbandoned, transaction::Isolation};
-
-/// Longer durations are cut to this, so that adding one to the clock cannot overflow.
-pub(crate) const CENTURY: Duration = Duration::from_hours(100 * 365 * 24);
+use crate::{
+    record::{CENTURY, Kind, OnAbandoned, Terms},
+    store::transaction::Isolation,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
@@ -21,12 +21,28 @@ pub(crate) struct Settings {
     pub(crate) max_stored_bytes: usize,
     /// Whether each piece of work gets a transaction, and at which level.
     pub(crate) transaction: Option<Isolation>,
+    /// Whether the work's future may go unpolled for long, as a consumer's does.
+    pub(crate) may_be_parked: bool,
     pub(crate) labelling: Labelling,
 }
 
 impl Settings {
     pub(super) fn runs_unprotected(&self) -> bool {
         self.run_unprotected && !self.is_resumable
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        let (kind, on_abandoned) = match self.transaction {
+            _ if self.is_resumable => (Kind::Resumable, OnAbandoned::Rerun),
+            Some(_) => (Kind::Transaction, self.on_abandoned),
+            None => (Kind::Plain, self.on_abandoned),
+        };
+        Terms {
+            lease: self.lock_timeout,
+            ttl: self.ttl,
+            on_abandoned,
+            kind,
+        }
     }
 }
 
@@ -43,6 +59,7 @@ impl Default for Settings {
             is_resumable: false,
             max_stored_bytes: 1 << 20,
             transaction: None,
+            may_be_parked: false,
             labelling: Labelling::default(),
         }
     }

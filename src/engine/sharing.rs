@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     protocol::ErrorCode,
-    store::{Claim, Fingerprint, KeyState, Record},
+    record::{Claim, Fingerprint, KeyState, Record},
 };
 
 /// The least time between a claim that found its key busy, or failed, and the key's next one.
@@ -102,7 +102,7 @@ impl<'a> SharedClaim<'a> {
     /// Shares what the claim found.
     pub(super) fn answer(mut self, number: u64, found: Result<&Record, ErrorCode>) {
         let Claimant { slot, engine, .. } = self.claimant;
-        let is_final = found.is_ok_and(|record| record.response().is_some());
+        let is_final = found.is_ok_and(Record::has_ended);
         self.answer = (!is_final || slot.users() > 1).then(|| LastAnswer {
             number,
             found: found.cloned(),

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::{
@@ -10,7 +11,10 @@ use super::{
     queue::Queue,
     settings::Settings,
 };
-use crate::store::{ScopedKey, Store, Transactions, contract::NEEDS_STEPS, keyring::Keyring};
+use crate::{
+    record::{Action, Claim, Outcome, apply_as_owner, keyring::Keyring},
+    store::{ScopedKey, Store, StoreError},
+};
 
 /// One route's settings, and the state that it shares with the layer's other clones.
 #[derive(Clone)]
@@ -24,7 +28,6 @@ pub(crate) struct Engine {
 
 pub(super) struct Shared {
     pub(super) store: Box<dyn Store>,
-    pub(super) transactions: Option<Transactions>,
     pub(super) activity: Activity,
     pub(super) keys: Keys,
     /// The schedules that a task is renewing leases on.
@@ -33,16 +36,30 @@ pub(super) struct Shared {
     label_sets: LabelSets,
 }
 
+impl Shared {
+    pub(super) fn apply<'a>(
+        &'a self,
+        claim: &'a Claim,
+        action: &'a Action,
+    ) -> BoxFuture<'a, Result<Outcome, StoreError>> {
+        Box::pin(apply_as_owner(&*self.store, claim, action))
+    }
+}
+
 impl Engine {
     pub(crate) fn new(store: impl Store) -> Self {
         metrics::describe();
+        let mut settings = Settings::default();
+        // A row holds a response with its headers, and the results of steps with their names.
+        if let Some(max) = store.abilities().max_row_bytes {
+            settings.max_stored_bytes = settings.max_stored_bytes.min(max / 3);
+        }
         Self {
-            settings: Settings::default(),
+            settings,
             keyring: None,
             in_flight: Arc::new(InFlight::new(10_000)),
             per_caller: None,
             shared: Arc::new(Shared {
-                transactions: store.transactions(),
                 store: Box::new(store),
                 activity: Activity::default(),
                 keys: Keys::default(),
@@ -64,16 +81,7 @@ impl Engine {
 
     #[cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
     pub(crate) fn has_transactions(&self) -> bool {
-        self.shared.transactions.is_some()
-    }
-
-    /// # Panics
-    ///
-    /// If the store keeps no steps.
-    #[track_caller]
-    pub(crate) fn make_resumable(&mut self) {
-        assert!(self.shared.store.keeps_steps(), "{NEEDS_STEPS}");
-        self.settings.is_resumable = true;
+        self.shared.store.abilities().transactions.is_some()
     }
 
     /// `route` is the pattern that the request matched.

@@ -1,4 +1,10 @@
-use std::{any::Any, future::poll_fn, panic::AssertUnwindSafe, pin::pin, task::Poll};
+use std::{
+    any::Any,
+    future::{pending, poll_fn},
+    panic::AssertUnwindSafe,
+    pin::pin,
+    task::Poll,
+};
 
 use futures_util::{
     FutureExt,
@@ -22,6 +28,27 @@ pub(crate) trait Work {
 
     /// Drops its result, since the engine's answer takes the place of that.
     fn overruled(&mut self);
+}
+
+/// Whoever waits for a key. Any work is one.
+pub(super) trait Waiter {
+    /// See [`Work::cancelled`].
+    async fn left(&mut self);
+}
+
+impl<W: Work> Waiter for W {
+    fn left(&mut self) -> impl Future<Output = ()> {
+        self.cancelled()
+    }
+}
+
+/// It leaves only by dropping its future.
+pub(super) struct Patient;
+
+impl Waiter for Patient {
+    async fn left(&mut self) {
+        pending().await
+    }
 }
 
 /// How the work asks to end.
@@ -80,9 +107,9 @@ pub(super) async fn run_work(work: &mut impl Work, attempt: &Attempt) -> Exit {
 
 pub(super) async fn unless_cancelled<T>(
     wait: impl Future<Output = T>,
-    work: &mut impl Work,
+    waiter: &mut impl Waiter,
 ) -> Option<T> {
-    match select(pin!(wait), pin!(work.cancelled())).await {
+    match select(pin!(wait), pin!(waiter.left())).await {
         Either::Left((output, _)) => Some(output),
         Either::Right(_) => None,
     }

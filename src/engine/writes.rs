@@ -1,13 +1,11 @@
 //! The writes that settle an owner, and their retries.
 
 use std::{
-    sync::Arc,
     task::{Context, Waker},
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures_util::FutureExt;
 use tokio::{
     runtime::Handle,
     time::{Instant, sleep},
@@ -24,23 +22,26 @@ use super::{
 };
 use crate::{
     deadline::until,
-    store::{Ownership, Record, StoreError, StoreErrorKind},
+    record::{Action, Outcome, Record},
+    store::{StoreError, StoreErrorKind},
+    unparked::unparked,
 };
 
 /// Retries last for a TTL, and under a short TTL still long enough to outlast an outage.
 const LEAST_RETRY_TIME: Duration = Duration::from_hours(1);
 
+/// The write with which an attempt gives up its key.
 #[derive(Clone)]
-pub(super) enum Write {
+pub(super) enum LastWrite {
     Complete(Bytes),
     Release,
     Suspend,
 }
 
-/// A write for a resumable record did not find the key its own. This is what the key holds.
+/// A write did not find the key its own. This is what the key holds.
 pub(super) struct Lost(pub(super) Option<Record>);
 
-impl Write {
+impl LastWrite {
     fn call(&self) -> Call {
         match self {
             Self::Complete(_) => Call::Complete,
@@ -60,16 +61,16 @@ impl Write {
 /// then made in the background, so that a key whose outcome is known is not left abandoned.
 pub(super) struct Guarded {
     claimant: Option<Claimant>,
-    owes: Option<Write>,
+    owes: Option<LastWrite>,
 }
 
 impl Guarded {
-    pub(super) fn new(claimant: Claimant, owes: Option<Write>) -> Self {
+    pub(super) fn new(claimant: Claimant, owes: Option<LastWrite>) -> Self {
         let claimant = Some(claimant);
         Self { claimant, owes }
     }
 
-    pub(super) fn parts(&mut self) -> (&mut Claimant, &mut Option<Write>) {
+    pub(super) fn parts(&mut self) -> (&mut Claimant, &mut Option<LastWrite>) {
         let claimant = self.claimant.as_mut().expect("only `into_inner` takes it");
         (claimant, &mut self.owes)
     }
@@ -94,7 +95,14 @@ impl Drop for Guarded {
 }
 
 /// Returns when the write has landed or `store_timeout` has passed. Retries go on after that.
-pub(super) async fn settle(claimant: Claimant, write: Write) -> Option<Lost> {
+pub(super) async fn settle(claimant: Claimant, write: LastWrite) -> Option<Lost> {
+    if claimant.engine.settings.may_be_parked {
+        return Box::pin(unparked(settle_in_place(claimant, write))).await;
+    }
+    settle_in_place(claimant, write).await
+}
+
+async fn settle_in_place(claimant: Claimant, write: LastWrite) -> Option<Lost> {
     let started = Instant::now();
     let (mut guarded, mut failure) = (Guarded::new(claimant, Some(write.clone())), None);
     let (claimant, owes) = guarded.parts();
@@ -127,28 +135,8 @@ pub(super) async fn settle(claimant: Claimant, write: Write) -> Option<Lost> {
 
 /// Releases a claim that went unanswered. If it landed, or lands yet, it would block the key.
 pub(super) fn release_in_background(claimant: Claimant) {
-    start(
-        PendingWrite::new(claimant, Write::Release)
-            .finish(None)
-            .map(drop),
-    );
-}
-
-/// Releases a claim that was refused, in case a copy of it is still on its way. That is so rare that
-/// the release is tried once, and only if the store has room to spare.
-pub(super) fn release_if_idle(claimant: &Claimant) {
-    let (shared, claim) = (Arc::clone(&claimant.engine.shared), claimant.claim.clone());
-    let timeout = claimant.engine.settings.store_timeout;
-    start(async move {
-        if let Some(turn) = shared.queue.try_turn(Call::SpareRelease) {
-            let _ = (turn.send(timeout, claim.lease(), shared.store.release(&claim))).await;
-        }
-    });
-}
-
-/// A store that answers at once needs no task, and has the key free for an immediate retry.
-fn start(write: impl Future<Output = ()> + Send + 'static) {
-    let mut write = Box::pin(write);
+    let mut write = Box::pin(PendingWrite::new(claimant, LastWrite::Release).finish(None));
+    // A store that answers at once needs no task, and has the key free for an immediate retry.
     if (write.as_mut().poll(&mut Context::from_waker(Waker::noop()))).is_pending() {
         tokio::spawn(write.in_current_span());
     }
@@ -157,16 +145,16 @@ fn start(write: impl Future<Output = ()> + Send + 'static) {
 /// A write that is queued or has failed. It can outlive its request, and `drain` waits for it.
 struct PendingWrite {
     claimant: Claimant,
-    write: Write,
+    write: LastWrite,
     _gauge: Gauge,
 }
 
 impl PendingWrite {
-    fn new(claimant: Claimant, write: Write) -> Self {
+    fn new(claimant: Claimant, write: LastWrite) -> Self {
         claimant.engine.shared.activity.write_began(write.bytes());
         let (stage, gauge) = match write {
-            Write::Complete(_) => (Stage::Completing, Gauge::PENDING_COMPLETIONS),
-            Write::Release | Write::Suspend => (Stage::Releasing, Gauge::PENDING_RELEASES),
+            LastWrite::Complete(_) => (Stage::Completing, Gauge::PENDING_COMPLETIONS),
+            LastWrite::Release | LastWrite::Suspend => (Stage::Releasing, Gauge::PENDING_RELEASES),
         };
         claimant.stop_running(stage);
         Self {
@@ -188,8 +176,8 @@ impl PendingWrite {
         tracing::warn!(operation, %error, "could not settle a claim");
         let give_up = Instant::now() + self.claimant.claim.ttl().max(LEAST_RETRY_TIME);
         let again = match self.write {
-            Write::Complete(_) => Call::CompleteAgain,
-            Write::Release | Write::Suspend => Call::Release,
+            LastWrite::Complete(_) => Call::CompleteAgain,
+            LastWrite::Release | LastWrite::Suspend => Call::Release,
         };
         let mut backoff = Backoff::new(self.claimant.claim.storage_key());
         while error.kind() != StoreErrorKind::Unreadable && Instant::now() < give_up {
@@ -222,29 +210,19 @@ impl Drop for PendingWrite {
 async fn send(
     claimant: &Claimant,
     turn: Turn<'_>,
-    write: &Write,
+    write: &LastWrite,
 ) -> Result<Option<Lost>, StoreError> {
-    let (shared, claim) = (&claimant.engine.shared, &claimant.claim);
-    let suspend = async |turn| claimant.send(turn, shared.store.suspend(claim)).await;
-    let complete = match write {
-        Write::Release => {
-            return claimant
-                .send(turn, shared.store.release(claim))
-                .await
-                .map(|()| None);
-        }
-        Write::Suspend => return Ok(suspend(turn).await?.map(|record| Lost(Some(record)))),
-        Write::Complete(record) => shared.store.complete(claim, record.clone()),
+    let action = match write {
+        LastWrite::Complete(response) => Action::Complete(response.clone()),
+        LastWrite::Release => Action::Release,
+        LastWrite::Suspend => Action::Suspend,
     };
-    if claimant.send(turn, complete).await? == Ownership::Held {
+    let Outcome::Refused(record) = claimant.send(turn, &action).await? else {
         return Ok(None);
+    };
+    if let LastWrite::Complete(_) = write {
+        metrics::lease_lost(&claimant.labels);
+        tracing::warn!("another attempt took the key; this response is not stored");
     }
-    metrics::lease_lost(&claimant.labels);
-    tracing::warn!("another attempt took the key; this response is not stored");
-    if !claim.is_resumable() {
-        return Ok(None);
-    }
-    // The owner is settled, so this only asks what the key holds.
-    let found = Box::pin(suspend(shared.queue.force_turn(Call::Release))).await;
-    Ok(Some(Lost(found.ok().flatten())))
+    Ok(Some(Lost(record)))
 }

@@ -10,7 +10,7 @@ use super::{
     multipart::Multipart,
     pointer::{Pointer, PointerTree},
 };
-use crate::store::Fingerprint;
+use crate::record::Fingerprint;
 
 const VERSION: u8 = 1;
 

@@ -2,7 +2,8 @@ use std::fmt;
 
 use crate::{
     engine::{Attempt, Steps},
-    store::{Caller, Claim},
+    record::Claim,
+    store::Caller,
 };
 
 /// What a job can know about its key.

@@ -9,8 +9,9 @@ use super::{
     run::{Ran, identify, run},
 };
 use crate::{
-    engine::{CENTURY, Engine, Unfinished, positive},
-    store::{OnAbandoned, Store},
+    engine::{Engine, Unfinished, positive},
+    record::{CENTURY, OnAbandoned},
+    store::Store,
 };
 
 /// Runs a job once for each key, and gives its result to redeliveries.
@@ -29,8 +30,10 @@ impl Jobs {
     ///
     /// Give each consumer of a message a namespace of its own, or only one of them runs.
     pub fn new(store: impl Store, namespace: impl AsRef<str>) -> Self {
+        let mut engine = Engine::new(store);
+        engine.settings.may_be_parked = true;
         Self {
-            engine: Arc::new(Engine::new(store)),
+            engine: Arc::new(engine),
             namespace: namespace.as_ref().into(),
         }
     }
@@ -160,13 +163,8 @@ impl Jobs {
     /// it, within one [`ttl`](Self::ttl) of its first claim.
     ///
     /// Such jobs ignore `on_abandoned` and never run unprotected.
-    ///
-    /// # Panics
-    ///
-    /// If the store does not [keep steps](Store::keeps_steps).
-    #[track_caller]
     pub fn resumable(mut self) -> Self {
-        self.engine().make_resumable();
+        self.engine().settings.is_resumable = true;
         self
     }
 

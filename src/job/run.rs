@@ -13,12 +13,10 @@ use super::{
     stored::{self, StoredResult},
 };
 use crate::{
-    engine::{
-        self, Answer, Attempt, Ending, Engine, Failure, Identity, Report, Settlement, Work,
-        envelope::FAILED,
-    },
+    engine::{self, Answer, Attempt, Ending, Engine, Failure, Identity, Report, Settlement, Work},
     protocol::ErrorCode,
-    store::{Caller, Fingerprint, ScopedKey},
+    record::{Fingerprint, envelope::FAILED},
+    store::{Caller, ScopedKey},
 };
 
 const LONGEST_KEY: usize = 1024;

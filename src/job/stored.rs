@@ -12,8 +12,9 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use crate::{
-    engine::envelope::{self, Envelopes, FAILED, RESPONSE},
-    store::{Caller, Entry, StoreAdmin, StoreError},
+    admin::{self, Entry, StoreAdmin},
+    record::envelope::FAILED,
+    store::{Caller, StoreError},
 };
 
 const JSON: u8 = 4;
@@ -44,7 +45,7 @@ impl StoredResult {
         if entry.record.is_erased() {
             return Ok(Some(Self::Erased));
         }
-        let payload = envelope::open_entry(entry)?;
+        let payload = entry.payload()?;
         payload.as_ref().map(Self::decode).transpose()
     }
 
@@ -91,8 +92,7 @@ fn as_json(value: &(impl Serialize + ?Sized)) -> Option<Vec<u8>> {
 ///
 /// # Errors
 ///
-/// If the record is not a job's or `result` does not serialise. Or if the store fails, or does not
-/// implement [`StoreAdmin::complete_abandoned`].
+/// If the record is not a job's or `result` does not serialise. Or if the store fails.
 pub async fn resolve(
     store: &(impl StoreAdmin + ?Sized),
     entry: &Entry,
@@ -105,6 +105,5 @@ pub async fn resolve(
     }
     let payload =
         as_json(result).ok_or_else(|| StoreError::unreadable("the result does not serialise"))?;
-    let envelope = Envelopes::of_entry(entry)?.wrap(RESPONSE, payload);
-    store.complete_abandoned(entry, envelope).await
+    admin::resolve(store, entry, payload).await
 }

@@ -1,10 +1,19 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
 
 use super::{
-    Caller, Fingerprint, ScopedKey, StorageKey, StoreError,
-    keyring::{Cipher, Keyring, key_of},
-    route::{Route, RouteTag},
+    contents::Record,
+    fingerprint::Fingerprint,
+    found::{Found, Source},
+    keyring::{Cipher, KeyId, Keyring, key_of},
+    route::Route,
+    step::StepEntry,
 };
+use crate::store::{Caller, FencedEntry, Holder, ScopedKey, StorageKey, StoreError};
+
+/// Longer durations are cut to this, so that adding one to the clock cannot overflow.
+pub(crate) const CENTURY: Duration = Duration::from_hours(100 * 365 * 24);
 
 /// What a retry does when the key's claim is abandoned: its process died, or could not reach the
 /// store for a whole lock timeout.
@@ -20,97 +29,82 @@ pub enum OnAbandoned {
     Rerun,
 }
 
-/// A random token that names one attempt to the store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Owner([u8; 16]);
-
-impl Owner {
-    /// A token from its stored form.
-    #[must_use]
-    pub const fn from_bytes(bytes: [u8; 16]) -> Self {
-        Self(bytes)
-    }
-
-    /// The token's stored form.
-    #[must_use]
-    pub const fn as_bytes(&self) -> &[u8; 16] {
-        &self.0
-    }
-
-    /// A new token: all random, or for a route 64 random bits and its tag.
-    pub(super) fn new(tag: Option<RouteTag>) -> Self {
-        let mut bytes: [u8; 16] = rand::random();
-        if let Some(RouteTag(tag)) = tag {
-            bytes[8..].copy_from_slice(&tag);
-        }
-        Self(bytes)
-    }
-
-    pub(crate) fn route_tag(&self) -> Option<RouteTag> {
-        RouteTag::read(*self.0.last_chunk()?)
-    }
-
-    /// A token that no attempt has, with the same tag.
-    pub(super) fn retired(mut self) -> Self {
-        self.0[..8].fill(0);
-        self
-    }
-
-    /// The token with no digest of its request's path.
-    pub(super) fn without_target(mut self) -> Self {
-        if let Some(RouteTag(tag)) = self.route_tag().map(RouteTag::without_target) {
-            self.0[8..].copy_from_slice(&tag);
-        }
-        self
-    }
-
-    /// Reads tokens that are stored one after another.
-    pub(crate) fn list(bytes: &[u8]) -> Option<Vec<Self>> {
-        let (tokens, rest) = bytes.as_chunks();
-        (rest.is_empty()).then(|| tokens.iter().copied().map(Self).collect())
-    }
-}
-
-/// One attempt's request for a key: the argument of every [`Store`](super::Store) operation.
-///
-/// Its durations are whole milliseconds and at most 100 years, so a store need not check them.
-#[derive(Clone, Debug)]
-pub struct Claim {
+/// One attempt's request for a key. Clones share what it remembers of the key's row.
+#[derive(Clone)]
+pub(crate) struct Claim {
     request: Arc<Request>,
-    owner: Owner,
-    lease_ms: u64,
-    ttl_ms: u64,
-    on_abandoned: OnAbandoned,
-    is_resumable: bool,
+    owner: Holder,
+    terms: Terms,
 }
 
-#[derive(Clone, Debug)]
+/// What a route asks of its keys.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Terms {
+    /// How long a claim lasts without renewal.
+    pub(crate) lease: Duration,
+    /// How long a record lasts after its completion, or after its lease lapses.
+    pub(crate) ttl: Duration,
+    pub(crate) on_abandoned: OnAbandoned,
+    pub(crate) kind: Kind,
+}
+
+/// What an attempt may add to its row beside its writes of the head.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Kind {
+    #[default]
+    Plain,
+    /// Steps, some of them from within transactions.
+    Resumable,
+    /// Its response, from within the request transaction.
+    Transaction,
+}
+
 struct Request {
     key: ScopedKey,
     storage_key: StorageKey,
+    /// Keyed, on a route that encrypts.
     fingerprint: Fingerprint,
-    route: Option<Route>,
-    secrets: Option<Box<Secrets>>,
-}
-
-/// What a claim on a route with a keyring knows, and no store may see.
-#[derive(Clone)]
-struct Secrets {
-    keyring: Keyring,
     unkeyed: Fingerprint,
-}
-
-impl fmt::Debug for Secrets {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Secrets").finish_non_exhaustive()
-    }
+    route: Option<Route>,
+    keyring: Option<Keyring>,
+    /// What the attempt last wrote, or else what its latest claim expected.
+    remembered: Mutex<Found>,
 }
 
 impl Claim {
-    /// A claim with a new random owner, which does not take over abandoned records.
-    #[must_use]
-    pub fn new(key: ScopedKey, fingerprint: Fingerprint, lease: Duration, ttl: Duration) -> Self {
-        Self::on_route(key, fingerprint, None, lease, ttl)
+    /// A claim with a new random owner.
+    pub(crate) fn new(
+        key: ScopedKey,
+        unkeyed: Fingerprint,
+        route: Option<Route>,
+        keyring: Option<&Keyring>,
+        terms: Terms,
+    ) -> Self {
+        let storage_key = key.storage_key();
+        let (fingerprint, route) = match keyring {
+            Some(keyring) => (
+                keyring.fingerprint_for(&storage_key, &unkeyed),
+                route.map(Route::without_target),
+            ),
+            None => (unkeyed, route),
+        };
+        Self {
+            request: Arc::new(Request {
+                key,
+                storage_key,
+                fingerprint,
+                unkeyed,
+                route,
+                keyring: keyring.cloned(),
+                remembered: Mutex::new(Found::absent(Source::Memory)),
+            }),
+            owner: Holder(rand::random()),
+            terms: Terms {
+                lease: whole_millis(terms.lease),
+                ttl: whole_millis(terms.ttl),
+                ..terms
+            },
+        }
     }
 
     /// A claim that no store will see.
@@ -119,93 +113,47 @@ impl Claim {
             ScopedKey::new("", caller, key),
             Fingerprint::new(1, [0; 32]),
         );
-        Self::new(key, fingerprint, Duration::ZERO, Duration::ZERO)
+        Self::new(key, fingerprint, None, None, Terms::default())
     }
 
-    pub(crate) fn on_route(
-        key: ScopedKey,
-        fingerprint: Fingerprint,
-        route: Option<Route>,
-        lease: Duration,
-        ttl: Duration,
-    ) -> Self {
-        Self {
-            owner: Owner::new(route.as_ref().map(|route| route.tag)),
-            request: Arc::new(Request {
-                storage_key: key.storage_key(),
-                key,
-                fingerprint,
-                route,
-                secrets: None,
-            }),
-            lease_ms: whole_millis(lease),
-            ttl_ms: whole_millis(ttl),
-            on_abandoned: OnAbandoned::Refuse,
-            is_resumable: false,
+    pub(crate) fn without_takeover(&self) -> Self {
+        let mut claim = self.clone();
+        claim.terms.on_abandoned = OnAbandoned::Refuse;
+        claim
+    }
+
+    /// The claim under the key of `stored`, if that is this request's fingerprint under another key.
+    pub(crate) fn under_key_of(&self, stored: &Fingerprint) -> Option<Self> {
+        if stored == self.fingerprint() || self.fingerprint_like(stored).ok()? != *stored {
+            return None;
         }
+        let request = Arc::new(Request {
+            key: self.key().clone(),
+            fingerprint: *stored,
+            route: self.request.route.clone(),
+            keyring: self.request.keyring.clone(),
+            remembered: Mutex::new(self.remembered()),
+            ..*self.request
+        });
+        Some(Self { request, ..*self })
     }
 
-    /// The same claim with another lease.
-    #[must_use]
-    pub fn with_lease(mut self, lease: Duration) -> Self {
-        self.lease_ms = whole_millis(lease);
-        self
-    }
-
-    /// The same claim with another policy for abandoned records.
-    #[must_use]
-    pub fn with_on_abandoned(mut self, on_abandoned: OnAbandoned) -> Self {
-        self.on_abandoned = on_abandoned;
-        self
-    }
-
-    /// The same claim for a record with steps. Only a store that
-    /// [keeps steps](super::Store::keeps_steps) is given one.
-    #[must_use]
-    pub fn resumable(mut self) -> Self {
-        self.is_resumable = true;
-        self
-    }
-
-    /// The key as an operator knows it. A store keeps it only to list it.
-    #[must_use]
-    pub fn key(&self) -> &ScopedKey {
+    pub(crate) fn key(&self) -> &ScopedKey {
         &self.request.key
     }
 
-    /// Where the record is stored.
-    #[must_use]
-    pub fn storage_key(&self) -> &StorageKey {
+    pub(crate) fn storage_key(&self) -> &StorageKey {
         &self.request.storage_key
     }
 
-    /// The fingerprint of the request. On a route that encrypts, it is keyed.
-    #[must_use]
-    pub fn fingerprint(&self) -> &Fingerprint {
+    /// On a route that encrypts, it is keyed.
+    pub(crate) fn fingerprint(&self) -> &Fingerprint {
         &self.request.fingerprint
-    }
-
-    /// The claim as a route with this keyring makes it.
-    pub(crate) fn with_keyring(mut self, keyring: &Keyring) -> Self {
-        let request = Arc::make_mut(&mut self.request);
-        let (keyring, unkeyed) = (keyring.clone(), request.fingerprint);
-        request.fingerprint = keyring.fingerprint_for(&request.storage_key, &unkeyed);
-        request.secrets = Some(Box::new(Secrets { keyring, unkeyed }));
-        self.owner = self.owner.without_target();
-        self
     }
 
     /// The request's own fingerprint, whatever the key.
     pub(crate) fn unkeyed_fingerprint(&self) -> &Fingerprint {
-        (self.request.secrets.as_ref()).map_or(self.fingerprint(), |secrets| &secrets.unkeyed)
-    }
-
-    /// The key of the record that has the fingerprint `stored`, unless that is in clear.
-    pub(crate) fn cipher_for(
-        &self,
-        stored: &Fingerprint,
-    ) -> Result<Option<&dyn Cipher>, StoreError> {
-        key_of(stored, self.request.secrets.as_ref().map(|it| &it.keyring))
+        &self.request.unkeyed
     }
 
     /// The request's fingerprint under the same key as `stored`, so that the two can be compared.
@@ -214,59 +162,80 @@ impl Claim {
             return Ok(*self.fingerprint());
         }
         let unkeyed = self.unkeyed_fingerprint();
-        let cipher = self.cipher_for(stored)?;
+        let cipher = self.cipher(stored.key_id())?;
         Ok(cipher.map_or(*unkeyed, |cipher| cipher.hide(self.storage_key(), unkeyed)))
     }
 
-    /// The claim under the key of `stored`, if that is this request's fingerprint under another key.
-    pub(crate) fn under_key_of(&self, stored: &Fingerprint) -> Option<Self> {
-        (stored != self.fingerprint() && self.fingerprint_like(stored).ok()? == *stored).then(
-            || {
-                let mut claim = self.clone();
-                Arc::make_mut(&mut claim.request).fingerprint = *stored;
-                claim
-            },
-        )
+    pub(crate) fn cipher(&self, id: Option<KeyId>) -> Result<Option<&dyn Cipher>, StoreError> {
+        key_of(id, self.request.keyring.as_ref())
     }
 
-    /// The token of this attempt.
-    #[must_use]
-    pub fn owner(&self) -> Owner {
+    pub(crate) fn route(&self) -> Option<&Route> {
+        self.request.route.as_ref()
+    }
+
+    pub(crate) fn owner(&self) -> Holder {
         self.owner
     }
 
-    /// How long the claim lasts without renewal.
-    #[must_use]
-    pub fn lease(&self) -> Duration {
-        Duration::from_millis(self.lease_ms)
+    pub(crate) fn lease(&self) -> Duration {
+        self.terms.lease
     }
 
-    /// How long the record lasts after its completion, or after its lease lapses.
-    #[must_use]
-    pub fn ttl(&self) -> Duration {
-        Duration::from_millis(self.ttl_ms)
+    pub(crate) fn ttl(&self) -> Duration {
+        self.terms.ttl
     }
 
-    /// Whether the claim may take over an abandoned record with the same fingerprint.
-    #[must_use]
-    pub fn takes_over(&self) -> bool {
-        self.on_abandoned == OnAbandoned::Rerun
+    /// Whether it may take over an abandoned record with the same fingerprint.
+    pub(crate) fn takes_over(&self) -> bool {
+        self.terms.on_abandoned == OnAbandoned::Rerun
     }
 
-    /// Whether the claim's record has steps.
-    #[must_use]
-    pub fn is_resumable(&self) -> bool {
-        self.is_resumable
+    pub(crate) fn is_resumable(&self) -> bool {
+        self.terms.kind == Kind::Resumable
     }
 
-    pub(super) fn route(&self) -> Option<&Route> {
-        self.request.route.as_ref()
+    pub(super) fn kind(&self) -> Kind {
+        self.terms.kind
+    }
+
+    /// The record that it gives a new key.
+    pub(crate) fn first_record(&self) -> Record {
+        Record {
+            route: self.request.route.clone(),
+            is_resumable: self.is_resumable(),
+            ttl: self.ttl(),
+            ..Record::new(self.key().to_bytes(), *self.fingerprint(), self.owner)
+        }
+    }
+
+    /// `entry` as the attempt's own transaction adds it.
+    pub(crate) fn fenced(&self, entry: &StepEntry, max_idle: Duration) -> FencedEntry {
+        FencedEntry {
+            key: *self.storage_key(),
+            holder: self.owner,
+            id: StepEntry::id(&entry.name),
+            bytes: entry.encode(),
+            max_idle: max_idle.min(Duration::from_hours(24)),
+        }
+    }
+
+    pub(super) fn holds(&self, found: &Found) -> bool {
+        matches!(&found.record, Ok(Some(record)) if record.holder() == Some(self.owner))
+    }
+
+    pub(super) fn remember(&self, found: Found) {
+        let source = Source::Memory;
+        *self.request.remembered.lock() = Found { source, ..found };
+    }
+
+    pub(super) fn remembered(&self) -> Found {
+        self.request.remembered.lock().clone()
     }
 }
 
-fn whole_millis(duration: Duration) -> u64 {
-    const CENTURY_MS: u64 = 100 * 365 * 24 * 60 * 60 * 1000;
-    let fraction = duration.subsec_nanos().div_ceil(1_000_000);
-    let millis = duration.as_secs().saturating_mul(1000);
-    millis.saturating_add(fraction.into()).min(CENTURY_MS)
+fn whole_millis(duration: Duration) -> Duration {
+    let duration = duration.min(CENTURY);
+    let millis = duration.subsec_nanos().div_ceil(1_000_000);
+    Duration::new(duration.as_secs(), millis * 1_000_000)
 }

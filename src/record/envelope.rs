@@ -10,7 +10,8 @@
 
 use bytes::Bytes;
 
-use crate::store::{Claim, Entry, Fingerprint, Record, StorageKey, StoreError, keyring::Cipher};
+use super::{claim::Claim, contents::Record, fingerprint::Fingerprint, keyring::Cipher};
+use crate::store::{StorageKey, StoreError};
 
 const CLEAR: u8 = 1;
 const ENCRYPTED: u8 = 2;
@@ -32,42 +33,30 @@ pub(crate) struct Envelopes<'a> {
     cipher: Option<&'a dyn Cipher>,
 }
 
-pub(super) fn wrap(claim: &Claim, payload: Vec<u8>) -> Bytes {
+pub(crate) fn wrap(claim: &Claim, payload: Vec<u8>) -> Bytes {
     Envelopes::of_claim(claim).wrap(RESPONSE, payload)
-}
-
-/// The payload of a listed record, if it is completed.
-pub(crate) fn open_entry(entry: &Entry) -> Result<Option<Bytes>, StoreError> {
-    let open = |envelope| Envelopes::of_entry(entry)?.open(RESPONSE, envelope);
-    entry.record.response().map(open).transpose()
 }
 
 impl<'a> Envelopes<'a> {
     /// For the record that `claim` holds.
-    pub(super) fn of_claim(claim: &'a Claim) -> Self {
+    pub(crate) fn of_claim(claim: &'a Claim) -> Self {
         Self {
             key: *claim.storage_key(),
             fingerprint: claim.fingerprint(),
             // A claim's own fingerprint is always under a key of its ring.
-            cipher: claim.cipher_for(claim.fingerprint()).unwrap_or_default(),
+            cipher: claim
+                .cipher(claim.fingerprint().key_id())
+                .unwrap_or_default(),
         }
     }
 
-    /// For a record that `claim` found.
-    pub(super) fn of_record(record: &'a Record, claim: &'a Claim) -> Result<Self, StoreError> {
-        Ok(Self {
-            key: *claim.storage_key(),
+    /// `cipher` is the key that `record` names.
+    pub(crate) fn new(key: StorageKey, record: &'a Record, cipher: Option<&'a dyn Cipher>) -> Self {
+        Self {
+            key,
             fingerprint: record.fingerprint(),
-            cipher: claim.cipher_for(record.fingerprint())?,
-        })
-    }
-
-    pub(crate) fn of_entry(entry: &'a Entry) -> Result<Self, StoreError> {
-        Ok(Self {
-            key: entry.key.storage_key(),
-            fingerprint: entry.record.fingerprint(),
-            cipher: entry.cipher()?,
-        })
+            cipher,
+        }
     }
 
     pub(crate) fn wrap(&self, name: &[u8], mut payload: Vec<u8>) -> Bytes {
@@ -82,7 +71,7 @@ impl<'a> Envelopes<'a> {
         payload.into()
     }
 
-    pub(super) fn open(&self, name: &[u8], envelope: &Bytes) -> Result<Bytes, StoreError> {
+    pub(crate) fn open(&self, name: &[u8], envelope: &Bytes) -> Result<Bytes, StoreError> {
         if let Some(version) = envelope.first().filter(|version| **version > ENCRYPTED) {
             let cause =
                 format!("its format is {version}, and this version reads up to {ENCRYPTED}");

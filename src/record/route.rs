@@ -1,31 +1,27 @@
-//! A record's method and route.
-//!
-//! Version 1 of a record has no room for them, and the first release must still read it. So half of
-//! the owner's token is a tag for the route, and `route_names` stores each route's text once.
+//! Where a request went.
 
-use sha2::{Digest, Sha256};
+use std::num::NonZeroU16;
 
-use super::key::StorageKey;
+use bytes::Bytes;
 
 /// In bytes. A path can be as long as its client likes.
 const LONGEST: usize = 200;
 
-/// Tells a tag from the random bytes of a token that has none.
-const MARK: [u8; 2] = *b"rt";
-
-const NO_TARGET: [u8; 2] = [0, 0];
-
-/// Where a request went.
-#[derive(Clone, Debug)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Route {
-    /// Such as `POST /orders/{id}`.
-    pub(super) text: String,
-    pub(super) tag: RouteTag,
+    pub(super) name: Name,
+    /// 16 bits of a CRC-32 of the method and the very path. An encrypted or erased record has none,
+    /// since a short secret in the path could be guessed from it.
+    pub(super) target: Option<NonZeroU16>,
 }
 
-/// The mark, a CRC-32 of the route's text, and 16 bits of a CRC-32 of the method and the very path.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RouteTag(pub(super) [u8; 8]);
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Name {
+    /// Such as `POST /orders/{id}`.
+    Text(Bytes),
+    /// The CRC-32 of that, which is all that a record of format 1 or 2 has.
+    Checksum(u32),
+}
 
 impl Route {
     /// `pattern` is the route that `path` matched, or else the path itself.
@@ -38,51 +34,39 @@ impl Route {
         let mut target = crc32fast::Hasher::new();
         target.update(method.as_bytes());
         target.update(path.as_bytes());
-        let [.., high, low] = target.finalize().to_be_bytes();
-        let [a, b, c, d] = crc32fast::hash(text.as_bytes()).to_be_bytes();
-        let tag = RouteTag([MARK[0], MARK[1], a, b, c, d, high, low]);
-        Self { text, tag }
-    }
-}
-
-impl RouteTag {
-    pub(super) fn read(bytes: [u8; 8]) -> Option<Self> {
-        bytes.starts_with(&MARK).then_some(Self(bytes))
-    }
-
-    /// Whether the two requests had the same method and path, if the tags can tell. It errs once in
-    /// 65,536 times.
-    pub(crate) fn has_same_target(self, other: Self) -> Option<bool> {
-        let (own, others) = (&self.0[6..], &other.0[6..]);
-        if own == NO_TARGET || others == NO_TARGET {
-            return (self.0[..6] != other.0[..6]).then_some(false);
+        Self {
+            name: Name::Text(text.into()),
+            target: NonZeroU16::new(target.finalize() as u16),
         }
-        Some(own == others)
     }
 
-    /// The tag without its digest of the path, from which a short secret in that could be guessed.
-    pub(super) fn without_target(mut self) -> Self {
-        self.0[6..].copy_from_slice(&NO_TARGET);
-        self
+    pub(crate) fn text(&self) -> Option<String> {
+        match &self.name {
+            Name::Text(text) => Some(String::from_utf8_lossy(text).into_owned()),
+            Name::Checksum(_) => None,
+        }
     }
 
-    /// Where the route's text is stored. No scoped key starts with a letter, so no record is there.
-    pub(super) fn storage_key(self) -> StorageKey {
-        StorageKey::from_bytes(Sha256::digest(&self.0[..6]).into())
+    /// Whether the two requests had the same method and path, if the routes can tell. It errs once
+    /// in 65,536 times.
+    pub(crate) fn has_same_target(&self, other: &Self) -> Option<bool> {
+        match self.target.zip(other.target) {
+            Some((own, others)) => Some(own == others),
+            None => (self.name.checksum() != other.name.checksum()).then_some(false),
+        }
+    }
+
+    pub(super) fn without_target(self) -> Self {
+        let target = None;
+        Self { target, ..self }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tag_and_its_storage_key_never_change() {
-        let tag = Route::new("POST", "/orders/{id}", "/orders/7").tag;
-        assert_eq!(hex::encode(tag.0), "7274922d62c16c0f");
-        assert_eq!(
-            tag.storage_key().to_string(),
-            "f17371f50668c11272ba2ba8a3b5af6665cd49f72453b188e1767e22078d3618"
-        );
+impl Name {
+    fn checksum(&self) -> u32 {
+        match self {
+            Self::Text(text) => crc32fast::hash(text),
+            Self::Checksum(checksum) => *checksum,
+        }
     }
 }

@@ -1,24 +1,49 @@
 use std::fmt;
 
 use bytes::Bytes;
+use prost::Message;
+use sha2::{Digest, Sha256};
 
-/// One write of a resumable handler's; see [`Store::record_step`](super::Store::record_step).
-///
-/// Both parts are opaque. [`StoredStep`](crate::StoredStep) decodes them for an operator.
+use crate::store::EntryId;
+
+/// One write of a resumable handler's. [`StoredStep`](crate::StoredStep) decodes it for an operator.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StepEntry {
-    /// Unique within its record, and at most 256 bytes long.
+    /// Unique within its record. The response of a request transaction has none.
     pub name: Bytes,
-    /// What was recorded.
+    /// What was recorded, in an envelope that is bound to the name.
     pub value: Bytes,
 }
 
+/// An entry's bytes.
+#[derive(Message)]
+struct Stored {
+    #[prost(bytes = "bytes", tag = "1")]
+    name: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    value: Bytes,
+}
+
 impl StepEntry {
-    /// An entry from its parts.
-    #[must_use]
-    pub fn new(name: Bytes, value: Bytes) -> Self {
+    pub(crate) fn new(name: Bytes, value: Bytes) -> Self {
         Self { name, value }
+    }
+
+    /// What keeps transactions from committing two entries of this name.
+    pub(crate) fn id(name: &[u8]) -> EntryId {
+        let hash = Sha256::digest(name);
+        EntryId(u64::from_be_bytes(std::array::from_fn(|at| hash[at])))
+    }
+
+    pub(crate) fn encode(&self) -> Bytes {
+        let Self { name, value } = self.clone();
+        Stored { name, value }.encode_to_vec().into()
+    }
+
+    pub(crate) fn decode(entry: Bytes) -> Option<Self> {
+        let Stored { name, value } = Stored::decode(entry).ok()?;
+        Some(Self { name, value })
     }
 }
 

@@ -12,8 +12,9 @@ use axum::{
 use http::{Extensions, Uri, request};
 
 use super::{
-    extension::{Idempotency, ReleaseKey},
+    extension::Idempotency,
     rejection::{FromStep, Rejection},
+    release_key::ReleaseKey,
 };
 use crate::{
     engine::{StepError, Steps},

@@ -10,16 +10,18 @@ use tower::{BoxError, Service};
 
 use super::{
     body::{End, Recorded, Recorder, RequestBody, ResponseBody, Tail, pipe},
-    extension::{Idempotency, ReleaseKey},
+    extension::Idempotency,
     identify::keys_in_head,
     nesting::{Original, mark_if_misleading},
     options::Options,
     rejection::{FromStep, Rejection},
+    release_key::ReleaseKey,
     reply::{Delivery, Reply},
 };
 use crate::{
-    engine::{Attempt, Ending, Failure, Report, Settlement, Work, envelope::FAILED},
+    engine::{Attempt, Ending, Failure, Report, Settlement, Work},
     protocol::ErrorCode,
+    record::envelope::FAILED,
 };
 
 pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {

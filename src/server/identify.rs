@@ -17,7 +17,8 @@ use crate::{
     engine::{Identity, Labels},
     fingerprint::is_quick_to_parse,
     protocol::{ErrorCode, key},
-    store::{ScopedKey, route::Route},
+    record::Route,
+    store::ScopedKey,
 };
 
 /// Where a request goes, as far as its head can tell.

@@ -10,9 +10,10 @@ use super::{
     scope::Scope, service::IdempotencyService,
 };
 use crate::{
-    engine::{CENTURY, Engine, Settings, Unfinished, positive},
+    engine::{Engine, Settings, Unfinished, positive},
     fingerprint::FingerprintRules,
-    store::{OnAbandoned, Store},
+    record::{CENTURY, OnAbandoned},
+    store::Store,
 };
 
 const NOT_BOTH: &str = "a route cannot have both `resumable` and the request `transaction`, whose \
@@ -155,17 +156,14 @@ impl IdempotencyLayer {
     ///
     /// # Panics
     ///
-    /// If the store does not [keep steps](Store::keeps_steps), or the layer has the request
-    /// transaction.
+    /// If the layer has the request transaction.
     #[track_caller]
     pub fn resumable(self) -> Self {
         assert!(
             self.options.engine.settings.transaction.is_none(),
             "{NOT_BOTH}"
         );
-        let mut engine = Engine::clone(&self.options.engine);
-        engine.make_resumable();
-        self.with(|options| options.engine = Arc::new(engine))
+        self.with_settings(|settings| settings.is_resumable = true)
     }
 
     /// Gives each request a [`Transaction`](crate::Transaction), whose writes commit only together with the stored
@@ -211,7 +209,7 @@ impl IdempotencyLayer {
             self.options.engine.has_transactions(),
             "`IdempotencyLayer::transaction` needs a layer made with a `PostgresStore`, since the \
              response is stored in the handler's own transaction; a wrapper around one must \
-             forward `Store::transactions`"
+             return its `Store::abilities`"
         );
         assert!(!self.options.engine.settings.is_resumable, "{NOT_BOTH}");
         self.with_settings(|settings| settings.transaction = Some(isolation))

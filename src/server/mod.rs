@@ -16,6 +16,7 @@ mod layer;
 mod nesting;
 mod options;
 mod rejection;
+mod release_key;
 #[cfg(feature = "axum")]
 mod release_on_rejection;
 mod reply;
@@ -31,11 +32,12 @@ mod transaction;
 #[cfg(feature = "axum")]
 pub use axum::MissingIdempotency;
 pub use body::{RequestBody, ResponseBody};
-pub use extension::{Idempotency, ReleaseKey};
+pub use extension::Idempotency;
 pub use future::ResponseFuture;
 pub use key_source::KeySource;
 pub use layer::IdempotencyLayer;
 pub use rejection::Rejection;
+pub use release_key::ReleaseKey;
 #[cfg(feature = "axum")]
 pub use release_on_rejection::ReleaseOnRejection;
 pub use resolve::resolve;

@@ -10,10 +10,11 @@ use http::{HeaderName, Method, Response, response};
 use super::{
     address::TrustedProxies,
     body::{Budget, ReadLimits, ReadTimeouts},
-    extension::{OptionsId, ReleaseKey},
+    extension::OptionsId,
     key_source::KeySource,
     nesting::says_nothing_ran,
     rejection::Rejection,
+    release_key::ReleaseKey,
     scope::Scope,
 };
 use crate::{

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use serde::Serialize;
 
-use super::extension::ReleaseKey;
+use super::release_key::ReleaseKey;
 use crate::{
     engine::Difference,
     protocol::{ErrorCode, IDEMPOTENCY_ERROR, key::InvalidKey},

@@ -3,7 +3,7 @@ use std::ops::{Deref, DerefMut};
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use http::request;
 
-use super::extension::ReleaseKey;
+use super::release_key::ReleaseKey;
 
 /// Wraps an extractor so that its rejection frees the key, and the client can correct the request
 /// and send it again under the same one.

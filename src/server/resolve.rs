@@ -3,8 +3,8 @@ use http::{HeaderMap, Response};
 
 use super::stored::encode_whole;
 use crate::{
-    engine::envelope::{Envelopes, RESPONSE},
-    store::{Caller, Entry, StoreAdmin, StoreError},
+    admin::{self, Entry, StoreAdmin},
+    store::{Caller, StoreError},
 };
 
 /// Stores an operator's answer for an abandoned key, so that retries get `response` as a replay and
@@ -33,7 +33,7 @@ use crate::{
 /// # Errors
 ///
 /// If the record is a [job's](crate::job::resolve), or is encrypted and `entry` lacks its key. Or if
-/// the store fails, or does not implement [`StoreAdmin::complete_abandoned`].
+/// the store fails.
 pub async fn resolve(
     store: &(impl StoreAdmin + ?Sized),
     entry: &Entry,
@@ -51,8 +51,7 @@ pub async fn resolve(
         .then(|| take_grpc_status(&mut head.headers))
         .flatten();
     let payload = encode_whole(head.status, &head.headers, &body, trailers.as_ref(), true);
-    let envelope = Envelopes::of_entry(entry)?.wrap(RESPONSE, payload);
-    store.complete_abandoned(entry, envelope).await
+    admin::resolve(store, entry, payload).await
 }
 
 fn take_grpc_status(headers: &mut HeaderMap) -> Option<HeaderMap> {

@@ -15,8 +15,9 @@ use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
 use crate::{
-    engine::envelope::{self, FAILED},
-    store::{Entry, StoreError},
+    admin::Entry,
+    record::envelope::{self, FAILED},
+    store::StoreError,
 };
 
 const WHOLE: u8 = 0;
@@ -63,7 +64,7 @@ impl StoredResponse {
         if entry.record.is_erased() {
             return Ok(Some(Self::Erased));
         }
-        envelope::open_entry(entry)?.map(Self::decode).transpose()
+        entry.payload()?.map(Self::decode).transpose()
     }
 
     pub(super) fn decode(payload: Bytes) -> Result<Self, StoreError> {

@@ -3,6 +3,7 @@ use std::{
     hash::{Hash, Hasher},
 };
 
+use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
 use super::StoreError;
@@ -60,7 +61,7 @@ impl fmt::Debug for Caller<'_> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ScopedKey {
     /// Namespace, scope kind, scope value and key, each as `<length in bytes>:<text>`.
-    encoded: String,
+    encoded: Bytes,
 }
 
 impl ScopedKey {
@@ -74,6 +75,7 @@ impl ScopedKey {
             encoded.push(':');
             encoded.push_str(field);
         }
+        let encoded = encoded.into();
         Self { encoded }
     }
 
@@ -94,7 +96,11 @@ impl ScopedKey {
     /// The stored form: UTF-8 that may hold any character, NUL included.
     #[must_use]
     pub fn as_bytes(&self) -> &[u8] {
-        self.encoded.as_bytes()
+        &self.encoded
+    }
+
+    pub(crate) fn to_bytes(&self) -> Bytes {
+        self.encoded.clone()
     }
 
     /// The layer's namespace.
@@ -123,7 +129,8 @@ impl ScopedKey {
 
     fn fields(&self) -> (&str, Caller<'_>, &str) {
         // Only `new` writes the encoding, so it always splits.
-        split(&self.encoded).unwrap_or(("", Caller::Global, ""))
+        let fields = str::from_utf8(&self.encoded).ok().and_then(split);
+        fields.unwrap_or(("", Caller::Global, ""))
     }
 }
 

@@ -40,7 +40,7 @@ pub(super) enum Cause {
     #[error("its recorded result does not decode as the type that is asked for now")]
     Undecodable,
     #[error(
-        "`Steps::transaction` needs a `PostgresStore`, or a wrapper that forwards `Store::transactions` to one"
+        "`Steps::transaction` needs a `PostgresStore`, or a wrapper that returns the `Store::abilities` of one"
     )]
     NoTransactions,
     #[error("`Step::result` is only for `Steps::transaction`")]

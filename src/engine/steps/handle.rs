@@ -166,7 +166,7 @@ impl Steps {
     {
         let failed = |cause| StepError::new(Some(name), cause);
         let journal = self.journal().map_err(failed)?;
-        journal.transactions().map_err(failed)?;
+        journal.fence().map_err(failed)?;
         if let Some(value) = begin(journal, name).await.map_err(failed)? {
             return Ok(value);
         }
@@ -181,7 +181,10 @@ impl Steps {
 }
 
 /// The step's recorded result, or `None` if it may start now.
-async fn begin<T: DeserializeOwned>(journal: &Journal, name: &str) -> Result<Option<T>, Cause> {
+async fn begin<T: DeserializeOwned>(
+    journal: &Arc<Journal>,
+    name: &str,
+) -> Result<Option<T>, Cause> {
     match journal.look_up(name)? {
         Found::Result(json) => decode(&json).map(Some),
         // Also if a deploy has changed its kind: what `once` did had no key and no transaction.
@@ -191,7 +194,7 @@ async fn begin<T: DeserializeOwned>(journal: &Journal, name: &str) -> Result<Opt
 }
 
 async fn finish<T: Serialize + DeserializeOwned>(
-    journal: &Journal,
+    journal: &Arc<Journal>,
     name: &str,
     value: T,
 ) -> Result<T, Cause> {

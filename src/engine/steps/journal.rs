@@ -12,13 +12,10 @@ use super::{
     stored::{self, Recorded},
 };
 use crate::{
-    engine::{
-        backoff::Backoff, call::Call, claimant::Claimant, envelope::Envelopes, keys::KeySlot,
-        state::Engine,
-    },
-    store::{
-        Claim, Ownership, StepEntry, StoreError, StoreErrorKind, transaction::StepTransactions,
-    },
+    engine::{backoff::Backoff, call::Call, claimant::Claimant, keys::KeySlot, state::Engine},
+    record::{Action, Claim, StepEntry, envelope::Envelopes},
+    store::{Fence, StoreError, StoreErrorKind},
+    unparked::unparked,
 };
 
 pub(in crate::engine) struct Journal {
@@ -27,7 +24,7 @@ pub(in crate::engine) struct Journal {
     engine: Arc<Engine>,
     slot: Arc<KeySlot>,
     state: Mutex<State>,
-    /// Concurrent writes to one record would only make each other start again.
+    /// Steps are recorded one at a time, so that the record's last step tells a repeated write.
     writing: tokio::sync::Mutex<()>,
 }
 
@@ -127,13 +124,13 @@ impl Journal {
     }
 
     /// Call it before a step starts. It costs nothing while the lease is being renewed.
-    pub(super) async fn confirm_lease(&self) -> Result<(), Cause> {
+    pub(super) async fn confirm_lease(self: &Arc<Self>) -> Result<(), Cause> {
         let confirmed = (self.slot.state.lock().lease(self.claim.owner()))
             .and_then(|lease| lease.is_running.then_some(lease.confirmed));
         let confirmed = confirmed.ok_or_else(|| self.interrupt())?;
         if confirmed.elapsed() >= self.claim.lease() / 2 {
-            let (store, sent) = (&self.engine.shared.store, Instant::now());
-            self.held(self.call(Call::Renew, || store.renew(&self.claim)).await?)?;
+            let (journal, sent) = (Arc::clone(self), Instant::now());
+            unparked(async move { journal.write(Call::Renew, &Action::Renew).await }).await?;
             if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
                 lease.confirmed = lease.confirmed.max(sent);
             }
@@ -141,25 +138,33 @@ impl Journal {
         self.unless_stopped()
     }
 
-    pub(super) async fn record(&self, step: StepEntry) -> Result<(), Cause> {
-        let (store, _only_writer) = (&self.engine.shared.store, self.writing.lock().await);
-        let write = || store.record_step(&self.claim, step.clone());
-        self.held(self.call(Call::Step, write).await?)
+    pub(super) async fn record(self: &Arc<Self>, step: StepEntry) -> Result<(), Cause> {
+        let journal = Arc::clone(self);
+        let record = async move {
+            let _only_writer = journal.writing.lock().await;
+            journal.write(Call::Step, &Action::RecordStep(step)).await
+        };
+        unparked(record).await
     }
 
-    pub(super) fn transactions(&self) -> Result<&dyn StepTransactions, Cause> {
-        let transactions = self.engine.shared.transactions.as_ref();
-        (transactions.and_then(|it| it.steps.as_deref())).ok_or(Cause::NoTransactions)
+    pub(super) fn fence(&self) -> Result<&dyn Fence, Cause> {
+        (self.engine.shared.store.abilities().fence).ok_or(Cause::NoTransactions)
     }
 
     /// The result that the step's transaction has committed.
-    pub(super) async fn committed(&self, name: &str) -> Result<Bytes, Cause> {
-        let (transactions, name) = (self.transactions()?, stored::result_name(name));
-        let read = || transactions.committed(&self.claim, &name);
-        let Some(value) = self.call(Call::Step, read).await? else {
+    pub(super) async fn committed(self: &Arc<Self>, name: &str) -> Result<Bytes, Cause> {
+        let (journal, name) = (Arc::clone(self), stored::result_name(name));
+        let id = StepEntry::id(&name);
+        let read = async move {
+            let (fence, key) = (journal.fence()?, journal.claim.storage_key());
+            journal.call(Call::Step, || fence.committed(key, id)).await
+        };
+        let Some(entry) = unparked(read).await? else {
             self.stop(Stop::FailedForGood);
             return Err(Cause::NotCommitted);
         };
+        // What does not decode has no envelope either.
+        let value = StepEntry::decode(entry).map_or_else(Bytes::new, |step| step.value);
         (Envelopes::of_claim(&self.claim).open(&name, &value)).map_err(|error| self.failed(&error))
     }
 
@@ -200,11 +205,10 @@ impl Journal {
         }
     }
 
-    fn held(&self, ownership: Ownership) -> Result<(), Cause> {
-        match ownership {
-            Ownership::Held => Ok(()),
-            Ownership::Lost => Err(self.interrupt()),
-        }
+    async fn write(&self, kind: Call, action: &Action) -> Result<(), Cause> {
+        let write = || self.engine.shared.apply(&self.claim, action);
+        let is_held = self.call(kind, write).await?.is_applied();
+        is_held.then_some(()).ok_or_else(|| self.interrupt())
     }
 
     fn failed(&self, error: &StoreError) -> Cause {

@@ -1,9 +1,14 @@
-//! A record with no store behind it, for an application's unit tests.
+//! A record in a memory store of its own, for an application's unit tests.
 
-use std::{future::pending, sync::Arc};
+use std::{
+    fmt,
+    future::pending,
+    sync::{Arc, OnceLock},
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -11,28 +16,24 @@ use super::{handle::Steps, journal::Journal, stored};
 use crate::{
     engine::{
         claimant::{Claimant, Identity},
-        envelope::Envelopes,
         labels::Labels,
         state::Engine,
     },
+    record::{
+        Action, CENTURY, Claim, Fingerprint, Outcome, StepEntry, apply_as_owner,
+        envelope::Envelopes,
+    },
     store::{
-        Caller, Claim, ClaimOutcome, Fingerprint, Ownership, ScopedKey, StepEntry, Store,
-        StoreError, Transactions,
-        transaction::{StepTransactions, only_steps},
+        Abilities, Caller, Cursor, EntryId, Fence, FencedEntry, Row, Rows, Scan, ScopedKey,
+        StorageKey, Store, StoreError, Version, Write, Written, memory::MemoryStore,
     },
 };
 
 /// The steps of one request, through its attempts.
-#[derive(Clone)]
 pub(crate) struct Rehearsal {
     key: ScopedKey,
-    record: Arc<Mutex<Record>>,
-}
-
-#[derive(Default)]
-struct Record {
-    attempt: u32,
-    steps: Vec<StepEntry>,
+    store: MemoryStore,
+    latest: Mutex<Option<Claim>>,
 }
 
 /// Where an attempt stops for good.
@@ -44,43 +45,52 @@ pub(crate) struct Crash {
 }
 
 /// What one attempt has for a store.
-#[derive(Clone)]
 struct Stage {
-    attempt: u32,
-    record: Arc<Mutex<Record>>,
-    crash: Arc<Mutex<Option<Crash>>>,
+    store: MemoryStore,
+    claim: OnceLock<Claim>,
+    crash: Mutex<Option<Crash>>,
     /// The results that `transaction` steps have made, and are taken to commit.
-    staged: Arc<Mutex<Vec<StepEntry>>>,
+    staged: Mutex<Vec<FencedEntry>>,
 }
 
 impl Rehearsal {
     /// Each has a key of its own, so that two tests never share a step's key.
     pub(crate) fn new() -> Self {
-        let key = ScopedKey::new("", Caller::Global, &rand::random::<u128>().to_string());
-        let record = Arc::default();
-        Self { key, record }
+        Self {
+            key: ScopedKey::new("", Caller::Global, &rand::random::<u128>().to_string()),
+            store: MemoryStore::new(),
+            latest: Mutex::default(),
+        }
     }
 
     /// Starts the next attempt, and so ends the last.
     pub(crate) fn attempt(&self, crash: Option<Crash>) -> Steps {
-        let mut record = self.record.lock();
-        record.attempt += 1;
-        let mut engine = Engine::new(Stage {
-            attempt: record.attempt,
-            record: Arc::clone(&self.record),
-            crash: Arc::new(Mutex::new(crash)),
-            staged: Arc::default(),
+        let stage = Arc::new(Stage {
+            store: self.store.clone(),
+            claim: OnceLock::new(),
+            crash: Mutex::new(crash),
+            staged: Mutex::default(),
         });
-        engine.settings.is_resumable = true;
+        let mut engine = Engine::new(Arc::clone(&stage));
+        (engine.settings.is_resumable, engine.settings.ttl) = (true, CENTURY);
         let identity = Identity {
             key: self.key.clone(),
             fingerprint: Fingerprint::new(1, [0; 32]),
             route: None,
         };
-        let claimant = Claimant::new(&Arc::new(engine), identity, &Labels::default());
-        let recorded = stored::open_all(&Envelopes::of_claim(&claimant.claim), &record.steps);
+        let claimant = Claimant::new(&Arc::new(engine), identity, Labels::default());
+        let claim = stage.claim.get_or_init(|| claimant.claim.clone());
+
+        let apply = |claim, action| apply_as_owner(&self.store, claim, action).now_or_never();
+        let mut latest = self.latest.lock();
+        let last = latest.replace(claim.clone());
+        last.as_ref().and_then(|last| apply(last, &Action::Suspend));
+        let Some(Ok(Outcome::Acquired(number, steps))) = apply(claim, &Action::Claim) else {
+            unreachable!("a memory store answers at once, and nobody holds the key");
+        };
+        let recorded = stored::open_all(&Envelopes::of_claim(claim), &steps);
         let recorded = recorded.expect("only this code has written them");
-        let journal = Journal::new(&claimant, record.attempt, recorded);
+        let journal = Journal::new(&claimant, number, recorded);
         claimant.leave_lease_running();
         Steps(Some(Arc::new(journal)))
     }
@@ -112,83 +122,87 @@ impl Steps {
 }
 
 impl Stage {
-    fn ownership(&self, record: &Record) -> Ownership {
-        if record.attempt == self.attempt {
-            Ownership::Held
-        } else {
-            Ownership::Lost
-        }
+    /// The crash, if it is due where this entry is recorded.
+    fn crash_at(&self, entry: &Bytes) -> Option<Crash> {
+        let name = StepEntry::decode(entry.clone())?.name;
+        (self.crash.lock()).take_if(|crash| stored::result_name(&crash.step) == name)
     }
+}
 
-    /// It never returns once the attempt has crashed.
-    async fn write(&self, step: StepEntry, has_committed: bool) -> Ownership {
-        let is_here = |crash: &mut Crash| stored::result_name(&crash.step) == step.name;
-        let crash = self.crash.lock().take_if(is_here);
-        {
-            let mut record = self.record.lock();
-            if self.ownership(&record) == Ownership::Lost {
-                return Ownership::Lost;
-            }
-            if has_committed || crash.as_ref().is_none_or(|crash| crash.keeps_result) {
-                record.steps.push(step);
-            }
-        }
-        let Some(crash) = crash else {
-            return Ownership::Held;
-        };
-        let _ = crash.reached.send(());
+impl Crash {
+    async fn happen<T>(self) -> T {
+        let _ = self.reached.send(());
         pending().await
     }
 }
 
-/// Steps only renew and record.
 #[async_trait]
 impl Store for Stage {
-    async fn claim(&self, _: &Claim) -> Result<ClaimOutcome, StoreError> {
-        Ok(ClaimOutcome::settled())
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        self.store.read(key).await
     }
 
-    async fn renew(&self, _: &Claim) -> Result<Ownership, StoreError> {
-        Ok(self.ownership(&self.record.lock()))
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let written = self.store.write(key, expected, write);
+        let Some(crash) = write.appends.first().and_then(|it| self.crash_at(it)) else {
+            return written.await;
+        };
+        if crash.keeps_result {
+            written.await?;
+        }
+        crash.happen().await
     }
 
-    async fn complete(&self, _: &Claim, _: Bytes) -> Result<Ownership, StoreError> {
-        Ok(Ownership::Lost)
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        self.store.scan(scan, after, limit).await
     }
 
-    async fn release(&self, _: &Claim) -> Result<(), StoreError> {
-        Ok(())
-    }
-
-    fn transactions(&self) -> Option<Transactions> {
-        Some(only_steps(Arc::new(self.clone())))
-    }
-
-    async fn record_step(&self, _: &Claim, step: StepEntry) -> Result<Ownership, StoreError> {
-        Ok(self.write(step, false).await)
+    fn abilities(&self) -> Abilities<'_> {
+        Abilities {
+            fence: Some(self),
+            ..Abilities::default()
+        }
     }
 }
 
 #[async_trait]
-impl StepTransactions for Stage {
+impl Fence for Stage {
     fn sql(&self) -> &str {
         "SELECT CAST($1 AS text)"
     }
 
-    fn parameter(&self, _: &Claim, step: &StepEntry) -> String {
-        self.staged.lock().push(step.clone());
+    fn parameter(&self, entry: &FencedEntry) -> String {
+        self.staged.lock().push(entry.clone());
         String::new()
     }
 
-    async fn committed(&self, _: &Claim, name: &[u8]) -> Result<Option<Bytes>, StoreError> {
-        let staged = self
-            .staged
-            .lock()
-            .iter()
-            .rfind(|it| it.name == name)
-            .cloned();
-        let Some(step) = staged else { return Ok(None) };
-        let value = step.value.clone();
-        Ok((self.write(step, true).await == Ownership::Held).then_some(value))
+    async fn committed(&self, _: &StorageKey, id: EntryId) -> Result<Option<Bytes>, StoreError> {
+        let staged = self.staged.lock().iter().rfind(|it| it.id == id).cloned();
+        let step = staged.and_then(|staged| StepEntry::decode(staged.bytes));
+        let Some((step, claim)) = step.zip(self.claim.get()) else {
+            return Ok(None);
+        };
+        let entry = step.encode();
+        let outcome = apply_as_owner(&self.store, claim, &Action::RecordStep(step)).await?;
+        match self.crash_at(&entry) {
+            Some(crash) => crash.happen().await,
+            None => Ok(outcome.is_applied().then_some(entry)),
+        }
+    }
+}
+
+impl fmt::Debug for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stage").finish_non_exhaustive()
     }
 }

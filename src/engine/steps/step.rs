@@ -1,4 +1,4 @@
-use std::{fmt, marker::PhantomData, sync::Arc};
+use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
@@ -63,10 +63,13 @@ impl Step {
             let mut counted_bytes = self.counted_bytes.lock();
             journal.make_room(json.len(), *counted_bytes)?;
             *counted_bytes = json.len();
-            let (store, claim) = (journal.transactions()?, &journal.claim);
+            let (fence, claim) = (journal.fence()?, &journal.claim);
+            // A frozen process loses its lock about when it loses its lease.
+            let max_idle = claim.lease().max(Duration::from_secs(1));
+            let entry = claim.fenced(&stored::result(claim, &self.name, json), max_idle);
             Ok(StepResult {
-                sql: store.sql().to_owned(),
-                parameter: store.parameter(claim, &stored::result(claim, &self.name, json)),
+                sql: fence.sql().to_owned(),
+                parameter: fence.parameter(&entry),
                 value: PhantomData,
             })
         };

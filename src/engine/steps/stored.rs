@@ -10,8 +10,9 @@ use std::fmt;
 use bytes::Bytes;
 
 use crate::{
-    engine::envelope::Envelopes,
-    store::{Claim, Entry, StepEntry, StoreError},
+    admin::Entry,
+    record::{Claim, StepEntry, envelope::Envelopes},
+    store::StoreError,
 };
 
 const RESULT: u8 = b'=';
@@ -45,7 +46,7 @@ impl StoredStep {
         let Some(entries @ [_, ..]) = entry.steps.as_deref() else {
             return Ok(Vec::new());
         };
-        let recorded = open_all(&Envelopes::of_entry(entry)?, entries)?;
+        let recorded = open_all(&entry.envelopes()?, entries)?;
         let step = |(name, result): (String, _)| {
             let key = entry.step_key(&name)?;
             Ok(Self { name, key, result })
@@ -64,7 +65,6 @@ impl fmt::Debug for StoredStep {
     }
 }
 
-/// With the number in it, the store can tell this attempt's repeated write from another's start.
 pub(super) fn start(claim: &Claim, name: &str, attempt: u32) -> StepEntry {
     let name = [&[START], name.as_bytes()].concat();
     wrap(claim, name, attempt.to_be_bytes().into())

@@ -5,7 +5,7 @@ mod properties;
 use http::Request;
 
 use super::FingerprintRules;
-use crate::store::Fingerprint;
+use crate::record::Fingerprint;
 
 const JSON: &str = "application/json";
 const FORM: &str = "application/x-www-form-urlencoded";

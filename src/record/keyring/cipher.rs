@@ -2,7 +2,7 @@
 
 use std::{fmt, panic::RefUnwindSafe};
 
-use crate::store::{Fingerprint, StorageKey};
+use crate::{record::fingerprint::Fingerprint, store::StorageKey};
 
 /// A fingerprint's version byte with this bit set is keyed, and its digest starts with the key's id.
 pub(super) const KEYED: u8 = 0x80;

@@ -14,20 +14,19 @@
 
 use std::array;
 
-use chacha20::{R20, hchacha};
-use hmac::{Hmac, KeyInit, Mac};
-use ring::{
-    aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey},
-    error::Unspecified,
+use chacha20poly1305::{
+    XChaCha20Poly1305,
+    aead::{Aead, AeadInOut, Payload},
 };
+use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use super::cipher::{Cipher, KEYED, KeyId};
-use crate::store::{Fingerprint, StorageKey};
+use crate::{record::fingerprint::Fingerprint, store::StorageKey};
 
 pub(super) struct Key {
     id: KeyId,
-    envelope: [u8; 32],
+    envelope: XChaCha20Poly1305,
     fingerprint: Hmac<Sha256>,
 }
 
@@ -38,20 +37,9 @@ impl Key {
         };
         Self {
             id: KeyId(first(&subkey(b"id"))),
-            envelope: subkey(b"envelope"),
+            envelope: XChaCha20Poly1305::new(&subkey(b"envelope").into()),
             fingerprint: hmac_under(&subkey(b"fingerprint")),
         }
-    }
-
-    /// XChaCha20-Poly1305 is ChaCha20-Poly1305 under this key and nonce. The `chacha20poly1305`
-    /// crate does both parts, but takes microseconds longer than ring over a short response.
-    fn aead_for(&self, nonce: &[u8; 24]) -> Result<(LessSafeKey, Nonce), Unspecified> {
-        let start: [u8; 16] = first(nonce);
-        let key = hchacha::<R20>(&self.envelope.into(), &start.into());
-        let mut end = [0; 12];
-        end[4..].copy_from_slice(&nonce[16..]);
-        let key = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key)?);
-        Ok((key, Nonce::assume_unique_for_key(end)))
     }
 
     /// Masks a short digest, or unmasks it.
@@ -73,9 +61,8 @@ impl Cipher for Key {
         out.extend_from_slice(&nonce);
         let start = out.len();
         out.extend_from_slice(payload);
-        let sealed = self.aead_for(&nonce).and_then(|(key, nonce)| {
-            key.seal_in_place_separate_tag(nonce, Aad::from(context), &mut out[start..])
-        });
+        let payload = (&mut out[start..]).into();
+        let sealed = (self.envelope).encrypt_inout_detached(&nonce.into(), context, payload);
         match sealed {
             Ok(tag) => out.extend_from_slice(tag.as_ref()),
             // Only past 256 GiB. What is left then cannot be decrypted, and so is refused.
@@ -84,13 +71,11 @@ impl Cipher for Key {
     }
 
     fn decrypt(&self, context: &[u8], encrypted: &[u8]) -> Option<Vec<u8>> {
-        let (nonce, rest) = encrypted.split_first_chunk::<24>()?;
-        let (key, nonce) = self.aead_for(nonce).ok()?;
-        let mut payload = rest.to_vec();
-        let opened = key.open_in_place(nonce, Aad::from(context), &mut payload);
-        let length = opened.ok()?.len();
-        payload.truncate(length);
-        Some(payload)
+        let (nonce, msg) = encrypted.split_first_chunk::<24>()?;
+        let aad = context;
+        self.envelope
+            .decrypt(nonce.into(), Payload { msg, aad })
+            .ok()
     }
 
     fn hide(&self, record: &StorageKey, request: &Fingerprint) -> Fingerprint {

@@ -1,6 +1,6 @@
 //! The keys that records are encrypted with.
 //!
-//! A record has one key for its whole life, or none, and its fingerprint says which.
+//! A record has one key for its whole life, or none.
 #![cfg_attr(not(feature = "encryption"), allow(unreachable_pub))]
 
 mod cipher;
@@ -10,9 +10,9 @@ mod key;
 use std::{fmt, sync::Arc};
 
 pub(crate) use self::cipher::Cipher;
-#[cfg(feature = "encryption")]
 pub use self::cipher::KeyId;
-use super::{Fingerprint, StorageKey, StoreError};
+use super::fingerprint::Fingerprint;
+use crate::store::{StorageKey, StoreError};
 
 /// The keys that stored responses, steps and jobs' results are encrypted with, and requests'
 /// fingerprints are keyed with. Each key is 32 random bytes.
@@ -77,12 +77,12 @@ impl Keyring {
     }
 }
 
-/// The key of the record that has the fingerprint `stored`, unless that is in clear.
-pub(super) fn key_of<'a>(
-    stored: &Fingerprint,
-    keyring: Option<&'a Keyring>,
-) -> Result<Option<&'a dyn Cipher>, StoreError> {
-    let Some(id) = stored.key_id() else {
+/// The key with this id. What is in clear has none.
+pub(crate) fn key_of(
+    id: Option<KeyId>,
+    keyring: Option<&Keyring>,
+) -> Result<Option<&dyn Cipher>, StoreError> {
+    let Some(id) = id else {
         return Ok(None);
     };
     let mut keys = keyring.into_iter().flat_map(|keyring| keyring.keys.iter());

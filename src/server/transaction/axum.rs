@@ -7,7 +7,7 @@ use axum::{
 use http::request;
 
 use super::handle::{CommitOnError, Transaction};
-use crate::server::{extension::ReleaseKey, rejection::Rejection};
+use crate::server::{rejection::Rejection, release_key::ReleaseKey};
 
 /// Why the [`Transaction`] extractor failed: the route did not opt in. It logs the fix, answers 500
 /// `misconfigured` and releases the key.

@@ -6,18 +6,14 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use crate::{
-    MemoryStore,
-    store::{
-        Claim, ClaimOutcome, ConnectError, Cursor, Entry, Filter, Forget, Ownership, Page, Record,
-        StepEntry, StorageKey, Store, StoreAdmin, StoreError, Transactions, contract::NEEDS_STEPS,
-    },
+use crate::store::{
+    Abilities, ConnectError, Cursor, Row, Rows, Scan, StorageKey, Store, StoreError, Version,
+    Write, Written, memory::MemoryStore,
 };
 
 /// The store that a URL named; see [`connect`](super::connect).
 ///
-/// It is a [`Store`] and a [`StoreAdmin`], with the steps and transactions of the store behind it.
-/// Clones share that store.
+/// It has the abilities of the store behind it. Clones share that store.
 #[derive(Clone)]
 pub struct AnyStore(pub(super) Kind);
 
@@ -31,10 +27,6 @@ pub(super) enum Kind {
     #[cfg(feature = "sqlite")]
     Sqlite(Arc<Lazy<crate::SqliteStore>>),
 }
-
-trait Opened: Store + StoreAdmin + fmt::Debug {}
-
-impl<S: Store + StoreAdmin + fmt::Debug> Opened for S {}
 
 impl AnyStore {
     /// The PostgreSQL store behind this one, as for [its pool](crate::PostgresStore::pool).
@@ -62,7 +54,7 @@ impl AnyStore {
         }
     }
 
-    async fn opened(&self) -> Result<&dyn Opened, StoreError> {
+    async fn opened(&self) -> Result<&dyn Store, StoreError> {
         Ok(match &self.0 {
             Kind::Memory(store) => store,
             #[cfg(feature = "redis-base")]
@@ -74,7 +66,7 @@ impl AnyStore {
         })
     }
 
-    fn if_open(&self) -> Option<&dyn Opened> {
+    fn if_open(&self) -> Option<&dyn Store> {
         Some(match &self.0 {
             Kind::Memory(store) => store,
             #[cfg(feature = "redis-base")]
@@ -89,87 +81,39 @@ impl AnyStore {
 
 #[async_trait]
 impl Store for AnyStore {
-    // This and `complete` are written out, so that a request's futures are not boxed twice.
-    fn claim<'store: 'call, 'claim: 'call, 'call>(
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        self.opened().await?.read(key).await
+    }
+
+    // Written out, so that a request's futures are not boxed twice.
+    fn write<'store: 'call, 'key: 'call, 'write: 'call, 'call>(
         &'store self,
-        claim: &'claim Claim,
-    ) -> BoxFuture<'call, Result<ClaimOutcome, StoreError>> {
+        key: &'key StorageKey,
+        expected: Option<Version>,
+        write: &'write Write,
+    ) -> BoxFuture<'call, Result<Written, StoreError>> {
         match self.if_open() {
-            // The route was set up before anyone could tell.
-            Some(store) if claim.is_resumable() && !store.keeps_steps() => {
-                Box::pin(async { Err(StoreError::refused(NEEDS_STEPS)) })
-            }
-            Some(store) => store.claim(claim),
-            None => Box::pin(async {
-                self.opened().await?;
-                self.claim(claim).await
-            }),
+            Some(store) => store.write(key, expected, write),
+            None => Box::pin(async move { self.opened().await?.write(key, expected, write).await }),
         }
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.opened().await?.renew(claim).await
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        self.opened().await?.scan(scan, after, limit).await
     }
 
-    fn complete<'store: 'call, 'claim: 'call, 'call>(
-        &'store self,
-        claim: &'claim Claim,
-        response: Bytes,
-    ) -> BoxFuture<'call, Result<Ownership, StoreError>> {
-        match self.if_open() {
-            Some(store) => store.complete(claim, response),
-            None => Box::pin(async { self.opened().await?.complete(claim, response).await }),
-        }
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.opened().await?.release(claim).await
-    }
-
-    fn transactions(&self) -> Option<Transactions> {
+    fn abilities(&self) -> Abilities<'_> {
         match &self.0 {
+            // A route asks for them when it is set up, which may be before the store is open.
             #[cfg(feature = "postgres-base")]
-            Kind::Postgres(lazy) => Some(crate::store::postgres::transactions(Arc::clone(lazy))),
-            _ => None,
+            Kind::Postgres(lazy) => crate::store::postgres::abilities(lazy),
+            _ => Abilities::default(),
         }
-    }
-
-    fn keeps_steps(&self) -> bool {
-        self.if_open().is_none_or(Store::keeps_steps)
-    }
-
-    async fn record_step(&self, claim: &Claim, step: StepEntry) -> Result<Ownership, StoreError> {
-        self.opened().await?.record_step(claim, step).await
-    }
-
-    async fn suspend(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
-        self.opened().await?.suspend(claim).await
-    }
-}
-
-#[async_trait]
-impl StoreAdmin for AnyStore {
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        self.opened().await?.list(filter, cursor).await
-    }
-
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        self.opened().await?.get(key).await
-    }
-
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        self.opened().await?.forget(key, when).await
-    }
-
-    async fn complete_abandoned(&self, seen: &Entry, response: Bytes) -> Result<bool, StoreError> {
-        self.opened()
-            .await?
-            .complete_abandoned(seen, response)
-            .await
-    }
-
-    async fn erase(&self, key: &StorageKey) -> Result<bool, StoreError> {
-        self.opened().await?.erase(key).await
     }
 }
 

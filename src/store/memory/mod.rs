@@ -11,11 +11,12 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::runtime::Handle;
+
 use super::{
-    Cursor, Entry, Filter, Page, StorageKey, StoreError,
-    backend::{Backend, store_on_backend},
-    machine::{Operation, Outcome},
-    route_names::RouteNames,
+    Abilities, Cursor, Row, Rows, Scan, StorageKey, Store, StoreError, Version, Write, Written,
 };
 use table::Table;
 use usage::Limits;
@@ -29,7 +30,6 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct MemoryStore {
     table: Arc<Table>,
-    route_names: Arc<RouteNames>,
     has_sweeper: Arc<AtomicBool>,
     limits: Limits,
 }
@@ -40,7 +40,6 @@ impl MemoryStore {
     pub fn new() -> Self {
         Self {
             table: Arc::new(Table::new()),
-            route_names: Arc::default(),
             has_sweeper: Arc::default(),
             limits: Limits {
                 bytes: 256 << 20,
@@ -53,7 +52,7 @@ impl MemoryStore {
     ///
     /// A live record is never evicted, and a handler that has started always gets its response
     /// stored. So the limit can be passed by the responses of the requests then in progress. The
-    /// markers that released keys leave are dropped before a new key is refused.
+    /// rows that released keys leave are dropped before a new key is refused.
     #[must_use]
     pub fn max_bytes(mut self, max_bytes: usize) -> Self {
         self.limits.bytes = max_bytes;
@@ -64,7 +63,7 @@ impl MemoryStore {
     /// keys are refused with 503. By default there is no such limit. Set it before you clone the store.
     ///
     /// A caller is a user or an address, in all namespaces together. For jobs and the global scope it
-    /// is a namespace. The markers of its released keys count too, and are dropped within about a
+    /// is a namespace. The rows of its released keys count too, and are dropped within about a
     /// second of a refusal. Its requests in progress can pass the limit by their responses, so set
     /// [`max_in_flight_per_caller`](crate::IdempotencyLayer::max_in_flight_per_caller) as well.
     #[must_use]
@@ -86,7 +85,10 @@ impl MemoryStore {
         }
         let table = Arc::downgrade(&self.table);
         let running = SweeperRunning(self.has_sweeper.clone());
-        tokio::spawn(async move {
+        let Ok(runtime) = Handle::try_current() else {
+            return;
+        };
+        runtime.spawn(async move {
             let _running = running;
             loop {
                 tokio::time::sleep(SWEEP_INTERVAL).await;
@@ -108,41 +110,44 @@ impl Drop for SweeperRunning {
     }
 }
 
-store_on_backend!(impl for MemoryStore {});
-
-impl Backend for MemoryStore {
-    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        self.start_sweeper();
-        self.table.apply(&operation, self.limits)
-    }
-
-    /// Lists in the order of storage keys; the cursor is the last one listed.
-    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        let after = cursor.map(Cursor::to_key).transpose()?;
-        let mut page = Page::default();
-        for shard in &self.table.shards[after.map_or(0, |key| key.as_bytes()[0].into())..] {
-            let mut keys: Vec<_> = shard.lock().rows().keys().copied().collect();
-            keys.retain(|key| Some(*key) > after);
-            keys.sort_unstable();
-            for key in keys {
-                page.add(filter, key, self.entry(&key).await)?;
-                if page.entries.len() == filter.page_size() {
-                    page.next = Some(Cursor::new(key.to_string()));
-                    return Ok(page);
-                }
-            }
-            tokio::task::yield_now().await;
-        }
-        Ok(page)
-    }
-
-    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+#[async_trait]
+impl Store for MemoryStore {
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
         let shard = self.table.shard(key).lock();
-        (shard.rows().get(key)).map_or(Ok(None), |row| row.decode()?.entry(self.table.now()))
+        let now = self.table.now();
+        Ok((shard.live(key, now)).map(|stored| (stored.row(now), stored.entries().to_vec())))
     }
 
-    fn route_names(&self) -> &RouteNames {
-        &self.route_names
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        self.start_sweeper();
+        self.table.write(key, expected, write, self.limits)
+    }
+
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        let after = after.map(Cursor::to_key).transpose()?;
+        let mut rows = Vec::new();
+        for shard in &self.table.shards[after.map_or(0, |key| key.as_bytes()[0].into())..] {
+            rows.extend(self.table.scan(shard, scan, after, limit - rows.len()));
+            if rows.len() == limit {
+                break;
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok(Rows::in_key_order(rows, limit))
+    }
+
+    fn abilities(&self) -> Abilities<'_> {
+        Abilities::default()
     }
 }
 
@@ -165,21 +170,17 @@ impl fmt::Debug for MemoryStore {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::{Caller, Claim, Fingerprint, ScopedKey, Store};
+    use crate::store::{Caller, Expiry, Purpose, ScopedKey};
 
     #[tokio::test(start_paused = true)]
     async fn a_caller_is_forgotten_with_its_last_row() {
         let store = MemoryStore::new().max_bytes_per_caller(1 << 20);
-        let claim = |user, ttl| {
+        for (user, purpose, life) in [("ann", Purpose::Start, 10), ("bob", Purpose::Free, 20)] {
             let key = ScopedKey::new("", Caller::User(user), "key");
-            let fingerprint = Fingerprint::from_bytes(&[1; 33]).unwrap();
-            Claim::new(key, fingerprint, SWEEP_INTERVAL, ttl * SWEEP_INTERVAL)
-        };
-        let (completed, released) = (claim("ann", 10), claim("bob", 20));
-        store.claim(&completed).await.unwrap();
-        store.complete(&completed, "done".into()).await.unwrap();
-        store.claim(&released).await.unwrap();
-        store.release(&released).await.unwrap();
+            let mut write = Write::new(purpose, "head".into(), Expiry::In(life * SWEEP_INTERVAL));
+            write.caller = Some(key.clone());
+            store.write(&key.storage_key(), None, &write).await.unwrap();
+        }
         for callers in [2, 1, 0] {
             assert_eq!(store.table.usage.shares.callers(), callers);
             tokio::time::sleep(12 * SWEEP_INTERVAL).await;

@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    shard::{EncodedRow, Shard},
+    shard::{Contents, Shard, StoredRow},
     usage::{Limits, NoRoom, Usage},
 };
 use crate::store::{
-    StorageKey, StoreError,
-    machine::{self, Micros, Operation, Outcome, Row, layout},
+    Purpose, Row, Scan, StorageKey, StoreError, Version, Write, Written,
+    time::{Micros, to_micros},
 };
 
 /// One for each first byte of a storage key. A shard is small enough to grow or be swept without
@@ -41,7 +41,7 @@ impl Table {
             usage: Usage::default(),
             next_sweep: AtomicI64::new(Micros::MAX),
             started: Instant::now(),
-            started_at: machine::to_micros(SystemTime::now()),
+            started_at: to_micros(SystemTime::now()),
         }
     }
 
@@ -54,59 +54,87 @@ impl Table {
         &self.shards[usize::from(key.as_bytes()[0])]
     }
 
-    pub(super) fn apply(
+    pub(super) fn write(
         &self,
-        operation: &Operation,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
         limits: Limits,
-    ) -> Result<Outcome, StoreError> {
-        match self.apply_if_it_fits(operation, limits) {
+    ) -> Result<Written, StoreError> {
+        let write_if_it_fits = || self.write_if_it_fits(key, expected, write, limits);
+        Ok(match write_if_it_fits() {
             Err(NoRoom::InStore) => {
-                self.make_room(operation.key(), limits);
-                self.apply_if_it_fits(operation, limits)?
+                self.make_room(key, limits);
+                write_if_it_fits()?
             }
-            result => result?,
-        }
+            written => written?,
+        })
     }
 
-    /// Only the claim of a new key can fail to fit.
-    fn apply_if_it_fits(
+    fn write_if_it_fits(
         &self,
-        operation: &Operation,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
         limits: Limits,
-    ) -> Result<Result<Outcome, StoreError>, NoRoom> {
-        let key = operation.key();
+    ) -> Result<Written, NoRoom> {
         let mut shard = self.shard(key).lock();
         let now = self.now();
-        let stored = shard.rows().get(key);
-        let caller = match stored {
-            Some(stored) => stored.caller,
-            None => (limits.bytes_per_caller.and(operation.claim()))
-                .map(|claim| self.usage.shares.caller_of(claim.key())),
-        };
-        let found = stored.map_or(Ok(Row::default()), EncodedRow::decode);
-        let is_new = found.as_ref().is_ok_and(|row| row.state(now).is_none());
-        if is_new && matches!(operation, Operation::Claim(_)) {
+        let stored = shard.live(key, now);
+        let has_other_entries = |seen| stored.map_or(0, |it| it.entries().len()) != seen;
+        if stored.map(|stored| stored.contents.version) != expected
+            || write.entries_seen.is_some_and(has_other_entries)
+        {
+            return Ok(Written::Conflict(stored.map(|stored| stored.row(now))));
+        }
+        let caller = stored
+            .and_then(|stored| stored.contents.caller)
+            .or_else(|| {
+                let key = limits.bytes_per_caller.and(write.caller.as_ref())?;
+                Some(self.usage.shares.caller_of(key))
+            });
+        if write.purpose == Purpose::Start {
             self.usage.check(caller, limits)?;
         }
-        let (row, outcome) = match machine::apply(found, operation, now) {
-            Ok((Some(row), outcome)) => (row, outcome),
-            unchanged => return Ok(unchanged.map(|(_, outcome)| outcome)),
-        };
-        if row.expires_at < self.next_sweep.load(Relaxed) {
-            self.next_sweep.fetch_min(row.expires_at, Relaxed);
+        let expires = shard.write(key, write, caller, now, &self.usage);
+        if expires < self.next_sweep.load(Relaxed) {
+            self.next_sweep.fetch_min(expires, Relaxed);
         }
-        let new = (!row.is_empty()).then(|| EncodedRow {
-            expires_at: row.expires_at,
-            caller,
-            is_marker: row.record.is_none() && !matches!(operation, Operation::WriteText(..)),
-            bytes: layout::encode_unchecked(&row).into(),
-        });
-        shard.set(key, new, &self.usage);
-        Ok(Ok(outcome))
+        Ok(Written::Yes)
     }
 
-    /// Frees what has expired, and then markers until a new key fits. A marker only stops a delayed
-    /// claim from blocking its key, so no handler runs twice for want of one.
+    /// Up to `limit` of a shard's rows, in the order of their keys.
+    pub(super) fn scan(
+        &self,
+        shard: &Mutex<Shard>,
+        scan: Scan,
+        after: Option<StorageKey>,
+        limit: usize,
+    ) -> Vec<(StorageKey, Row)> {
+        let (shard, now) = (shard.lock(), self.now());
+        let mut keys: Vec<_> = match scan {
+            Scan::All | Scan::Leased => shard.rows().keys().collect(),
+            Scan::Queued | Scan::Due(_) => shard.queued().iter().collect(),
+        };
+        keys.retain(|key| Some(**key) > after);
+        keys.sort_unstable();
+        let is_wanted = |row: &&StoredRow| match scan {
+            Scan::All | Scan::Queued => true,
+            Scan::Leased => row.contents.lease_ends.is_some(),
+            Scan::Due(queue) => {
+                (row.queue().zip(row.contents.lease_ends)).is_some_and(|(it, end)| {
+                    it.queue == queue && end + it.delay.as_micros() as Micros <= now
+                })
+            }
+        };
+        (keys.into_iter())
+            .filter_map(|key| Some((*key, shard.live(key, now).filter(is_wanted)?.row(now))))
+            .take(limit)
+            .collect()
+    }
+
+    /// Frees what has expired, and then free rows until a new key fits. Such a row only stops a
+    /// delayed claim from blocking its key, so no handler runs twice for want of one.
     fn make_room(&self, key: &StorageKey, limits: Limits) {
         self.sweep().for_each(drop);
         let (before, from) = self.shards.split_at(key.as_bytes()[0].into());
@@ -114,7 +142,7 @@ impl Table {
             if self.usage.bytes() < limits.bytes {
                 return;
             }
-            shard.lock().remove_markers_if(&self.usage, |_| true);
+            shard.lock().remove_free_if(&self.usage, |_| true);
         }
     }
 
@@ -126,21 +154,21 @@ impl Table {
         let shards = if due.is_ok() { &self.shards[..] } else { &[] };
         shards.iter().map(move |shard| {
             let mut shard = shard.lock();
-            shard.remove_if(&self.usage, |row| row.expires_at <= now);
-            if let Some(soonest) = shard.rows().values().map(|row| row.expires_at).min() {
+            shard.remove_if(&self.usage, |row| row.expires <= now);
+            if let Some(soonest) = shard.rows().values().map(|row| row.expires).min() {
                 (self.next_sweep).fetch_min(soonest.max(now + SWEEP_GAP), Relaxed);
             }
         })
     }
 
-    /// Steps that each free one shard's markers of the callers that were refused for their share.
+    /// Steps that each free one shard's free rows of the callers that were refused for their share.
     /// No request waits for this, so that a caller over its share cannot keep the store busy.
     pub(super) fn make_room_in_shares(&self) -> impl Iterator<Item = ()> {
         let refused = self.usage.take_refused();
         let shards = if refused.is_empty() { 0 } else { SHARDS };
         self.shards[..shards].iter().map(move |shard| {
-            let is_refused = |row: &EncodedRow| row.caller.is_some_and(|it| refused.contains(&it));
-            shard.lock().remove_markers_if(&self.usage, is_refused);
+            let is_refused = |row: &Contents| row.caller.is_some_and(|it| refused.contains(&it));
+            shard.lock().remove_free_if(&self.usage, is_refused);
         })
     }
 }

@@ -1,0 +1,165 @@
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+
+use super::{fingerprint::Fingerprint, keyring::KeyId, route::Route};
+use crate::store::Holder;
+
+/// How far a key's request has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KeyState {
+    /// Claimed, with a live lease.
+    Running,
+    /// Claimed, with a lapsed lease: the outcome is unknown.
+    Abandoned,
+    /// The response is stored, or has been erased.
+    Completed,
+}
+
+/// What a key holds.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Record {
+    /// A [`ScopedKey`](crate::store::ScopedKey), which only operators read.
+    pub(crate) key: Bytes,
+    pub(crate) route: Option<Route>,
+    pub(super) fingerprint: Fingerprint,
+    /// What its response and steps are encrypted with.
+    pub(crate) key_id: Option<KeyId>,
+    pub(super) state: State,
+    pub(super) attempt: u32,
+    /// Whoever last began or ended an attempt. It holds the key only while the record is running.
+    pub(super) owner: Holder,
+    /// What releasing a takeover goes back to.
+    pub(super) previous: Option<Previous>,
+    pub(crate) is_resumable: bool,
+    /// How long an operator's answer for it is to last. It is zero once the record has ended.
+    pub(super) ttl: Duration,
+    /// How many entries its row has at least. Transactions add more without a write.
+    pub(super) entries: usize,
+    /// The name of the step entry that a write appended last, so that a repeat does not again.
+    pub(super) last_step: Bytes,
+    /// When a record of an old format was first claimed. For any other its row tells.
+    pub(super) began: Option<SystemTime>,
+    /// The lowest reader that knows every field that a rewrite must keep.
+    pub(super) least_reader: u32,
+    /// Whether its lease had ended when it was read. This alone is not stored.
+    pub(super) is_lapsed: bool,
+}
+
+/// A key that is free has no record.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum State {
+    /// Its owner holds the key, even after its lease has lapsed, until another takes over.
+    Running,
+    /// Its owner has given the key up, and a retry may take over.
+    Suspended,
+    /// An operator has stopped it, and nothing may take over.
+    Held,
+    /// It has this response, in its envelope.
+    Done(Bytes),
+    Erased,
+}
+
+/// The record as a takeover found it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Previous {
+    /// `None` if it was suspended.
+    pub(super) owner: Option<Holder>,
+    pub(super) entries: usize,
+}
+
+/// This version's number as a reader. It rises with a field that an earlier one must not drop.
+pub(super) const READER: u32 = 1;
+
+impl Record {
+    /// A first attempt, on no route and with no steps.
+    pub(super) fn new(key: Bytes, fingerprint: Fingerprint, owner: Holder) -> Self {
+        Self {
+            key,
+            route: None,
+            key_id: fingerprint.key_id(),
+            fingerprint,
+            state: State::Running,
+            attempt: 1,
+            owner,
+            previous: None,
+            is_resumable: false,
+            ttl: Duration::ZERO,
+            entries: 0,
+            last_step: Bytes::new(),
+            began: None,
+            least_reader: READER,
+            is_lapsed: false,
+        }
+    }
+
+    /// Whether the record has been [erased](crate::store::StoreAdmin::erase).
+    #[must_use]
+    pub fn is_erased(&self) -> bool {
+        self.state == State::Erased
+    }
+
+    /// The fingerprint of the request that the key belongs to. It is all zeros once that is erased.
+    #[must_use]
+    pub fn fingerprint(&self) -> &Fingerprint {
+        &self.fingerprint
+    }
+
+    /// The latest attempt, from 1.
+    #[must_use]
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    /// How far the request has come.
+    #[must_use]
+    pub fn state(&self) -> KeyState {
+        match self.state {
+            State::Running if !self.is_lapsed => KeyState::Running,
+            State::Running | State::Suspended | State::Held => KeyState::Abandoned,
+            State::Done(_) | State::Erased => KeyState::Completed,
+        }
+    }
+
+    /// The stored response, which [`StoredResponse`](crate::StoredResponse) decodes.
+    #[must_use]
+    pub fn response(&self) -> Option<&Bytes> {
+        match &self.state {
+            State::Done(response) => Some(response),
+            _ => None,
+        }
+    }
+
+    /// The owner that may renew, record steps and complete.
+    pub(super) fn holder(&self) -> Option<Holder> {
+        (self.state == State::Running).then_some(self.owner)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.state() == KeyState::Completed
+    }
+
+    /// The record as it counts while its owner is known to be alive, whatever the lease says.
+    pub(crate) fn into_running(self) -> Self {
+        Self {
+            state: State::Running,
+            is_lapsed: false,
+            ..self
+        }
+    }
+}
+
+impl fmt::Debug for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Record")
+            .field("fingerprint", &self.fingerprint)
+            .field("attempt", &self.attempt)
+            .field("state", &self.state())
+            .field("response_length", &self.response().map(Bytes::len))
+            .finish_non_exhaustive()
+    }
+}

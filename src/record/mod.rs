@@ -1,0 +1,29 @@
+//! What a record holds, the one function that changes it, and its bytes.
+//!
+//! Start at [`rules`]. [`apply`] runs it against a store.
+
+mod apply;
+mod claim;
+mod contents;
+pub(crate) mod envelope;
+mod fingerprint;
+mod found;
+pub(crate) mod keyring;
+mod layout;
+mod old;
+mod operation;
+mod route;
+mod rules;
+mod step;
+
+pub(crate) use apply::{apply, apply_as_owner, read};
+pub use claim::OnAbandoned;
+pub(crate) use claim::{CENTURY, Claim, Kind, Terms};
+pub use contents::{KeyState, Record};
+pub use fingerprint::Fingerprint;
+pub(crate) use found::Found;
+pub(crate) use old::RouteNames;
+pub use operation::Forget;
+pub(crate) use operation::{Action, Operation, Outcome, Resolution};
+pub(crate) use route::Route;
+pub use step::StepEntry;

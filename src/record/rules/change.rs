@@ -1,0 +1,114 @@
+//! The write that gives a key its next record.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::Decision;
+use crate::{
+    record::{
+        contents::{Record, State},
+        found::{Found, Source},
+        layout,
+        operation::Outcome,
+        step::StepEntry,
+    },
+    store::{Expiry, Lease, Purpose, Write},
+};
+
+/// Long enough to stop a delayed copy of a claim, and short enough that a flood of refused requests
+/// does not fill the store.
+const FREE_FOR: Duration = Duration::from_mins(10);
+
+pub(in crate::record) struct Change {
+    /// `None` frees the key.
+    pub(in crate::record) record: Option<Record>,
+    /// It has no head until [`finish`](Self::finish).
+    write: Write,
+}
+
+impl Change {
+    /// Frees a key. Its row stays, under a new version, so that no claim sent earlier can land.
+    pub(super) fn free() -> Self {
+        let (record, write) = (None, Write::free(FREE_FOR));
+        Self { record, write }
+    }
+
+    /// A record with no lease, that expires when it would have.
+    pub(super) fn to(record: Record, purpose: Purpose) -> Self {
+        let write = Write::new(purpose, Bytes::new(), Expiry::Keep);
+        let record = Some(record);
+        Self { record, write }
+    }
+
+    /// A record that has ended, and so drops what only an open one needs.
+    pub(super) fn ended(record: &Record, state: State) -> Self {
+        let ended = Record {
+            state,
+            previous: None,
+            ttl: Duration::ZERO,
+            last_step: Bytes::new(),
+            ..record.clone()
+        };
+        Self::to(ended, Purpose::Other)
+    }
+
+    pub(super) fn lease(mut self, lease: Lease) -> Self {
+        self.write.lease = lease;
+        self
+    }
+
+    pub(super) fn expires_in(mut self, life: Duration) -> Self {
+        self.write.expiry = Expiry::In(life);
+        self
+    }
+
+    pub(super) fn appending(mut self, step: &StepEntry) -> Self {
+        self.write.appends.push(step.encode());
+        self
+    }
+
+    pub(super) fn clearing(mut self, clears: bool) -> Self {
+        self.write.clears = clears;
+        self
+    }
+
+    /// A transaction's commit adds an entry and changes no version. So a write that would be wrong
+    /// after such a commit also states how many entries it saw.
+    pub(super) fn unless_entries_were_added(mut self, found: &Found) -> Self {
+        self.write.entries_seen = found.version.map(|_| found.entries);
+        self
+    }
+
+    pub(super) fn then(self, outcome: Outcome) -> Decision {
+        Decision::Write(self, outcome)
+    }
+
+    /// The write, and what the key holds once that is acknowledged.
+    pub(in crate::record) fn finish(mut self, found: &Found) -> (Write, Found) {
+        if found.is_old {
+            self = self.unless_entries_were_added(found);
+        }
+        let Self {
+            mut record,
+            mut write,
+        } = self;
+        if found.is_old && !write.clears {
+            let steps = found.steps.iter().flatten().map(StepEntry::encode);
+            write.appends.splice(..0, steps);
+        }
+        let entries = write.appends.len() + if write.clears { 0 } else { found.entries };
+        if let Some(record) = &mut record {
+            (record.entries, record.is_lapsed) = (entries, false);
+            write.head = layout::encode(record);
+            (write.holder, write.expects_entries) = (record.holder(), record.is_resumable);
+        }
+        let written = Found {
+            version: Some(write.version),
+            record: Ok(record),
+            entries,
+            ..Found::absent(Source::Memory)
+        };
+        (write, written)
+    }
+}

@@ -1,0 +1,79 @@
+//! What an operator may do with a key. Each takes it from its holder, whose transaction may be
+//! committing, so each states how many entries it saw.
+
+use std::time::Duration;
+
+use super::{Change, Decision, refused};
+use crate::record::{
+    claim::CENTURY,
+    contents::{KeyState, Record, State},
+    fingerprint::Fingerprint,
+    found::{Found, Source},
+    layout::Unreadable,
+    operation::{Forget, Outcome, Resolution},
+    route::Route,
+};
+
+pub(super) fn resolve(found: &Found, record: Option<&Record>, resolution: &Resolution) -> Decision {
+    let Some(record) = record else {
+        return refused(None);
+    };
+    if record.owner == resolution.owner && record.response().is_some() {
+        return Change::ended(record, record.state.clone()).then(Outcome::Applied);
+    }
+    let seen = &resolution.seen;
+    let is_as_seen = (record.fingerprint, record.attempt) == (seen.fingerprint, seen.attempt)
+        && found.began() == Some(resolution.claimed_at)
+        && found.steps.as_ref().map_or(found.entries, Vec::len) == resolution.steps;
+    if !is_as_seen || record.state() != KeyState::Abandoned {
+        return refused(Some(record));
+    }
+    let resolved = Record {
+        owner: resolution.owner,
+        ..record.clone()
+    };
+    Change::ended(&resolved, State::Done(resolution.response.clone()))
+        .expires_in(record.ttl.clamp(Duration::from_millis(1), CENTURY))
+        .unless_entries_were_added(found)
+        .then(Outcome::Applied)
+}
+
+pub(super) fn erase(found: &Found, record: Option<&Record>) -> Decision {
+    let Some(record) = record else {
+        return refused(None);
+    };
+    let erased = Record {
+        fingerprint: Fingerprint::NONE,
+        key_id: None,
+        route: record.route.clone().map(Route::without_target),
+        is_resumable: false,
+        ..record.clone()
+    };
+    Change::ended(&erased, State::Erased)
+        .clearing(true)
+        .unless_entries_were_added(found)
+        .then(Outcome::Applied)
+}
+
+/// `first` is the record that the operator's first read gave. After a conflict the key may hold that
+/// of its next request, which must stay.
+pub(super) fn forget(
+    found: &Found,
+    when: Forget,
+    first: Option<&Record>,
+) -> Result<Decision, Unreadable> {
+    let may_free = match &found.record {
+        Ok(Some(record)) => {
+            first.is_some_and(|first| first.owner == record.owner)
+                && when.allows(Some(record.state()))
+        }
+        Ok(None) => found.source == Source::OwnWrite,
+        Err(_) if when.allows(None) => true,
+        Err(unreadable) => return Err(*unreadable),
+    };
+    Ok(if may_free {
+        (Change::free().unless_entries_were_added(found)).then(Outcome::Applied)
+    } else {
+        refused(None)
+    })
+}

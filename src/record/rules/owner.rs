@@ -1,0 +1,209 @@
+//! What an attempt may do with its key.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Change, Decision, refused};
+use crate::{
+    record::{
+        claim::{Claim, Kind},
+        contents::{KeyState, Previous, Record, State},
+        found::{Found, Source},
+        operation::Outcome,
+        step::StepEntry,
+    },
+    store::{Lease, Purpose},
+};
+
+const LAPSED: Lease = Lease::For(Duration::ZERO);
+
+pub(super) fn claim(found: &Found, record: Option<&Record>, claim: &Claim) -> Decision {
+    let Some(record) = record else {
+        let start = leased(claim.first_record(), claim, Purpose::Start);
+        return start.then(Outcome::Acquired(1, Vec::new()));
+    };
+    let is_own = is_held_by(record, claim);
+    if !is_own && !may_take_over(found, record, claim) {
+        return refused(Some(record));
+    }
+    let Some(steps) = found.steps.clone() else {
+        return Decision::Read;
+    };
+    let mut next = record.clone();
+    if !is_own {
+        next.previous = Some(Previous {
+            owner: record.holder(),
+            entries: steps.len(),
+        });
+        (next.state, next.owner) = (State::Running, claim.owner());
+        (next.attempt, next.ttl) = (record.attempt.saturating_add(1), claim.ttl());
+    }
+    let acquired = Outcome::Acquired(next.attempt, steps);
+    let take_over = leased(next, claim, Purpose::TakeOver);
+    take_over.unless_entries_were_added(found).then(acquired)
+}
+
+fn may_take_over(found: &Found, record: &Record, claim: &Claim) -> bool {
+    // A provider forgets a step's key too, and would then take its repeat for a new call.
+    let is_in_time = || {
+        let times = found.began().zip(found.times);
+        times.is_some_and(|(began, times)| times.now < began + claim.ttl())
+    };
+    claim.takes_over()
+        && record.state() == KeyState::Abandoned
+        && record.state != State::Held
+        && record.fingerprint == *claim.fingerprint()
+        // Steps and a plain rerun know nothing of each other's work.
+        && record.is_resumable == claim.is_resumable()
+        && (!record.is_resumable || is_in_time())
+}
+
+/// A lease that has lapsed can be renewed too, until another attempt takes over.
+pub(super) fn renew(record: Option<&Record>, claim: &Claim) -> Decision {
+    match record {
+        Some(own) if is_held_by(own, claim) => {
+            leased(own.clone(), claim, Purpose::Renew).then(Outcome::Applied)
+        }
+        _ => refused(record),
+    }
+}
+
+/// An attempt records its steps one at a time, so only the last can be a repeat.
+pub(super) fn record_step(record: Option<&Record>, claim: &Claim, step: &StepEntry) -> Decision {
+    let Some(own) = record.filter(|record| is_held_by(record, claim)) else {
+        return refused(record);
+    };
+    let next = Record {
+        last_step: step.name.clone(),
+        ..own.clone()
+    };
+    let mut change = Change::to(next, Purpose::Other).lease(Lease::Keep);
+    if own.last_step != step.name {
+        change = change.appending(step);
+    }
+    change.then(Outcome::Applied)
+}
+
+pub(super) fn complete(
+    found: &Found,
+    record: Option<&Record>,
+    claim: &Claim,
+    response: &Bytes,
+) -> Decision {
+    let done = |own: &Record| Change::ended(own, State::Done(response.clone()));
+    let change = match record {
+        // The handler has run, so its response is kept even if the record has gone.
+        None => done(&claim.first_record()).expires_in(claim.ttl()),
+        Some(own) if is_held_by(own, claim) => done(own).expires_in(claim.ttl()),
+        Some(own) if is_done_by(own, claim) => done_again(found, own, claim),
+        Some(_) => return refused(record),
+    };
+    change.then(Outcome::Applied)
+}
+
+/// The response is stored already, so a key that an operator has freed since stays free.
+pub(super) fn fold(
+    found: &Found,
+    record: Option<&Record>,
+    claim: &Claim,
+    response: &Bytes,
+) -> Decision {
+    match complete(found, record, claim, response) {
+        _ if record.is_none() && found.version.is_some() => refused(None),
+        Decision::Write(change, outcome) => change.clearing(true).then(outcome),
+        other => other,
+    }
+}
+
+/// Writes an owner's response again. If that is still an entry, this folds it into the head.
+fn done_again(found: &Found, own: &Record, claim: &Claim) -> Change {
+    let again = Change::ended(own, own.state.clone());
+    match found.entries {
+        1.. if !own.is_resumable => again.clearing(true).expires_in(claim.ttl()),
+        _ => again,
+    }
+}
+
+pub(super) fn release(found: &Found, record: Option<&Record>, claim: &Claim) -> Decision {
+    let change = match record {
+        None => Change::free(),
+        Some(own) if is_held_by(own, claim) => match own.previous {
+            None if own.attempt == 1 && found.entries == 0 => Change::free(),
+            // The earlier attempt's outcome is still unknown, and it may yet complete. It must not
+            // get the key back after this one has added a step, which it would not know of.
+            Some(previous) if previous.entries == found.entries => {
+                let earlier = Record {
+                    state: previous.owner.map_or(State::Suspended, |_| State::Running),
+                    owner: previous.owner.unwrap_or(own.owner),
+                    attempt: own.attempt.saturating_sub(1),
+                    ..own.clone()
+                };
+                lapsed(earlier, claim)
+            }
+            _ => suspended(own, claim),
+        },
+        // A takeover of this record went unanswered. Under a new version it cannot land.
+        Some(other) if found.source == Source::Memory => {
+            return (Change::to(other.clone(), Purpose::Other).lease(LAPSED))
+                .then(Outcome::Applied);
+        }
+        Some(_) => return refused(record),
+    };
+    match claim.kind() {
+        Kind::Plain => change,
+        Kind::Resumable | Kind::Transaction => change.unless_entries_were_added(found),
+    }
+    .then(Outcome::Applied)
+}
+
+/// It leaves the record with no holder, so a renewal that is still on its way cannot revive it.
+pub(super) fn suspend(found: &Found, record: Option<&Record>, claim: &Claim) -> Decision {
+    let Some(own) = record.filter(|record| record.owner == claim.owner()) else {
+        return refused(record);
+    };
+    match (&own.state, claim.kind()) {
+        // Its commit may be under way, and this waits to see.
+        (State::Running, Kind::Transaction) => (suspended(own, claim))
+            .unless_entries_were_added(found)
+            .then(Outcome::Applied),
+        (State::Running | State::Suspended, _) => suspended(own, claim).then(Outcome::Applied),
+        (State::Done(_), _) => {
+            done_again(found, own, claim).then(Outcome::Refused(record.cloned()))
+        }
+        (State::Held | State::Erased, _) => refused(record),
+    }
+}
+
+fn is_held_by(record: &Record, claim: &Claim) -> bool {
+    record.holder() == Some(claim.owner())
+}
+
+fn is_done_by(record: &Record, claim: &Claim) -> bool {
+    record.owner == claim.owner() && record.response().is_some()
+}
+
+/// The record outlasts its lease by a TTL, and is abandoned in between.
+fn leased(record: Record, claim: &Claim, purpose: Purpose) -> Change {
+    Change::to(record, purpose)
+        .lease(Lease::For(claim.lease()))
+        .expires_in(claim.lease() + claim.ttl())
+}
+
+fn suspended(own: &Record, claim: &Claim) -> Change {
+    let state = State::Suspended;
+    lapsed(
+        Record {
+            state,
+            ..own.clone()
+        },
+        claim,
+    )
+}
+
+fn lapsed(record: Record, claim: &Claim) -> Change {
+    let previous = None;
+    Change::to(Record { previous, ..record }, Purpose::Other)
+        .lease(LAPSED)
+        .expires_in(claim.ttl())
+}
