@@ -1,239 +1,197 @@
-//! What a rule works with: a key of its own, and calls to the store that leave a transcript.
+//! Calls to the store that are patient, and leave a transcript.
 
-use std::{collections::VecDeque, fmt::Debug, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    fmt::Display,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::violations::Violation;
 use crate::store::{
-    Caller, Claim, ClaimOutcome, Fingerprint, OnAbandoned, Ownership, Record, ScopedKey, StepEntry,
-    Store, StoreAdmin, StoreError, StoreErrorKind,
+    Cursor, Row, Rows, Scan, StorageKey, Store, StoreError, StoreErrorKind, Version, Write, Written,
 };
 
-/// A lease that outlasts the checks.
-pub(super) const LONG_LEASE: Duration = Duration::from_secs(20 * 60);
-/// A TTL that outlasts the checks.
-pub(super) const LONG_TTL: Duration = Duration::from_secs(30 * 60);
-pub(super) const RESPONSE: Bytes = Bytes::from_static(b"the response");
-pub(super) const OTHER_RESPONSE: Bytes = Bytes::from_static(b"another response");
-
-/// How long one call may take, with its repeats.
+/// How long one call may take.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A failure this slow is taken for a driver's timeout on a busy machine. A quicker one is a fault.
-const SLOW_FAILURE: Duration = Duration::from_millis(400);
+const SENDS: usize = 10;
+const RESEND_PAUSE: Duration = Duration::from_millis(50);
 const CALLS_SHOWN: usize = 12;
 
 /// The error says what was wrong.
 pub(super) type Verdict<T = ()> = Result<T, String>;
 
-pub(super) trait Administered: Store + StoreAdmin {}
-
-impl<S: Store + StoreAdmin> Administered for S {}
-
-pub(super) fn fingerprint() -> Fingerprint {
-    Fingerprint::new(1, [0xaa; 32])
+pub(super) fn ensure(holds: bool, fault: impl Into<String>) -> Verdict {
+    if holds { Ok(()) } else { Err(fault.into()) }
 }
 
-/// Differs from [`fingerprint`] only in its last bit.
-pub(super) fn other_fingerprint() -> Fingerprint {
-    let mut digest = [0xaa; 32];
-    digest[31] ^= 1;
-    Fingerprint::new(1, digest)
+/// What one run of a rule works with.
+#[derive(Clone)]
+pub(super) struct Kit {
+    pub(super) store: Arc<dyn Store>,
+    started: Instant,
+    log: Arc<Mutex<Log>>,
 }
 
-/// A step whose value shows its name.
-pub(super) fn step(name: &str) -> StepEntry {
-    let value = format!("the result of {name}");
-    StepEntry::new(name.to_owned().into(), value.into())
+#[derive(Default)]
+struct Log {
+    calls: Vec<(Option<StorageKey>, String)>,
+    has_resent_a_write: bool,
 }
 
-/// Text that no other check uses, in this process or another.
-pub(super) fn unique() -> String {
-    format!("testkit-{:032x}", rand::random::<u128>())
-}
-
-pub(super) struct Kit<S: ?Sized = dyn Store> {
-    pub(super) store: Arc<S>,
-    pub(super) key: ScopedKey,
-    calls: Arc<Mutex<VecDeque<String>>>,
-}
-
-impl<S: ?Sized> Clone for Kit<S> {
-    fn clone(&self) -> Self {
-        Self {
-            store: self.store.clone(),
-            key: self.key.clone(),
-            calls: self.calls.clone(),
-        }
-    }
-}
-
-impl<S: Store + ?Sized> Kit<S> {
-    pub(super) fn new(store: Arc<S>) -> Self {
+impl Kit {
+    pub(super) fn new(store: Arc<dyn Store>) -> Self {
         Self {
             store,
-            key: ScopedKey::new(&unique(), Caller::User("user"), "key"),
-            calls: Arc::default(),
+            started: Instant::now(),
+            log: Arc::default(),
         }
     }
 
-    pub(super) fn at(&self, key: ScopedKey) -> Self {
-        Self {
-            key,
-            ..self.clone()
-        }
+    /// The kit's own clock. Only its differences are compared with those of the store's.
+    pub(super) fn now(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + self.started.elapsed()
     }
 
-    /// A kit for an unused key in the same namespace and scope.
-    pub(super) fn at_new_key(&self) -> Self {
-        let key = &self.key;
-        self.at(ScopedKey::new(key.namespace(), key.caller(), &unique()))
+    pub(super) async fn read(&self, key: StorageKey) -> Verdict<Option<(Row, Vec<Bytes>)>> {
+        let show = |found: &Option<(Row, _)>| show_row(found.as_ref().map(|(row, _)| row));
+        (self.call(Some(key), "read", || self.store.read(&key), show)).await
     }
 
-    /// A new owner whose lease stays live.
-    pub(super) fn owner(&self) -> Claim {
-        self.timed_owner(LONG_LEASE, LONG_TTL)
-    }
-
-    /// A new owner whose lease lapses at once.
-    pub(super) fn lapsing_owner(&self) -> Claim {
-        self.timed_owner(Duration::ZERO, LONG_TTL)
-    }
-
-    pub(super) fn timed_owner(&self, lease: Duration, ttl: Duration) -> Claim {
-        Claim::new(self.key.clone(), fingerprint(), lease, ttl)
-    }
-
-    /// A new owner that asks to take over.
-    pub(super) fn successor(&self) -> Claim {
-        self.owner().with_on_abandoned(OnAbandoned::Rerun)
-    }
-
-    /// A new owner on a resumable route, whose lease stays live.
-    pub(super) fn resumer(&self) -> Claim {
-        self.timed_resumer(LONG_LEASE, LONG_TTL)
-    }
-
-    pub(super) fn lapsing_resumer(&self) -> Claim {
-        self.timed_resumer(Duration::ZERO, LONG_TTL)
-    }
-
-    pub(super) fn timed_resumer(&self, lease: Duration, ttl: Duration) -> Claim {
-        let claim = self.timed_owner(lease, ttl).resumable();
-        claim.with_on_abandoned(OnAbandoned::Rerun)
-    }
-
-    pub(super) fn owner_with(&self, fingerprint: Fingerprint) -> Claim {
-        Claim::new(self.key.clone(), fingerprint, LONG_LEASE, LONG_TTL)
-    }
-
-    pub(super) async fn claim(&self, claim: &Claim) -> Verdict<ClaimOutcome> {
-        let call = describe("claim", claim);
-        self.call(call, || self.store.claim(claim)).await
-    }
-
-    pub(super) async fn renew(&self, claim: &Claim) -> Verdict<Ownership> {
-        let call = describe("renew", claim);
-        self.call(call, || self.store.renew(claim)).await
-    }
-
-    pub(super) async fn complete(&self, claim: &Claim, response: Bytes) -> Verdict<Ownership> {
-        let call = describe("complete", claim);
-        self.call(call, || self.store.complete(claim, response.clone()))
-            .await
-    }
-
-    pub(super) async fn release(&self, claim: &Claim) -> Verdict {
-        let call = describe("release", claim);
-        self.call(call, || self.store.release(claim)).await
-    }
-
-    pub(super) async fn record_step(&self, claim: &Claim, step: &StepEntry) -> Verdict<Ownership> {
-        let call = format!("{} of {step:?}", describe("record_step", claim));
-        self.call(call, || self.store.record_step(claim, step.clone()))
-            .await
-    }
-
-    pub(super) async fn suspend(&self, claim: &Claim) -> Verdict<Option<Record>> {
-        let call = describe("suspend", claim);
-        self.call(call, || self.store.suspend(claim)).await
-    }
-
-    /// Makes a call that must succeed.
-    pub(super) async fn call<T: Debug, F: Future<Output = Result<T, StoreError>>>(
+    pub(super) async fn write(
         &self,
-        call: String,
+        key: StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Verdict<Written> {
+        let call = format!("write({}, {})", show_version(expected), show_write(write));
+        let send = || async {
+            let written = self.store.write(&key, expected, write).await;
+            self.log.lock().has_resent_a_write |= written.as_ref().is_err_and(is_unavailable);
+            written
+        };
+        let show = |written: &Written| match written {
+            Written::Yes => "Yes".into(),
+            Written::Conflict(row) => format!("Conflict({})", show_row(row.as_ref())),
+        };
+        self.call(Some(key), &call, send, show).await
+    }
+
+    pub(super) async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Verdict<Rows> {
+        let call = format!("scan({scan:?}, {after:?}, {limit})");
+        let show = |page: &Rows| format!("{} rows, then {:?}", page.rows.len(), page.next);
+        (self.call(None, &call, || self.store.scan(scan, after, limit), show)).await
+    }
+
+    /// Makes a call that must succeed, again while the store is unavailable.
+    pub(super) async fn call<T, F: Future<Output = Result<T, StoreError>>>(
+        &self,
+        key: Option<StorageKey>,
+        call: &str,
         send: impl Fn() -> F,
+        show: impl Fn(&T) -> String,
     ) -> Verdict<T> {
-        let answer = self.try_call(call, send).await?;
-        answer.map_err(|error| format!("the call failed: {error}"))
-    }
-
-    /// Makes a call, again if it timed out, and adds it to the transcript.
-    pub(super) async fn try_call<T: Debug, F: Future<Output = Result<T, StoreError>>>(
-        &self,
-        call: String,
-        send: impl Fn() -> F,
-    ) -> Verdict<Result<T, StoreError>> {
-        let deadline = Instant::now() + PATIENCE;
+        let mut sends = 1;
         loop {
-            let sent = Instant::now();
-            let answer = timeout_at(deadline, send()).await;
-            let answer = answer.map_err(|_| format!("{call} had no answer in {PATIENCE:?}"))?;
-            self.note(match &answer {
-                Ok(value) => format!("{call} -> {value:?}"),
-                Err(error) => format!("{call} -> {error}"),
-            });
-            let unavailable = |error: &StoreError| error.kind() == StoreErrorKind::Unavailable;
-            let timed_out =
-                answer.as_ref().is_err_and(unavailable) && sent.elapsed() > SLOW_FAILURE;
-            if !timed_out || Instant::now() >= deadline {
-                return Ok(answer);
+            match self.call_once(key, call, send(), &show).await? {
+                Ok(answer) => return Ok(answer),
+                Err(error) if is_unavailable(&error) && sends < SENDS => sends += 1,
+                Err(error) => return Err(format!("the call failed: {error}")),
             }
+            sleep(RESEND_PAUSE).await;
         }
     }
 
-    fn note(&self, line: String) {
-        let mut calls = self.calls.lock();
-        if calls.len() == CALLS_SHOWN {
-            calls.pop_front();
-        }
-        calls.push_back(abridge(&line));
+    /// Makes a call that must end, and adds it to the transcript.
+    pub(super) async fn call_once<T, E: Display>(
+        &self,
+        key: Option<StorageKey>,
+        call: &str,
+        sent: impl Future<Output = Result<T, E>>,
+        show: impl Fn(&T) -> String,
+    ) -> Verdict<Result<T, E>> {
+        let answer = timeout(PATIENCE, sent).await;
+        let line = match &answer {
+            Ok(Ok(value)) => format!("{call} -> {}", show(value)),
+            Ok(Err(error)) => format!("{call} -> {error}"),
+            Err(_) => call.to_owned(),
+        };
+        self.log.lock().calls.push((key, line));
+        answer.map_err(|_| format!("the call had no answer in {PATIENCE:?}"))
     }
 
+    pub(super) fn has_resent_a_write(&self) -> bool {
+        self.log.lock().has_resent_a_write
+    }
+
+    /// It shows the calls for the key of the last one.
     pub(super) fn violation(&self, rule: &'static str, fault: String) -> Violation {
+        let calls = &self.log.lock().calls;
+        let last_key = calls.last().and_then(|(key, _)| *key);
+        let related = calls.iter().rev().filter(|(key, _)| *key == last_key);
+        let mut last_calls: Vec<_> = related.take(CALLS_SHOWN).map(|it| it.1.clone()).collect();
+        last_calls.reverse();
         Violation {
             rule,
-            fault: abridge(&fault),
-            last_calls: self.calls.lock().drain(..).collect(),
+            fault,
+            last_calls,
         }
+    }
+
+    /// A listing would show the kit's rows as unreadable records.
+    pub(super) async fn free_rows(self) -> Verdict {
+        let keys: HashSet<_> = self.log.lock().calls.iter().flat_map(|it| it.0).collect();
+        let frees: Vec<_> = keys.into_iter().map(|key| self.free(key)).collect();
+        try_join_all(frees).await.map(drop)
+    }
+
+    async fn free(&self, key: StorageKey) -> Verdict {
+        if let Some((row, _)) = self.read(key).await? {
+            let free = Write::free(Duration::from_secs(1));
+            self.write(key, Some(row.version), &free).await?;
+        }
+        Ok(())
     }
 }
 
-fn describe(operation: &str, claim: &Claim) -> String {
-    let key = hex::encode(&claim.storage_key().as_bytes()[..2]);
-    let owner = hex::encode(&claim.owner().as_bytes()[..2]);
-    let (lease, ttl) = (claim.lease(), claim.ttl());
-    let takeover = if claim.takes_over() {
-        ", takes over"
-    } else {
-        ""
-    };
-    let kind = if claim.is_resumable() {
-        ", resumable"
-    } else {
-        ""
-    };
-    format!("{operation}(key {key}, owner {owner}, lease {lease:?}, ttl {ttl:?}{takeover}{kind})")
+fn is_unavailable(error: &StoreError) -> bool {
+    error.kind() == StoreErrorKind::Unavailable
 }
 
-/// Names the two usual fingerprints, whose digits would fill the line, and cuts what is still long.
-fn abridge(line: &str) -> String {
-    line.replace(&format!("{:?}", fingerprint()), "A")
-        .replace(&format!("{:?}", other_fingerprint()), "B")
-        .chars()
-        .take(500)
-        .collect()
+pub(super) fn show_version(version: Option<Version>) -> String {
+    version.map_or("absent".into(), |it| format!("{:016x}", it.0))
+}
+
+fn show_row(row: Option<&Row>) -> String {
+    let Some(row) = row else {
+        return show_version(None);
+    };
+    let (version, length) = (show_version(Some(row.version)), row.head.len());
+    format!("{version}, head of {length}, {} entries", row.entries)
+}
+
+fn show_write(write: &Write) -> String {
+    let (version, length) = (show_version(Some(write.version)), write.head.len());
+    let (purpose, lease, expiry) = (write.purpose, write.lease, write.expiry);
+    let appends = write.appends.len();
+    let parts = [
+        Some(format!("{purpose:?} {version}, head of {length}")),
+        Some(format!("lease {lease:?}, expiry {expiry:?}")),
+        write.clears.then(|| "clears".into()),
+        (appends > 0).then(|| format!("appends {appends}")),
+        write.entries_seen.map(|seen| format!("has seen {seen}")),
+        write.holder.map(|it| format!("holder {:x}", it.0)),
+        (write.queue).map(|it| format!("queue {:x} after {:?}", it.queue.0, it.delay)),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

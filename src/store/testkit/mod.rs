@@ -1,125 +1,85 @@
-//! Checks a store against the rules of [`Store`] and [`StoreAdmin`].
+//! Checks that a [`Store`] keeps its contract.
 //!
 //! ```
 //! use tower_idempotency::{MemoryStore, store::testkit};
 //!
 //! # #[tokio::main(flavor = "current_thread", start_paused = true)]
 //! # async fn main() {
-//! let store = MemoryStore::new();
-//! testkit::check_store(store.clone()).await.unwrap();
-//! testkit::check_admin(store.clone()).await.unwrap();
-//! testkit::check_resolve(store.clone()).await.unwrap();
-//! testkit::check_erase(store).await.unwrap();
+//! testkit::check_store(MemoryStore::new()).await.unwrap();
 //! # }
 //! ```
 //!
-//! A failure names each rule that was broken, with the calls that led there. Each check includes its
-//! rules for steps only if the store [keeps them](Store::keeps_steps), so assert that too if it should.
+//! A failure names each rule that was broken, with the calls that led there.
 //!
-//! The checks take a few seconds. They use keys of their own, in namespaces that start with
-//! `testkit-`, so the store may be shared and need not be empty. What they leave behind expires
-//! within an hour.
+//! The checks take a few seconds. Their keys are random, so the store may be shared and need not be
+//! empty, though their scans walk all of it. They free their rows, and any that they cannot free
+//! expires within an hour.
 //!
-//! A slow machine does not fail them: an expiry counts as early or late only when the measured times
-//! prove it wrong by more than 300 ms, and a call that times out is sent again. Use a multi-threaded
-//! runtime, so that races are real, and do not pause time unless the store reads Tokio's clock.
+//! A slow machine does not fail them: a time counts as early or late only when the measured times
+//! prove it wrong by more than 300 ms, and a call that fails as unavailable is sent again. Use a
+//! multi-threaded runtime, so that races are real, and do not pause time unless the store reads
+//! Tokio's clock.
 
-mod expect;
+mod key;
 mod kit;
 mod rules;
 mod runner;
+mod transaction;
 mod violations;
 
 use std::sync::Arc;
 
-use super::{StorageKey, Store, StoreAdmin};
-use kit::Kit;
+use futures_util::{FutureExt, TryFutureExt};
+use tower::BoxError;
+
+use super::Store;
+use rules::{clocks, conditions, contents, fence, parking, races, scans};
+pub use transaction::FenceTransaction;
+use transaction::{Begin, FenceKit};
 pub use violations::Violations;
 
-/// Checks every rule of [`Store`] but the one for [unreadable records](check_unreadable).
+/// Few enough for a small pool of connections.
+const RULES_AT_ONCE: usize = 6;
+
+/// Checks everything but the [fence](check_fence).
 ///
 /// # Errors
 ///
 /// If the store breaks a rule, fails, panics or does not answer for a minute.
 pub async fn check_store(store: impl Store) -> Result<(), Violations> {
     let store: Arc<dyn Store> = Arc::new(store);
-    let mut busy = vec![
-        rules::claim::RULES,
-        rules::settle::RULES,
-        rules::late::RULES,
-        rules::data::RULES,
-        rules::race::RULES,
+    let rules = [
+        clocks::RULES,
+        conditions::RULES,
+        contents::RULES,
+        races::RULES,
+        scans::RULES,
     ];
-    let mut timed = vec![rules::expiry::RULES];
-    if store.keeps_steps() {
-        busy.extend([
-            rules::steps::RULES,
-            rules::suspend::RULES,
-            rules::step_race::RULES,
-        ]);
-        timed.push(rules::step_expiry::RULES);
-    }
-    runner::run(store, &busy.concat(), &timed.concat()).await
+    let mut found = runner::run(&store, &rules, RULES_AT_ONCE, |kit| kit).await;
+    // Alone, because a store that breaks these would stall every other rule.
+    found.extend(runner::run(&store, &[parking::RULES], 1, |kit| kit).await);
+    Violations::of(found)
 }
 
-/// Checks every rule of [`StoreAdmin`] but those for [resolving](check_resolve) and
-/// [erasing](check_erase), for a store that passes [`check_store`].
+/// Checks the store's [`Fence`](super::Fence). Call it once for each isolation level.
+///
+/// `begin` begins a transaction on the store's database, as a handler would. It should also run a
+/// query, since some databases take their snapshot only then. Two are open at a time at most.
 ///
 /// # Errors
 ///
-/// If the store breaks a rule, fails, panics or does not answer for a minute.
-pub async fn check_admin(store: impl Store + StoreAdmin) -> Result<(), Violations> {
-    let store: Arc<dyn kit::Administered> = Arc::new(store);
-    let mut busy = rules::admin::RULES.to_vec();
-    if store.keeps_steps() {
-        busy.extend(rules::step_admin::RULES);
-    }
-    runner::run(store, &busy, &[]).await
-}
-
-/// Checks [`StoreAdmin::complete_abandoned`], for a store that implements it and passes
-/// [`check_admin`].
-///
-/// # Errors
-///
-/// If the store breaks a rule, fails, panics or does not answer for a minute.
-pub async fn check_resolve(store: impl Store + StoreAdmin) -> Result<(), Violations> {
-    let store: Arc<dyn kit::Administered> = Arc::new(store);
-    let mut busy = rules::resolve::RULES.to_vec();
-    if store.keeps_steps() {
-        busy.extend(rules::resolve::STEP_RULES);
-    }
-    runner::run(store, &busy, rules::resolve::TIMED_RULES).await
-}
-
-/// Checks [`StoreAdmin::erase`], for a store that implements it and passes [`check_admin`].
-///
-/// # Errors
-///
-/// If the store breaks a rule, fails, panics or does not answer for a minute.
-pub async fn check_erase(store: impl Store + StoreAdmin) -> Result<(), Violations> {
-    let store: Arc<dyn kit::Administered> = Arc::new(store);
-    let mut busy = rules::erase::RULES.to_vec();
-    if store.keeps_steps() {
-        busy.extend(rules::erase::STEP_RULES);
-    }
-    runner::run(store, &busy, rules::erase::TIMED_RULES).await
-}
-
-/// Checks that a record that cannot be read is reported and left alone.
-///
-/// Only the store's author knows how to make such a record, so `damage` must spoil the one at the
-/// given key, for example by raising its format version.
-///
-/// # Errors
-///
-/// If the store hides the damage or writes over the record.
-pub async fn check_unreadable(
+/// If the store has no fence, breaks a rule, fails, panics or does not answer for a minute.
+pub async fn check_fence<T, F>(
     store: impl Store,
-    damage: impl AsyncFnOnce(StorageKey),
-) -> Result<(), Violations> {
-    let kit: Kit = Kit::new(Arc::new(store));
-    let rule = "an_unreadable_record_is_reported_and_left_alone";
-    let verdict = rules::data::unreadable_record(&kit, damage).await;
-    Violations::of(verdict.err().map(|fault| kit.violation(rule, fault)))
+    begin: impl Fn() -> F + Send + Sync + 'static,
+) -> Result<(), Violations>
+where
+    T: FenceTransaction,
+    F: Future<Output = Result<T, BoxError>> + Send + 'static,
+{
+    let store: Arc<dyn Store> = Arc::new(store);
+    let begin: Begin = Arc::new(move || begin().map_ok(|it| Box::new(it) as _).boxed());
+    let equip = |kit| FenceKit::new(kit, begin.clone());
+    // One at a time, because serializable transactions can make one another fail.
+    Violations::of(runner::run(&store, &[fence::RULES], 1, equip).await)
 }

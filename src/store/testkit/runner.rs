@@ -4,55 +4,68 @@ use futures_util::future::{BoxFuture, join_all};
 use tokio::sync::Semaphore;
 
 use super::{
-    Violations,
     kit::{Kit, Verdict},
     violations::Violation,
 };
 use crate::store::Store;
 
-/// Few enough that the busy rules leave a small connection pool able to serve the timed ones.
-const BUSY_RULES_AT_ONCE: usize = 3;
+/// A write that went unanswered may land at any time, so a failure after one earns another run.
+const RUNS: usize = 3;
 
 /// One check, named by the sentence that it proves.
-pub(super) struct Rule<S: ?Sized = dyn Store> {
+pub(super) struct Rule<K = Kit> {
     pub(super) name: &'static str,
-    pub(super) check: fn(Kit<S>) -> BoxFuture<'static, Verdict>,
+    pub(super) check: fn(K) -> BoxFuture<'static, Verdict>,
 }
 
 /// Lists `async fn(Kit) -> Verdict` items as rules.
 macro_rules! rules {
     ($($name:ident),* $(,)?) => {
-        &[$(&Rule { name: stringify!($name), check: |kit| Box::pin($name(kit)) }),*]
+        &[$(Rule { name: stringify!($name), check: |kit| Box::pin($name(kit)) }),*]
     };
 }
 pub(super) use rules;
 
-/// Checks the `busy` rules a few at a time, and all the while the `timed` ones, which mostly sleep.
-pub(super) async fn run<S: Store + ?Sized>(
-    store: Arc<S>,
-    busy: &[&Rule<S>],
-    timed: &[&Rule<S>],
-) -> Result<(), Violations> {
-    let turns = Semaphore::new(BUSY_RULES_AT_ONCE);
-    let all = busy.iter().chain(timed).enumerate();
+pub(super) async fn run<K>(
+    store: &Arc<dyn Store>,
+    rules: &[&[Rule<K>]],
+    at_once: usize,
+    equip: impl Fn(Kit) -> K,
+) -> Vec<Violation> {
+    let turns = Semaphore::new(at_once);
     let mut checks = Vec::new();
-    for (index, rule) in all {
-        let turns = (index < busy.len()).then_some(&turns);
-        checks.push(check(Kit::new(store.clone()), rule, turns));
+    for rule in rules.iter().copied().flatten() {
+        checks.push(check(store, rule, &turns, &equip));
     }
-    Violations::of(join_all(checks).await.into_iter().flatten())
+    join_all(checks).await.into_iter().flatten().collect()
 }
 
-async fn check<S: Store + ?Sized>(
-    kit: Kit<S>,
-    rule: &Rule<S>,
-    turns: Option<&Semaphore>,
+async fn check<K>(
+    store: &Arc<dyn Store>,
+    rule: &Rule<K>,
+    turns: &Semaphore,
+    equip: &impl Fn(Kit) -> K,
 ) -> Option<Violation> {
-    let _turn = match turns {
-        Some(turns) => turns.acquire().await.ok(),
-        None => None,
-    };
-    let verdict = tokio::spawn((rule.check)(kit.clone())).await;
-    let fault = verdict.unwrap_or_else(|panic| Err(panic.to_string()));
-    fault.err().map(|fault| kit.violation(rule.name, fault))
+    let _turn = turns.acquire().await;
+    let mut violation = None;
+    for _ in 0..RUNS {
+        let kit = Kit::new(store.clone());
+        let verdict = start((rule.check)(equip(kit.clone()))).await;
+        violation = verdict.err().map(|fault| kit.violation(rule.name, fault));
+        let is_settled = violation.is_none() || !kit.has_resent_a_write();
+        // Rows that cannot be freed expire.
+        _ = start(kit.free_rows()).await;
+        if is_settled {
+            break;
+        }
+    }
+    violation
+}
+
+/// Starts `work` at once, on a task of its own. A panic is a fault.
+pub(super) fn start<T: Send + 'static>(
+    work: impl Future<Output = Verdict<T>> + Send + 'static,
+) -> impl Future<Output = Verdict<T>> {
+    let task = tokio::spawn(work);
+    async { task.await.map_err(|panic| panic.to_string())? }
 }

@@ -11,8 +11,7 @@ pub(super) struct Violation {
 }
 
 impl Violations {
-    pub(super) fn of(found: impl IntoIterator<Item = Violation>) -> Result<(), Self> {
-        let found: Vec<_> = found.into_iter().collect();
+    pub(super) fn of(found: Vec<Violation>) -> Result<(), Self> {
         if found.is_empty() {
             Ok(())
         } else {
@@ -20,7 +19,7 @@ impl Violations {
         }
     }
 
-    /// The name of each broken rule, such as `only_one_of_many_racing_claims_acquires`.
+    /// The name of each broken rule, such as `one_of_many_writes_of_an_absent_key_wins`.
     ///
     /// Later versions may add rules and rename them.
     pub fn rules(&self) -> impl Iterator<Item = &str> {
