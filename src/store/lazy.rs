@@ -35,13 +35,6 @@ impl<S: Send + Sync + 'static> Lazy<S> {
         })
     }
 
-    #[cfg(feature = "postgres-base")]
-    pub(super) fn opened(store: S) -> Arc<Self> {
-        let lazy = Self::new(std::future::pending);
-        lazy.store.get_or_init(|| store);
-        lazy
-    }
-
     pub(super) fn if_open(&self) -> Option<&S> {
         self.store.get()
     }

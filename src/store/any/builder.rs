@@ -130,8 +130,9 @@ impl AnyStoreBuilder {
     fn on_postgres(self, url: &str) -> Result<Kind, ConnectError> {
         self.postgres.check(url)?;
         let (url, options) = (url.to_owned(), self.postgres);
-        let open = move || options.clone().connect(url.clone());
-        Ok(Kind::Postgres(Lazy::new(open)))
+        let lazy = Lazy::new(move || options.clone().connect(url.clone()));
+        let sql = crate::store::postgres::Sql::of_lazy(&lazy);
+        Ok(Kind::Postgres(lazy, sql))
     }
 
     #[cfg(feature = "sqlite")]

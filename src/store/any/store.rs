@@ -23,7 +23,7 @@ pub(super) enum Kind {
     #[cfg(feature = "redis-base")]
     Redis(Arc<Lazy<crate::RedisStore>>),
     #[cfg(feature = "postgres-base")]
-    Postgres(Arc<Lazy<crate::PostgresStore>>),
+    Postgres(Arc<Lazy<crate::PostgresStore>>, crate::store::postgres::Sql),
     #[cfg(feature = "sqlite")]
     Sqlite(Arc<Lazy<crate::SqliteStore>>),
 }
@@ -37,7 +37,7 @@ impl AnyStore {
     #[cfg(feature = "postgres-base")]
     pub async fn postgres(&self) -> Result<&crate::PostgresStore, StoreError> {
         match &self.0 {
-            Kind::Postgres(lazy) => lazy.get().await,
+            Kind::Postgres(lazy, _) => lazy.get().await,
             _ => Err(StoreError::unavailable("its URL is not a PostgreSQL one")),
         }
     }
@@ -48,7 +48,7 @@ impl AnyStore {
             #[cfg(feature = "redis-base")]
             Kind::Redis(lazy) => lazy.open().await,
             #[cfg(feature = "postgres-base")]
-            Kind::Postgres(lazy) => lazy.open().await,
+            Kind::Postgres(lazy, _) => lazy.open().await,
             #[cfg(feature = "sqlite")]
             Kind::Sqlite(lazy) => lazy.open().await,
         }
@@ -60,7 +60,7 @@ impl AnyStore {
             #[cfg(feature = "redis-base")]
             Kind::Redis(lazy) => lazy.get().await?,
             #[cfg(feature = "postgres-base")]
-            Kind::Postgres(lazy) => lazy.get().await?,
+            Kind::Postgres(lazy, _) => lazy.get().await?,
             #[cfg(feature = "sqlite")]
             Kind::Sqlite(lazy) => lazy.get().await?,
         })
@@ -72,7 +72,7 @@ impl AnyStore {
             #[cfg(feature = "redis-base")]
             Kind::Redis(lazy) => lazy.if_open()?,
             #[cfg(feature = "postgres-base")]
-            Kind::Postgres(lazy) => lazy.if_open()?,
+            Kind::Postgres(lazy, _) => lazy.if_open()?,
             #[cfg(feature = "sqlite")]
             Kind::Sqlite(lazy) => lazy.if_open()?,
         })
@@ -109,9 +109,8 @@ impl Store for AnyStore {
 
     fn abilities(&self) -> Abilities<'_> {
         match &self.0 {
-            // A route asks for them when it is set up, which may be before the store is open.
             #[cfg(feature = "postgres-base")]
-            Kind::Postgres(lazy) => crate::store::postgres::abilities(lazy),
+            Kind::Postgres(_, sql) => sql.abilities(),
             _ => Abilities::default(),
         }
     }

@@ -1,8 +1,8 @@
 //! Sends concurrent calls of one kind in one statement.
 //!
-//! A call that the statement does not answer is sent again alone: its key was locked, repeated or
-//! had a large response, or the server refused the whole batch. If that gives no row either, its
-//! caller takes the key's lock. So whatever is wrong with one key, only that key waits or fails.
+//! The statement may not answer a call: its key was locked, repeated or had a large row, or the
+//! server refused the whole batch. That call then goes on alone. So whatever is wrong with one key,
+//! only that key waits or fails.
 
 use std::sync::Arc;
 
@@ -54,13 +54,21 @@ impl<Call: Batched> Batches<Call> {
         }
     }
 
-    /// The row that the statement returns for `call`, if any.
+    /// The row that the batch's statement returns for `call`, if any.
+    pub(super) async fn send_once(&self, call: Call) -> Result<Option<PgRow>, StoreError> {
+        let bytes = call.bytes();
+        self.batcher.submit(call, bytes).await
+    }
+
+    /// The same, but a call that gets no row is sent again alone.
     pub(super) async fn send(&self, call: Call) -> Result<Option<PgRow>, StoreError> {
-        if let Some(row) = self.batcher.submit(call.clone(), call.bytes()).await? {
+        if let Some(row) = self.send_once(call.clone()).await? {
             return Ok(Some(row));
         }
-        let alone = || Call::statement(&self.sql, &[&call], Sharing::Alone);
-        Ok(Box::pin(fetch(&self.connections, alone)).await?.pop())
+        let alone = move |sql: &Statements| Call::statement(sql, &[&call], Sharing::Alone);
+        Ok(Box::pin(fetch(&self.connections, &self.sql, alone))
+            .await?
+            .pop())
     }
 }
 
@@ -76,8 +84,8 @@ async fn send_together<Call: Batched>(
             distinct.push(call);
         }
     }
-    let largest_response = (BATCH_BYTES / distinct.len().max(1)) as i32;
-    let statement = &|| Call::statement(sql, &distinct, Sharing::Batch { largest_response });
+    let largest_row = (BATCH_BYTES / distinct.len().max(1)) as i32;
+    let statement = &|| Call::statement(sql, &distinct, Sharing::Batch { largest_row });
     let rows = connections.run(|session, _| {
         async move {
             match fetch_on(session, statement).await {
@@ -93,7 +101,7 @@ async fn send_together<Call: Batched>(
     });
     let mut answers: Vec<_> = calls.iter().map(|_| Ok(None)).collect();
     for row in rows.await? {
-        let key: &[u8] = (row.try_get("storage_key")).map_err(StoreError::unavailable)?;
+        let key: &[u8] = (row.try_get(0)).map_err(StoreError::unavailable)?;
         if let Some(&place) = places.get(key) {
             answers[place] = Ok(Some(row));
         }

@@ -2,11 +2,7 @@
 
 use std::{io, time::Duration};
 
-use sqlx::{
-    AssertSqlSafe, FromRow, PgConnection, Postgres, pool::PoolConnection,
-    postgres::PgTransactionManager,
-};
-use sqlx_core::transaction::TransactionManager;
+use sqlx::{AssertSqlSafe, FromRow, Postgres, pool::PoolConnection};
 use tokio::time::timeout;
 
 use super::{
@@ -14,33 +10,30 @@ use super::{
     dial::{Dialer, PoolOwner},
     error::is_stale,
     peer::{Peer, forget_statements},
+    pooled::Pooled,
 };
 use crate::store::transaction::{Isolation, TransactionOptions};
 
 pub(super) struct Begun {
-    /// It closes when it is dropped.
-    pub(super) connection: PoolConnection<Postgres>,
+    pub(super) connection: Pooled,
     /// The id of its server process.
     pub(super) backend: i32,
     /// Its role, as a literal.
     pub(super) role: String,
 }
 
-/// The server ends the transaction once it has been idle for `silence`.
-///
 /// An sqlx pool keeps any connection that answers a ping, even one to a demoted primary or with a
 /// revoked role. This closes those that it is given, and in the end makes do with a new one.
-pub(super) async fn begin(
-    database: &Database,
-    options: TransactionOptions,
-    silence: Duration,
-) -> sqlx::Result<Begun> {
-    let sql = statements(&database.sql.describe, options.isolation, silence);
+pub(super) async fn begin(database: &Database, options: TransactionOptions) -> sqlx::Result<Begun> {
+    let sql = statements(
+        &database.sql.describe,
+        options.isolation,
+        options.max_silence,
+    );
     let (connections, dialer) = (&database.connections, &*database.connections.dialer);
     let mut suspects = dialer.pool.size();
     loop {
-        let mut connection = acquire(dialer).await?;
-        connection.close_on_drop();
+        let mut connection = Pooled::new(acquire(dialer).await?);
         let started = connections.making_room(start(&mut connection, &sql, dialer.peer()));
         let started = timeout(options.timeout, started).await;
         match started.map_err(io::Error::from)? {
@@ -69,16 +62,15 @@ async fn acquire(dialer: &Dialer) -> sqlx::Result<PoolConnection<Postgres>> {
 }
 
 async fn start(
-    connection: &mut PgConnection,
+    connection: &mut Pooled,
     sql: &str,
     peer: Peer,
 ) -> sqlx::Result<(i32, String, bool)> {
-    // sqlx must know of the transaction, to make savepoints of the handler's own.
-    PgTransactionManager::begin(connection, None).await?;
+    connection.begin().await?;
     if peer == Peer::Pooler {
         forget_statements(connection).await?;
     }
-    let described = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_one(connection);
+    let described = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_one(&mut **connection);
     FromRow::from_row(&described.await?)
 }
 

@@ -12,17 +12,15 @@ use super::{
     connections::Connections,
     database::Database,
     dial::{Dialer, PoolOwner},
-    set_up::{Failure, SetUp},
-    statements::SCHEMA,
-    steps,
+    migrations::MIGRATIONS,
+    set_up::{Failure, SetUp, in_time},
+    source::Sql,
 };
 use crate::store::{
     ConnectError,
-    ConnectErrorKind::{InvalidOptions, Unreachable},
+    ConnectErrorKind::InvalidOptions,
     sql::{DEFAULT_TABLE, PURGE_INTERVAL, Purger, Table},
 };
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Sets up a [`PostgresStore`] with other than the default options.
 ///
@@ -55,8 +53,8 @@ impl Default for PostgresStoreBuilder {
 }
 
 impl PostgresStoreBuilder {
-    /// The table of records, as `name` or `schema.name`; by default `idempotency_records`. Leases are
-    /// kept beside it, in `name_leases`, and steps in `name_steps`.
+    /// The table of records, as `name` or `schema.name`; by default `idempotency_records`. The names
+    /// of the store's other tables start with it.
     ///
     /// Each part is up to 56 lowercase letters, digits and underscores. Connecting refuses others.
     pub fn table(mut self, name: &str) -> Self {
@@ -64,8 +62,8 @@ impl PostgresStoreBuilder {
         self
     }
 
-    /// Whether to create the tables if they are missing, and check that they can be written; by
-    /// default true. Tables that exist need no right to create any.
+    /// Whether to apply the [migrations](Self::migrations) that are missing, and check that the tables
+    /// can be written; by default true. Tables that are up to date need no right to change any.
     ///
     /// With false, connecting only checks that they can be read, which suits an operator's tools.
     pub fn create_if_missing(mut self, create: bool) -> Self {
@@ -98,15 +96,24 @@ impl PostgresStoreBuilder {
         self
     }
 
-    /// The statements that create the tables, for an application's own migrations.
+    /// All the [migrations](Self::migrations) as one script, for a new database.
     ///
     /// # Errors
     ///
     /// If the table's name is invalid.
     pub fn schema(&self) -> Result<String, ConnectError> {
-        Ok(self
-            .parse_table()?
-            .rename(&[SCHEMA, steps::SCHEMA].join("\n")))
+        Ok(self.migrations()?.join("\n"))
+    }
+
+    /// The numbered migrations, from the first, to copy into an application's own. A release only
+    /// adds to them.
+    ///
+    /// # Errors
+    ///
+    /// If the table's name is invalid.
+    pub fn migrations(&self) -> Result<Vec<String>, ConnectError> {
+        let table = self.parse_table()?;
+        Ok(MIGRATIONS.map(|it| table.rename(it.sql)).into())
     }
 
     /// Connects to the database at `url`, as [`PostgresStore::connect`] does.
@@ -151,19 +158,19 @@ impl PostgresStoreBuilder {
             may_create: self.create,
         };
         let target = target(&dialer.pool.connect_options());
-        let ready = tokio::time::timeout(CONNECT_TIMEOUT, async {
-            let mut session = dialer.open_first().await?;
+        let ready = async {
+            let mut session = in_time(async { Ok(dialer.open_first().await?) }).await?;
             let statements = set_up.run(&mut session).await?;
             Ok((session, statements))
-        });
-        let silent = |_| Err(Failure(Unreachable, "no answer in 10 seconds".into()));
-        let (session, (sql, steps)) = (ready.await.unwrap_or_else(silent))
-            .map_err(|Failure(kind, cause)| ConnectError::new(kind, target, cause))?;
+        };
+        let (session, sql) =
+            (ready.await).map_err(|Failure(kind, cause)| ConnectError::new(kind, target, cause))?;
         let connections = Connections::new(dialer, session, self.max_connections);
+        let database = Arc::new(Database::new(connections, sql));
         Ok(PostgresStore {
-            database: Arc::new(Database::new(connections, sql, steps)),
+            sql: Sql(Arc::<Database>::clone(&database)),
+            database,
             purger: Arc::new(Purger::new(self.purge_interval)),
-            route_names: Arc::default(),
             table: self.table.into(),
         })
     }

@@ -1,201 +1,199 @@
-//! The operations, on the tables of records, leases and steps.
-//!
-//! Each common case is one statement, which does nothing unless it applies. Every other case goes
-//! through the state machine, under the lock of the lease's row.
+//! The store's calls. A write goes in a batch, which does nothing unless it plainly applies, and
+//! else under its row's lock.
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use sqlx::{ColumnIndex, Decode, Postgres, Row as _, Type, postgres::PgRow};
+use futures_util::FutureExt;
+use sqlx::{Row as _, postgres::PgRow};
 
 use super::{
-    batched::{Completion, NewClaim, Read, Renewal},
+    batched::{Insert, Read, Update},
     batches::Batches,
     connections::Connections,
     fetch::fetch,
+    found::{EXTRA_COLUMN, Found, Layout, list},
     locked::Locked,
-    statements::{IDLE_TIME, Statement, Statements, as_owner, at_key, format_of},
-    steps::{self, StepsTable},
+    statements::{IDLE_TIME, Statement, Statements, at_key},
 };
-use crate::store::{
-    Entry, StorageKey, StoreError,
-    machine::{self, Operation, Outcome},
-    sql::{PURGE_BATCH, Purge, Scan, Scanned, columns},
+use crate::{
+    store::{
+        Cursor, EntryId, Purpose, Row, Rows, Scan, StorageKey, StoreError, Version, Write, Written,
+        sql::{PURGE_BATCH, Purge},
+    },
+    unparked::unparked,
 };
 
 pub(super) struct Database {
     pub(super) connections: Arc<Connections>,
     pub(super) sql: Arc<Statements>,
-    pub(super) steps: StepsTable,
-    claims: Batches<NewClaim>,
-    /// Apart, so that trouble with the table of steps reaches no other claim.
-    resumable_claims: Batches<NewClaim>,
-    renewals: Batches<Renewal>,
-    completions: Batches<Completion>,
+    inserts: Batches<Insert>,
+    updates: Batches<Update>,
+    /// Apart, so that they never queue behind large responses.
+    renewals: Batches<Update>,
     reads: Batches<Read>,
 }
 
-fn column<'r, T: Decode<'r, Postgres> + Type<Postgres>>(
-    row: &'r PgRow,
-    name: impl ColumnIndex<PgRow>,
-) -> Result<T, StoreError> {
-    row.try_get(name).map_err(StoreError::unavailable)
-}
-
-/// `step_rows` may be left empty for a record that only has to be matched against a filter.
-fn entry(found: &PgRow, step_rows: &[PgRow]) -> sqlx::Result<Result<Option<Entry>, StoreError>> {
-    let now = found.try_get("now")?;
-    Ok(match columns::decode(found, now) {
-        Ok(mut row) => steps::fill(&mut row, step_rows).map(|()| row.entry(now))?,
-        Err(unreadable) => Err(unreadable.into()),
-    })
-}
-
-/// The outcome of an operation that needs no write to the key as it was found.
-fn without_writing(found: &PgRow, operation: &Operation) -> Result<Option<Outcome>, StoreError> {
-    let now = column(found, "now")?;
-    let (write, outcome) = machine::apply(columns::decode(found, now), operation, now)?;
-    Ok(write.is_none().then_some(outcome))
+fn decode(columns: &PgRow) -> Result<Option<Found>, StoreError> {
+    Found::decode(columns).map_err(StoreError::unavailable)
 }
 
 impl Database {
-    pub(super) fn new(connections: Connections, sql: Statements, steps: StepsTable) -> Self {
+    pub(super) fn new(connections: Connections, sql: Statements) -> Self {
         let (connections, sql) = (Arc::new(connections), Arc::new(sql));
         Self {
-            claims: Batches::new(&connections, &sql),
-            resumable_claims: Batches::new(&connections, &sql),
+            inserts: Batches::new(&connections, &sql),
+            updates: Batches::new(&connections, &sql),
             renewals: Batches::new(&connections, &sql),
-            completions: Batches::new(&connections, &sql),
             reads: Batches::new(&connections, &sql),
             connections,
             sql,
-            steps,
         }
     }
 
-    pub(super) async fn apply(&self, operation: &Operation) -> Result<Outcome, StoreError> {
-        match self.in_one_statement(operation).await? {
-            Some(outcome) => Ok(outcome),
-            None => Box::pin(self.locked().apply(&self.connections, operation)).await,
-        }
-    }
-
-    pub(super) fn locked(&self) -> Locked<'_> {
-        let (sql, steps) = (&*self.sql, &self.steps);
-        Locked { sql, steps }
-    }
-
-    /// `None` if the operation needs a write that no single statement makes.
-    async fn in_one_statement(&self, operation: &Operation) -> Result<Option<Outcome>, StoreError> {
-        let written = match operation {
-            Operation::Claim(claim) => {
-                let claims = if claim.is_resumable() {
-                    &self.resumable_claims
-                } else {
-                    &self.claims
-                };
-                return match claims.send(NewClaim(claim.clone())).await? {
-                    Some(found) if column(&found, "is_new")? => {
-                        let steps = claim.is_resumable().then(Vec::new);
-                        Ok(Some(Outcome::Acquired(1, steps)))
-                    }
-                    Some(found) => without_writing(&found, operation),
-                    None => Ok(None),
-                };
-            }
-            Operation::Renew(claim) => self.renewals.send(Renewal(claim.clone())).await?,
-            Operation::Complete(claim, response) => {
-                let completion = Completion(claim.clone(), response.clone());
-                self.completions.send(completion).await?
-            }
-            Operation::Release(claim) => {
-                let settle = || as_owner(&self.sql.settle, claim).bind(format_of(claim));
-                self.fetch(settle).await?.pop()
-            }
-            Operation::RecordStep(claim, step) => {
-                self.fetch(|| self.steps.record(claim, step)).await?.pop()
-            }
-            Operation::ReadText(_) => None,
-            _ => return Ok(None),
-        };
-        match written {
-            Some(_) => Ok(Some(Outcome::Applied)),
-            None => without_writing(&self.read(operation.key()).await?, operation),
-        }
-    }
-
-    async fn read(&self, key: &StorageKey) -> Result<PgRow, StoreError> {
-        let found = self.reads.send(Read(*key)).await?;
-        found.ok_or_else(|| StoreError::unavailable(sqlx::Error::RowNotFound))
-    }
-
-    pub(super) async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        let found = self.read(key).await?;
-        let with = |step_rows| entry(&found, step_rows).map_err(StoreError::unavailable)?;
-        match with(&[])? {
-            Some(entry) if entry.steps.is_some() => {
-                with(&self.fetch(|| self.steps.read_all(key)).await?)
-            }
-            ordinary => Ok(ordinary),
-        }
-    }
-
-    pub(super) async fn scan(&self, scan: &Scan) -> Result<Vec<Scanned>, StoreError> {
-        let statement = || {
-            let query = sqlx::query(self.sql.scan.clone()).bind(&scan.after);
-            query.bind(scan.with_completed).bind(scan.limit)
-        };
-        let rows = self.fetch(statement).await?;
-        (rows.iter())
-            .map(|found| Ok((found.try_get("storage_key")?, entry(found, &[])?)))
-            .collect::<sqlx::Result<_>>()
-            .map_err(StoreError::unavailable)
-    }
-
-    /// The value of a step, if it has committed.
-    pub(super) async fn step(
+    pub(super) async fn write(
         &self,
-        key: &StorageKey,
-        name: &[u8],
+        key: StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let is_exclusive = match expected {
+            // Entries can be counted only once the lock is held.
+            _ if write.entries_seen.is_some() => true,
+            None => match self.insert(key, write).await? {
+                Some(written) => return Ok(written),
+                None => true,
+            },
+            Some(version) => {
+                let batches = match write.purpose {
+                    Purpose::Renew => &self.renewals,
+                    _ => &self.updates,
+                };
+                if (batches
+                    .send_once(Update(key, version, write.clone()))
+                    .await?)
+                    .is_some()
+                {
+                    return Ok(Written::Yes);
+                }
+                match decode(&Box::pin(self.columns(Read::Head(key))).await?)? {
+                    Some(found) if found.row.version == version => {
+                        found.layout != Layout::Current(write.holder)
+                    }
+                    found => return Ok(Written::Conflict(found.map(|found| found.row))),
+                }
+            }
+        };
+        let locked = Locked {
+            key,
+            expected,
+            write: write.clone(),
+            is_exclusive,
+        };
+        Box::pin(self.write_under_lock(locked)).await
+    }
+
+    /// `None` if the key has a row that has expired, or keeps changing.
+    async fn insert(&self, key: StorageKey, write: &Write) -> Result<Option<Written>, StoreError> {
+        let Some(columns) = self.inserts.send(Insert(key, write.clone())).await? else {
+            return Ok(None);
+        };
+        if (columns.try_get(EXTRA_COLUMN)).map_err(StoreError::unavailable)? {
+            return Ok(Some(Written::Yes));
+        }
+        Ok(decode(&columns)?.map(|found| Written::Conflict(Some(found.row))))
+    }
+
+    async fn write_under_lock(&self, locked: Locked) -> Result<Written, StoreError> {
+        let (connections, sql) = (Arc::clone(&self.connections), Arc::clone(&self.sql));
+        unparked(async move {
+            let (locked, sql) = (&locked, &*sql);
+            (connections.run(|session, _| locked.send(sql, &mut session.connection).boxed())).await
+        })
+        .await
+    }
+
+    pub(super) async fn read(
+        &self,
+        key: StorageKey,
+    ) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        let columns = self.columns(Read::WithEntries(key)).await?;
+        let entries = list(&columns, EXTRA_COLUMN).map_err(StoreError::unavailable)?;
+        Ok(decode(&columns)?.map(|found| (found.row, entries)))
+    }
+
+    async fn columns(&self, read: Read) -> Result<PgRow, StoreError> {
+        let columns = self.reads.send(read).await?;
+        columns.ok_or_else(|| StoreError::unavailable(sqlx::Error::RowNotFound))
+    }
+
+    pub(super) async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        let after = after.map(Cursor::to_key).transpose()?;
+        let statement = move |sql: &Statements| {
+            let after = after.as_ref().map_or(&[][..], |key| key.as_bytes());
+            let page = |sql: &sqlx::SqlStr| sqlx::query(sql.clone()).bind(after).bind(limit as i64);
+            match scan {
+                Scan::All => page(&sql.scan_all),
+                Scan::Leased => page(&sql.scan_leased),
+                Scan::Queued => page(&sql.scan_queued),
+                Scan::Due(queue) => page(&sql.scan_due).bind(queue.0.cast_signed()),
+            }
+        };
+        let (scanned, mut page) = (self.fetch(statement).await?, Rows::default());
+        for columns in &scanned {
+            let key = columns.try_get(0).map(StorageKey::from_bytes);
+            let key = key.or(Err(StoreError::unreadable(
+                "a row's storage key is damaged",
+            )))?;
+            page.rows
+                .extend(decode(columns)?.map(|found| (key, found.row)));
+            page.next = (scanned.len() >= limit).then(|| Cursor::new(key.to_string()));
+        }
+        Ok(page)
+    }
+
+    pub(super) async fn committed(
+        &self,
+        key: StorageKey,
+        id: EntryId,
     ) -> Result<Option<Bytes>, StoreError> {
-        let read = || at_key(&self.steps.read_one, key).bind(name);
-        let value = (self.fetch(read).await?.pop()).map(|row| row.try_get::<Vec<u8>, _>(0));
-        Ok(value
-            .transpose()
-            .map_err(StoreError::unavailable)?
-            .map(Bytes::from))
+        let read = move |sql: &Statements| at_key(&sql.committed, &key).bind(id.0.cast_signed());
+        Ok(self.fetch_value::<Vec<u8>>(read).await?.map(Bytes::from))
     }
 
     /// For how long the server process with this id has had no statement, or `None` if it is gone.
     pub(super) async fn idle_time(&self, backend: i32) -> Result<Option<Duration>, StoreError> {
-        let found = self.fetch(|| sqlx::query(IDLE_TIME).bind(backend)).await?;
-        let millis = found
-            .first()
-            .map(|row| row.try_get::<i64, _>(0))
-            .transpose();
-        Ok((millis.map_err(StoreError::unavailable)?)
-            .map(|it| Duration::from_millis(it.unsigned_abs())))
+        let millis = self.fetch_value::<i64>(move |_| sqlx::query(IDLE_TIME).bind(backend));
+        Ok((millis.await?).map(|it| Duration::from_millis(it.unsigned_abs())))
     }
 
-    fn fetch(
+    async fn fetch_value<
+        T: sqlx::Type<sqlx::Postgres> + for<'r> sqlx::Decode<'r, sqlx::Postgres>,
+    >(
         &self,
-        statement: impl Fn() -> Statement<'static> + Sync,
-    ) -> impl Future<Output = Result<Vec<PgRow>, StoreError>> {
-        // Boxed, or the batched calls would pay for the larger future.
-        Box::pin(fetch(&self.connections, statement))
+        statement: impl Fn(&Statements) -> Statement<'static> + Send + Sync + 'static,
+    ) -> Result<Option<T>, StoreError> {
+        let value = self.fetch(statement).await?.pop().map(|row| row.try_get(0));
+        value.transpose().map_err(StoreError::unavailable)
+    }
+
+    async fn fetch(
+        &self,
+        statement: impl Fn(&Statements) -> Statement<'static> + Send + Sync + 'static,
+    ) -> Result<Vec<PgRow>, StoreError> {
+        fetch(&self.connections, &self.sql, statement).await
     }
 }
 
 impl Purge for Database {
     async fn purge(&self) -> Result<u64, StoreError> {
-        let steps = self.steps.is_usable.then_some(&self.steps.purge);
-        let mut most = 0;
-        for sql in [&self.sql.purge].into_iter().chain(steps) {
-            let purge = || sqlx::query(sql.clone()).bind(PURGE_BATCH);
-            for deleted in self.fetch(purge).await? {
-                most = most.max(column::<i64>(&deleted, 0)?);
-            }
-        }
-        Ok(most.unsigned_abs())
+        let purge = |sql: &Statements| sqlx::query(sql.purge.clone()).bind(PURGE_BATCH);
+        let deleted = self.fetch_value::<i64>(purge).await?;
+        Ok(deleted.unwrap_or_default().unsigned_abs())
     }
 }

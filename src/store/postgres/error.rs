@@ -12,6 +12,11 @@ pub(super) fn is_serialization_failure(error: &sqlx::Error) -> bool {
     has_code(error, &["40001"])
 }
 
+/// The fence has refused, by a cast that fails.
+pub(super) fn is_fenced_out(error: &sqlx::Error) -> bool {
+    has_code(error, &["22P02"])
+}
+
 /// An earlier statement in the transaction failed. A `COMMIT` would roll back and report no error.
 pub(super) fn is_aborted(error: &sqlx::Error) -> bool {
     has_code(error, &["25P02"])

@@ -1,12 +1,17 @@
 //! Runs one statement that is safe to repeat, whatever the connection leads to.
 
+use std::sync::Arc;
+
 use futures_util::FutureExt;
 use sqlx::{Connection, postgres::PgRow};
 
 use super::{
-    connections::Connections, dial::Session, error::is_serialization_failure, statements::Statement,
+    connections::Connections,
+    dial::Session,
+    error::is_serialization_failure,
+    statements::{Statement, Statements},
 };
-use crate::store::StoreError;
+use crate::{store::StoreError, unparked::unparked};
 
 /// The limits keep a frozen process from holding a key's lock. They are local, as is the isolation
 /// level, because a connection pooler would pass a session's settings on to the application.
@@ -14,11 +19,16 @@ pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
     SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '5s'";
 
 pub(super) async fn fetch(
-    connections: &Connections,
-    statement: impl Fn() -> Statement<'static> + Sync,
+    connections: &Arc<Connections>,
+    sql: &Arc<Statements>,
+    statement: impl Fn(&Statements) -> Statement<'static> + Send + Sync + 'static,
 ) -> Result<Vec<PgRow>, StoreError> {
-    let statement = &statement;
-    (connections.run(|session, _| fetch_on(session, statement).boxed())).await
+    let (connections, sql) = (Arc::clone(connections), Arc::clone(sql));
+    unparked(async move {
+        let statement = &|| statement(&sql);
+        (connections.run(|session, _| fetch_on(session, statement).boxed())).await
+    })
+    .await
 }
 
 /// Behind a pooler the default level can rise while a connection is open. A statement that then loses

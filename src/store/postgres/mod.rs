@@ -9,37 +9,35 @@ mod database;
 mod dial;
 mod error;
 mod fetch;
+mod found;
 mod locked;
+mod migrations;
 mod peer;
+mod pooled;
 mod set_up;
 mod source;
 mod statements;
-mod steps;
 mod transaction;
 
 use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use sqlx::PgPool;
 
 pub use self::builder::PostgresStoreBuilder;
+pub(super) use self::source::Sql;
 pub(crate) use self::transaction::PostgresTransaction;
 use self::{database::Database, source::Source};
 use super::{
-    ConnectError, Cursor, Entry, Filter, Page, StorageKey, StoreError,
-    backend::{Backend, store_on_backend},
-    error::{ADMIN_TIMEOUT, within},
-    lazy::Lazy,
-    machine::{Operation, Outcome},
-    route_names::RouteNames,
-    sql::{Purger, Scan},
-    transaction::{Transactions, made_by, with_steps},
+    Abilities, ConnectError, Cursor, Purpose, Row, Rows, Scan, StorageKey, Store, StoreError,
+    Version, Write, Written, lazy::Lazy, sql::Purger,
 };
 
 /// Keeps records in PostgreSQL, for any number of servers to share.
 ///
 /// A first request costs two statements, and a replay one that writes nothing. Concurrent requests
-/// share those statements. The store creates its tables if they are missing, and deletes expired
+/// share those statements. The store creates or migrates its tables, and deletes expired
 /// rows in the background. Clones share their connections.
 ///
 /// ```no_run
@@ -51,7 +49,7 @@ use super::{
 pub struct PostgresStore {
     database: Arc<Database>,
     purger: Arc<Purger>,
-    route_names: Arc<RouteNames>,
+    sql: Sql,
     table: Arc<str>,
 }
 
@@ -97,18 +95,51 @@ impl PostgresStore {
     }
 }
 
-store_on_backend!(impl for PostgresStore {
-    fn transactions(&self) -> Option<Transactions> {
-        Some(transactions(Lazy::opened(self.clone())))
+#[async_trait]
+impl Store for PostgresStore {
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        self.database.read(*key).await
     }
-});
 
-/// A route asks for them when it is set up, which may be before the store is open.
-pub(super) fn transactions(store: Arc<Lazy<PostgresStore>>) -> Transactions {
-    let source: Arc<dyn Source> = Arc::new(store);
-    let steps = Arc::new(Arc::clone(&source));
-    let prepare = move |options| PostgresTransaction::new(Arc::clone(&source), options);
-    with_steps(made_by(prepare), steps)
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        if write.purpose == Purpose::Start {
+            self.purger.start(&self.database);
+        }
+        self.database.write(*key, expected, write).await
+    }
+
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        self.database.scan(scan, after, limit).await
+    }
+
+    fn abilities(&self) -> Abilities<'_> {
+        self.sql.abilities()
+    }
+}
+
+impl Sql {
+    /// A route asks for a store's abilities when it is set up, which may be before that is open.
+    pub(super) fn of_lazy(store: &Arc<Lazy<PostgresStore>>) -> Self {
+        Self(Arc::new(Arc::clone(store)))
+    }
+
+    pub(super) fn abilities(&self) -> Abilities<'_> {
+        Abilities {
+            fence: Some(self),
+            transactions: Some(self),
+            ..Abilities::default()
+        }
+    }
 }
 
 #[async_trait]
@@ -119,37 +150,6 @@ impl Source for Arc<Lazy<PostgresStore>> {
 
     fn if_open(&self) -> Option<&Database> {
         Some(&Lazy::if_open(self)?.database)
-    }
-}
-
-impl Backend for PostgresStore {
-    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        if let Operation::Claim(_) = operation {
-            self.purger.start(&self.database);
-        }
-        self.database.apply(&operation).await
-    }
-
-    async fn apply_for_operator(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        within(ADMIN_TIMEOUT, self.apply(operation)).await
-    }
-
-    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        let scan = Scan::new(filter, cursor)?;
-        let rows = within(ADMIN_TIMEOUT, self.database.scan(&scan)).await?;
-        scan.page(self, filter, rows).await
-    }
-
-    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        within(ADMIN_TIMEOUT, self.database.get(key)).await
-    }
-
-    fn route_names(&self) -> &RouteNames {
-        &self.route_names
-    }
-
-    fn has_steps(&self) -> bool {
-        self.database.steps.is_usable
     }
 }
 

@@ -1,6 +1,9 @@
-//! Creates the tables that are missing, and checks that they can be used.
+//! Applies the migrations that are missing, and checks that the tables can be used.
+
+use std::time::Duration;
 
 use sqlx::{Connection, PgConnection};
+use tokio::time::timeout;
 use tower::BoxError;
 
 use super::{
@@ -8,29 +11,34 @@ use super::{
     dial::Session,
     error::{connect_error_kind, pooler_cure},
     fetch::BEGIN,
+    migrations::{MIGRATIONS, Migration},
     peer::Peer,
-    statements::{SCHEMA, Statements},
-    steps::{self, StepsTable},
+    statements::Statements,
 };
 use crate::store::{
-    ConnectErrorKind::{self, Unusable},
+    ConnectErrorKind::{self, Unreachable, Unusable},
     StorageKey,
     sql::Table,
 };
 
-/// Concurrent `CREATE TABLE`s collide in the catalogue, even with `IF NOT EXISTS`. The lock's number
-/// spells `idempote`.
-const BEGIN_SET_UP: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A migration that makes an index reads the whole table, at about a million rows a second.
+const MIGRATION_TIMEOUT: Duration = Duration::from_mins(15);
+
+/// Instances take turns, since concurrent `CREATE TABLE`s collide in the catalogue. The lock's number
+/// spells `idempote`. Every request queues behind a migration that waits for a table, so that wait
+/// is short.
+const BEGIN_MIGRATING: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
     SET LOCAL idle_in_transaction_session_timeout = '5s'; \
-    SELECT pg_advisory_xact_lock(x'6964656d706f7465'::bigint)";
+    SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; \
+    SELECT pg_advisory_xact_lock(x'6964656d706f7465'::bigint); SET LOCAL lock_timeout = '2s'";
 
-const EXISTS: &str = r#"SELECT to_regclass('"idempotency_records"') IS NOT NULL"#;
-
-const WRITABLE: &str = r#"
+const WRITABLE: &str = "
     SELECT bool_and(has_table_privilege(name, privilege))
         AND current_setting('transaction_read_only') = 'off'
-    FROM unnest(ARRAY['"idempotency_records"', '"idempotency_records_leases"']) AS name,
-        unnest(ARRAY['INSERT', 'UPDATE', 'DELETE']) AS privilege"#;
+    FROM unnest($1::text[]) AS name,
+        unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege";
 
 const DURABLE: &str =
     "SELECT 'off' NOT IN (current_setting('fsync'), current_setting('synchronous_commit'))";
@@ -46,15 +54,6 @@ const HAS_NAMESAKE: &str = r#"
         WHERE ours.oid = '"idempotency_records"'::regclass AND other.oid <> ours.oid
             AND has_table_privilege(other.oid, 'INSERT'))"#;
 
-/// Routes without steps must work on the first release's tables, with its rights.
-const SHOULD_CREATE_STEPS: &str = r#"
-    SELECT to_regclass($1) IS NULL AND has_schema_privilege(relnamespace, 'CREATE')
-    FROM pg_class WHERE oid = '"idempotency_records"'::regclass"#;
-
-const STEPS_USABLE: &str = "
-    SELECT coalesce(bool_and(has_table_privilege(to_regclass($1), privilege)), false)
-    FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege";
-
 pub(super) struct SetUp<'a> {
     pub(super) table: &'a Table,
     /// The table's name as the application gave it.
@@ -63,34 +62,100 @@ pub(super) struct SetUp<'a> {
 }
 
 impl SetUp<'_> {
-    /// It is one transaction, so that a pooler sends all of it over one server connection.
-    pub(super) async fn run(
+    pub(super) async fn run(&self, session: &mut Session) -> Result<Statements, Failure> {
+        if let Some(sql) = in_time(self.check(session)).await? {
+            return Ok(sql);
+        }
+        let too_slow = |_| Failure(Unreachable, "the migrations did not end in time".into());
+        (timeout(MIGRATION_TIMEOUT, self.migrate(session)).await).map_err(too_slow)?
+    }
+
+    /// `None` if a migration is missing, and may be applied. It is one transaction, so that a pooler
+    /// sends all of it over one server connection.
+    async fn check(&self, session: &mut Session) -> Result<Option<Statements>, Failure> {
+        let mut transaction = session.connection.begin_with(BEGIN).await?;
+        let sql = match self.next_migration(&mut transaction).await? {
+            None => Some(self.prepare(session.peer, &mut transaction).await?),
+            Some(_) if self.may_create => None,
+            Some((missing, _)) => return Err(self.lacks(missing, "`create_if_missing` is off")),
+        };
+        transaction.commit().await?;
+        Ok(sql)
+    }
+
+    /// It is one transaction too, so a start that is killed leaves all of it to the next.
+    async fn migrate(&self, session: &mut Session) -> Result<Statements, Failure> {
+        let mut transaction = session.connection.begin_with(BEGIN_MIGRATING).await?;
+        while let Some((next, table)) = self.next_migration(&mut transaction).await? {
+            match sqlx::raw_sql(table.statement(next.sql))
+                .execute(&mut *transaction)
+                .await
+            {
+                Err(sqlx::Error::Database(error)) => return Err(self.lacks(next, error.message())),
+                applied => applied?,
+            };
+        }
+        let sql = self.prepare(session.peer, &mut transaction).await?;
+        transaction.commit().await?;
+        Ok(sql)
+    }
+
+    /// The first that is missing, and the table to apply it to.
+    async fn next_migration(
         &self,
-        session: &mut Session,
-    ) -> Result<(Statements, StepsTable), Failure> {
-        let begin = if self.may_create { BEGIN_SET_UP } else { BEGIN };
-        let mut transaction = session.connection.begin_with(begin).await?;
-        if self.may_create && !self.ask(EXISTS, &mut transaction).await? {
-            let schema = sqlx::raw_sql(self.table.statement(SCHEMA));
-            schema.execute(&mut *transaction).await?;
+        connection: &mut PgConnection,
+    ) -> sqlx::Result<Option<(&'static Migration, Table)>> {
+        let [first, later @ ..] = &MIGRATIONS;
+        if !first.is_applied(self.table, connection).await? {
+            return Ok(Some((first, self.table.clone())));
         }
-        if session.peer != Peer::Server {
-            self.check_unambiguous(&mut transaction).await?;
+        let (table, _) = self.locate(connection).await?;
+        for migration in later {
+            if !migration.is_applied(&table, connection).await? {
+                return Ok(Some((migration, table)));
+            }
         }
-        // From here on the schema is named, because a handler may change its search path.
+        Ok(None)
+    }
+
+    fn lacks(&self, migration: &Migration, reason: &str) -> Failure {
+        let (name, number) = (self.name, migration.number);
+        let state = match number {
+            1 => "does not exist",
+            _ => "is of an earlier version",
+        };
+        let cause = format!(
+            "the table {name} {state}, and migration {number} could not be applied ({reason}): \
+             connect once as the tables' owner, or apply `PostgresStoreBuilder::migrations` yourself"
+        );
+        Failure(Unusable, cause.into())
+    }
+
+    /// The table with its schema named, because a handler may change its search path, and its whole
+    /// name as a literal.
+    async fn locate(&self, connection: &mut PgConnection) -> sqlx::Result<(Table, String)> {
         let locate = sqlx::query_as::<_, (String, String)>(self.table.statement(LOCATE));
-        let (schema, literal) = locate.fetch_one(&mut *transaction).await?;
-        let table = self.table.in_schema(&schema);
+        let (schema, literal) = locate.fetch_one(connection).await?;
+        Ok((self.table.in_schema(&schema), literal))
+    }
+
+    async fn prepare(
+        &self,
+        peer: Peer,
+        connection: &mut PgConnection,
+    ) -> Result<Statements, Failure> {
+        if peer != Peer::Server {
+            self.check_unambiguous(connection).await?;
+        }
+        let (table, literal) = self.locate(connection).await?;
+        if self.may_create {
+            self.check_writable(&table, connection).await?;
+        }
         let sql = Statements::new(&table, &literal);
         // It names every column that is read, so it fails on a table that is somebody else's.
-        let probe = Read(StorageKey::from_bytes([0; 32])).alone(&sql);
-        probe.execute(&mut *transaction).await?;
-        if self.may_create {
-            self.check_writable(&mut transaction).await?;
-        }
-        let steps = self.steps(&table, &mut transaction).await?;
-        transaction.commit().await?;
-        Ok((sql, steps))
+        let probe = Read::Head(StorageKey::from_bytes([0; 32])).alone(&sql);
+        probe.execute(connection).await?;
+        Ok(sql)
     }
 
     async fn ask(&self, question: &str, connection: &mut PgConnection) -> sqlx::Result<bool> {
@@ -112,11 +177,18 @@ impl SetUp<'_> {
         Ok(())
     }
 
-    async fn check_writable(&self, connection: &mut PgConnection) -> Result<(), Failure> {
-        if !self.ask(WRITABLE, connection).await? {
+    async fn check_writable(
+        &self,
+        table: &Table,
+        connection: &mut PgConnection,
+    ) -> Result<(), Failure> {
+        let names = ["", "_entries", "_leases", "_steps"]
+            .map(|suffix| table.rename(&format!("\"idempotency_records{suffix}\"")));
+        let is_writable = sqlx::query_scalar::<_, bool>(WRITABLE).bind(&names[..]);
+        if !is_writable.fetch_one(&mut *connection).await? {
             let cause = format!(
-                "the server is read-only, or the role may not INSERT, UPDATE and DELETE in {0} \
-                 and {0}_leases",
+                "the server is read-only, or the role may not SELECT, INSERT, UPDATE and DELETE in \
+                 {0}, {0}_entries, {0}_leases and {0}_steps",
                 self.name
             );
             return Err(Failure(Unusable, cause.into()));
@@ -129,22 +201,13 @@ impl SetUp<'_> {
         }
         Ok(())
     }
+}
 
-    async fn steps(
-        &self,
-        table: &Table,
-        connection: &mut PgConnection,
-    ) -> sqlx::Result<StepsTable> {
-        let name = table.rename(r#""idempotency_records_steps""#);
-        let ask =
-            |question| sqlx::query_scalar::<_, bool>(self.table.statement(question)).bind(&name);
-        if self.may_create && ask(SHOULD_CREATE_STEPS).fetch_one(&mut *connection).await? {
-            let schema = sqlx::raw_sql(table.statement(steps::SCHEMA));
-            schema.execute(&mut *connection).await?;
-        }
-        let is_usable = ask(STEPS_USABLE).fetch_one(connection).await?;
-        Ok(StepsTable::new(table, is_usable))
-    }
+pub(super) async fn in_time<T>(
+    step: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let silent = |_| Failure(Unreachable, "no answer in 10 seconds".into());
+    timeout(CONNECT_TIMEOUT, step).await.map_err(silent)?
 }
 
 pub(super) struct Failure(pub(super) ConnectErrorKind, pub(super) BoxError);

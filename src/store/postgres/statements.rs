@@ -1,17 +1,14 @@
-//! The statements on records and leases. `$1` is the storage key, or an array of them.
+//! The store's statements. `$1` is the storage key, or an array of them.
 
 use sqlx::{Postgres, SqlStr, postgres::PgArguments, query::Query};
 
-use crate::store::{
-    Claim, SETTLED_OWNERS_KEPT, StorageKey,
-    sql::{
-        Table,
-        columns::{ORDINARY, RESUMABLE},
-    },
-};
+use crate::store::{Row, StorageKey, sql::Table};
 
-pub(super) const SCHEMA: &str = include_str!("sql/schema-v1.sql");
+/// Run by the handler in its own transaction. The cast is plain SQL's way to raise an error, and
+/// `FOR KEY SHARE` is the one lock that lets renewals through at every isolation level.
+const FENCE: &str = include_str!("sql/fence.sql");
 
+/// What [`Found`](super::found::Found) reads.
 const COLUMNS: &str = include_str!("sql/columns.sql");
 
 /// It leaves nothing out. The planner cannot evaluate it and estimates one row, so it keeps one plan
@@ -19,10 +16,10 @@ const COLUMNS: &str = include_str!("sql/columns.sql");
 const AS_ONE_ROW: &str = "LIMIT (SELECT cardinality($1))";
 
 /// `OFFSET 0` makes each a look-up by key. A plain join would read all of a table that was empty when
-/// it was last analysed, as that of the leases often is.
+/// it was last analysed.
 ///
-/// A completed record has no use for its lease. One that expired at minus infinity is the placeholder
-/// of [`LOCK_LEASE`].
+/// An open record of format 1 or 2 has its times in the table of leases. A row there that expired at
+/// minus infinity is only a placeholder for a lock.
 const WITH_THEIR_ROWS: &str = r#"
     LEFT JOIN LATERAL (
         SELECT * FROM "idempotency_records" WHERE storage_key = given.storage_key OFFSET 0
@@ -30,77 +27,79 @@ const WITH_THEIR_ROWS: &str = r#"
     LEFT JOIN LATERAL (
         SELECT * FROM "idempotency_records_leases"
         WHERE storage_key = given.storage_key AND isfinite(expires_at) AND r.expires_at IS NULL
+            AND (r.format IS NOT NULL OR {with_markers})
         OFFSET 0
     ) l ON true"#;
 
-const LIVE_LEASE: &str = "l.storage_key = given.storage_key AND l.format = given.format \
-    AND l.expires_at > clock_timestamp()";
+const IS_AS_EXPECTED: &str = "r.storage_key = given.storage_key AND r.format = 3 \
+    AND r.version = given.expected AND r.expires_at > clock_timestamp()";
 
-const OPEN_RECORD: &str = r#"EXISTS (
-    SELECT FROM "idempotency_records" r
-    WHERE r.storage_key = given.storage_key AND r.format = given.format AND r.response IS NULL
-    OFFSET 0)"#;
-
-/// A row for each key, unless its response is over `$2` bytes.
-const READ: &str = r#"
-    SELECT {columns}, given.storage_key
-    FROM (SELECT * FROM unnest($1::bytea[]) AS storage_key {as_one_row}) AS given {with_their_rows}
-    WHERE (octet_length(r.response) <= $2::integer) IS NOT FALSE"#;
-
-const SCAN: &str = r#"
-    SELECT {columns}, r.storage_key FROM "idempotency_records" r
-    LEFT JOIN "idempotency_records_leases" l ON l.storage_key = r.storage_key AND l.storage_key > $1
-    WHERE r.storage_key > $1 AND ($2 OR r.response IS NULL OR r.format <> 1)
-    ORDER BY r.storage_key LIMIT $3"#;
-
-/// Part of a resumable claim. The steps of the key's last record may not have been purged yet.
-const STALE_STEPS: &str = r#", stale AS (
-    DELETE FROM "idempotency_records_steps"
-    WHERE storage_key = ANY (ARRAY (SELECT storage_key FROM record WHERE format = 2))
+/// Part of both writes: the entries of each row that was `written`.
+const APPENDED: &str = r#", appended AS (
+    INSERT INTO "idempotency_records_entries" (storage_key, id, value)
+    SELECT * FROM unnest($9::bytea[], $10::bigint[], $11::bytea[]) AS entry (storage_key, id, value)
+    WHERE storage_key = ANY (ARRAY (SELECT storage_key FROM written))
 )"#;
 
-/// Settles an owner that does not hold the key. This guards only against a claim still on its way,
-/// which would not survive a crash of the server either, so the commit need not wait for the disk.
-const SETTLE: &str = r#"
-    UPDATE "idempotency_records_leases" l
-    SET settled_owners = substr(settled_owners || $2, length(settled_owners) + 17 - {settled_bytes})
-    FROM (SELECT $1::bytea, $3::smallint) AS given (storage_key, format)
-    WHERE l.holder IS DISTINCT FROM $2 AND position($2 IN l.settled_owners) = 0
-        AND {live_lease} AND {open_record}
-    RETURNING set_config('synchronous_commit', 'off', true)"#;
+/// A row for each key, unless its head and entries are over `$2` bytes. It gives the entries only for
+/// the keys in `$3`.
+const READ: &str = r#"
+    SELECT {columns}, entries.list
+    FROM (SELECT * FROM unnest($1::bytea[]) AS storage_key {as_one_row}) AS given {with_their_rows},
+        LATERAL (
+            SELECT array_agg(value ORDER BY position) AS list, sum(octet_length(value)) AS bytes
+            FROM "idempotency_records_entries"
+            WHERE storage_key = given.storage_key AND r.format = 3
+                AND given.storage_key = ANY ($3::bytea[])
+        ) AS entries
+    WHERE (octet_length(coalesce(r.response, r.head, '')) + coalesce(entries.bytes, 0) <= $2::integer)
+        IS NOT FALSE"#;
 
-/// Locks the lease's row, even if there is none yet.
-const LOCK_LEASE: &str = r#"
-    INSERT INTO "idempotency_records_leases" (storage_key, format, settled_owners, expires_at)
-    VALUES ($1, 1, '', '-infinity')
-    ON CONFLICT (storage_key) DO UPDATE SET format = 1 WHERE false"#;
+/// `$3` is a queue.
+const SCAN: &str = r#"
+    SELECT {columns} FROM (
+        SELECT storage_key FROM "idempotency_records" WHERE storage_key > $1 AND ({wanted})
+        ORDER BY storage_key LIMIT $2
+    ) AS given {with_their_rows}
+    ORDER BY given.storage_key"#;
 
-const WRITE_LEASE: &str = r#"
-    UPDATE "idempotency_records_leases"
-    SET format = $2, holder = $3, settled_owners = $4,
-        lease_ends_at = timestamptz 'epoch' + $5 * interval '1 microsecond',
-        expires_at = timestamptz 'epoch' + $6 * interval '1 microsecond'
+const IS_LEASED: &str = "lease_end IS NOT NULL OR format <> 3 AND response IS NULL OR format > 3";
+const IS_QUEUED: &str = "queue IS NOT NULL";
+const IS_DUE: &str = "queue = $3::bigint AND lease_end + queue_delay <= now()";
+
+/// Waits for a write of the row, and not for a transaction that has passed the fence.
+const LOCK: &str = r#"SELECT FROM "idempotency_records" WHERE storage_key = $1 FOR NO KEY UPDATE"#;
+
+/// Waits for those too. A writer of format 1 or 2 locks the lease first, and so does this.
+const LOCK_OUT_THE_HOLDER: &str = r#"
+    WITH lease AS (SELECT FROM "idempotency_records_leases" WHERE storage_key = $1 FOR UPDATE)
+    SELECT FROM "idempotency_records"
+    WHERE storage_key = $1 AND (SELECT count(*) FROM lease) >= 0 FOR UPDATE"#;
+
+/// What a key of format 1 or 2 has in other tables.
+const WITHOUT_OLD_ROWS: &str = r#"
+    WITH lease AS (DELETE FROM "idempotency_records_leases" WHERE storage_key = $1),
+        steps AS (DELETE FROM "idempotency_records_steps" WHERE storage_key = $1)"#;
+
+const REMOVE: &str =
+    r#"{without_old_rows} DELETE FROM "idempotency_records" WHERE storage_key = $1"#;
+
+/// Makes a row of another format one of format 3, at the version `$2`, for the write that follows. An
+/// old binary may have written it over an expired row, and left that one's entries.
+const ADOPT: &str = r#"
+    {without_old_rows}, stale AS (DELETE FROM "idempotency_records_entries" WHERE storage_key = $1)
+    UPDATE "idempotency_records"
+    SET format = 3, version = $2, held_by = NULL,
+        lease_end = timestamptz 'epoch' + $3 * interval '1 microsecond',
+        expires_at = timestamptz 'epoch' + $4 * interval '1 microsecond',
+        attempt = NULL, fingerprint = NULL, owner = NULL, previous_owner = NULL, scoped_key = NULL,
+        response = NULL
     WHERE storage_key = $1"#;
 
-const DELETE_LEASE: &str = r#"DELETE FROM "idempotency_records_leases" WHERE storage_key = $1"#;
-
-/// A request transaction completes a record without the lease's lock. So this statement and the
-/// next do nothing unless the record's expiry is still `$2`, as it was read.
-const WRITE_RECORD: &str = r#"
-    INSERT INTO "idempotency_records" AS r (storage_key, format, attempt, fingerprint, owner,
-        previous_owner, scoped_key, response, claimed_at, expires_at)
-    VALUES ($1, $3, $4, $5, $6, $7, $8, $9,
-        timestamptz 'epoch' + $10 * interval '1 microsecond',
-        timestamptz 'epoch' + $11 * interval '1 microsecond')
-    ON CONFLICT (storage_key) DO UPDATE
-    SET format = $3, attempt = $4, fingerprint = $5, owner = $6, previous_owner = $7,
-        scoped_key = $8, response = $9,
-        claimed_at = excluded.claimed_at, expires_at = excluded.expires_at
-    WHERE (date_part('epoch', r.expires_at) * 1e6)::bigint IS NOT DISTINCT FROM $2"#;
-
-const DELETE_RECORD: &str = r#"
-    DELETE FROM "idempotency_records"
-    WHERE storage_key = $1 AND (date_part('epoch', expires_at) * 1e6)::bigint IS NOT DISTINCT FROM $2"#;
+/// The idle `DELETE` makes a standby refuse it. One that lags would deny an entry that has committed.
+const COMMITTED: &str = r#"
+    WITH on_the_primary AS (DELETE FROM "idempotency_records_entries" WHERE false)
+    SELECT value FROM "idempotency_records_entries" WHERE storage_key = $1 AND id = $2"#;
 
 /// What a request transaction asks of its connection: its server process, its role as a literal, and
 /// whether it could store a response.
@@ -120,35 +119,20 @@ pub(super) const IDLE_TIME: &str = "
         THEN (date_part('epoch', clock_timestamp() - state_change) * 1e3)::bigint ELSE 0 END
     FROM pg_stat_activity WHERE pid = $1";
 
-/// The request transaction's fenced write. An `UPDATE` would read the index, and at SERIALIZABLE
-/// make requests conflict merely because their keys share a page; `ON CONFLICT` does not.
+/// The fence, and then back to the handler's role, `$2`, as which deferred triggers must run.
+const STAGE: &str =
+    "WITH fenced AS ({fence} RETURNING 1) SELECT set_config('role', $2, true) FROM fenced";
+
+/// A row takes its entries with it. Other instances' batches are skipped.
 ///
-/// It then goes back to the handler's role, `$7`, as which deferred triggers must run.
-const STAGE: &str = r#"
-    WITH written AS (
-        INSERT INTO "idempotency_records" AS r (storage_key, format, owner, attempt, claimed_at,
-            expires_at, response, fingerprint, scoped_key)
-        VALUES ($1, 1, $2, 1, clock_timestamp(), clock_timestamp() + $3, $4, $5, $6)
-        ON CONFLICT (storage_key) DO UPDATE
-        SET response = excluded.response, expires_at = excluded.expires_at, previous_owner = NULL
-        WHERE r.owner = $2 AND r.response IS NULL AND r.format = 1
-        RETURNING 1
-    )
-    SELECT count(*) > 0 AS held, set_config('role', $7, true) FROM written"#;
-
-/// Waits for whoever is writing the record's row, even if that is an insert. It is rolled back.
-const LOCK_RECORD: &str = r#"
-    INSERT INTO "idempotency_records"
-        (storage_key, format, attempt, claimed_at, fingerprint, scoped_key)
-    VALUES ($1, 1, 0, now(), '', '')
-    ON CONFLICT (storage_key) DO UPDATE SET format = 1 WHERE false"#;
-
-/// Waits for any step's transaction that has passed its check of the owner.
-const LOCK_STEPS: &str = r#"SELECT FROM "idempotency_records" WHERE storage_key = $1 FOR UPDATE"#;
-
-/// A record that never completed goes with its lease. Other instances' batches are skipped.
+/// An open record of format 1 or 2 goes with its lease, and the steps of format 2 after their record.
 const PURGE: &str = r#"
-    WITH leases AS (
+    WITH expired AS (
+        DELETE FROM "idempotency_records" WHERE storage_key = ANY (ARRAY (
+            SELECT storage_key FROM "idempotency_records" WHERE expires_at <= now()
+            ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+        RETURNING 1
+    ), leases AS (
         DELETE FROM "idempotency_records_leases" WHERE storage_key = ANY (ARRAY (
             SELECT storage_key FROM "idempotency_records_leases" WHERE expires_at <= now()
             ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))
@@ -156,13 +140,16 @@ const PURGE: &str = r#"
     ), abandoned AS (
         DELETE FROM "idempotency_records"
         WHERE storage_key = ANY (ARRAY (SELECT storage_key FROM leases)) AND expires_at IS NULL
-    ), completed AS (
-        DELETE FROM "idempotency_records" WHERE storage_key = ANY (ARRAY (
-            SELECT storage_key FROM "idempotency_records" WHERE expires_at <= now()
-            ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+    ), steps AS (
+        DELETE FROM "idempotency_records_steps" WHERE ctid = ANY (ARRAY (
+            SELECT ctid FROM "idempotency_records_steps" s
+            WHERE purge_after <= now()
+                AND NOT EXISTS (SELECT FROM "idempotency_records" WHERE storage_key = s.storage_key)
+            ORDER BY purge_after LIMIT $1 FOR UPDATE SKIP LOCKED))
         RETURNING 1
     )
-    SELECT greatest((SELECT count(*) FROM leases), (SELECT count(*) FROM completed))"#;
+    SELECT greatest((SELECT count(*) FROM expired), (SELECT count(*) FROM leases),
+        (SELECT count(*) FROM steps))"#;
 
 pub(super) type Statement<'q> = Query<'q, Postgres, PgArguments>;
 
@@ -170,73 +157,74 @@ pub(super) fn at_key<'q>(sql: &SqlStr, key: &StorageKey) -> Statement<'q> {
     sqlx::query(sql.clone()).bind(key.as_bytes())
 }
 
-pub(super) fn as_owner<'q>(sql: &SqlStr, claim: &Claim) -> Statement<'q> {
-    at_key(sql, claim.storage_key()).bind(claim.owner().as_bytes())
-}
-
-/// The format of the rows that `claim` writes.
-pub(super) fn format_of(claim: &Claim) -> i16 {
-    if claim.is_resumable() {
-        RESUMABLE
-    } else {
-        ORDINARY
-    }
-}
-
 pub(super) struct Statements {
-    pub(super) claim: SqlStr,
-    /// For a batch with a resumable claim. Other batches must work without the table of steps.
-    pub(super) claim_resumable: SqlStr,
-    pub(super) renew: SqlStr,
-    pub(super) complete: SqlStr,
-    pub(super) settle: SqlStr,
+    pub(super) insert: SqlStr,
+    pub(super) update: SqlStr,
     pub(super) read: SqlStr,
-    pub(super) scan: SqlStr,
-    pub(super) lock_lease: SqlStr,
-    pub(super) write_lease: SqlStr,
-    pub(super) delete_lease: SqlStr,
-    pub(super) write_record: SqlStr,
-    pub(super) delete_record: SqlStr,
+    pub(super) scan_all: SqlStr,
+    pub(super) scan_leased: SqlStr,
+    pub(super) scan_queued: SqlStr,
+    pub(super) scan_due: SqlStr,
+    pub(super) lock: SqlStr,
+    pub(super) lock_out_the_holder: SqlStr,
+    pub(super) remove: SqlStr,
+    pub(super) adopt: SqlStr,
+    pub(super) fence: String,
+    pub(super) committed: SqlStr,
     pub(super) describe: String,
     pub(super) stage: SqlStr,
-    pub(super) lock_record: SqlStr,
-    pub(super) lock_steps: SqlStr,
     pub(super) purge: SqlStr,
 }
 
 impl Statements {
     /// `literal` is the name of the table of records, quoted as text.
     pub(super) fn new(table: &Table, literal: &str) -> Self {
-        let statement = |sql: &str| {
-            let sql = sql
-                .replace("{columns}", COLUMNS)
-                .replace("{response}", "r.response")
-                .replace("{as_one_row}", AS_ONE_ROW)
-                .replace("{with_their_rows}", WITH_THEIR_ROWS)
-                .replace("{live_lease}", LIVE_LEASE)
-                .replace("{open_record}", OPEN_RECORD)
-                .replace("{settled_bytes}", &(16 * SETTLED_OWNERS_KEPT).to_string());
-            table.statement(&sql)
+        let fill = |sql: &str, parts: &[(&str, &str)]| {
+            let common = [
+                ("{columns}", COLUMNS),
+                ("{with_their_rows}", WITH_THEIR_ROWS),
+                ("{as_one_row}", AS_ONE_ROW),
+                ("{is_as_expected}", IS_AS_EXPECTED),
+                ("{appended}", APPENDED),
+                ("{without_old_rows}", WITHOUT_OLD_ROWS),
+                ("{fence}", FENCE),
+            ];
+            let defaults = [
+                ("{head}", "r.head"),
+                ("{response}", "r.response"),
+                ("{with_markers}", "false"),
+            ];
+            let parts = common.iter().chain(parts).chain(&defaults);
+            table.statement(&parts.fold(sql.to_owned(), |sql, (name, it)| sql.replace(name, it)))
         };
-        let claim = |rest| statement(&include_str!("sql/claim.sql").replace("{stale_steps}", rest));
-        let emptied = "CASE WHEN r.response IS NOT NULL THEN bytea '' END";
+        let statement = |sql| fill(sql, &[]);
+        let preview = |column| format!("substr({column}, 1, {})", Row::PREVIEW);
+        let (head, response) = (&*preview("r.head"), &*preview("r.response"));
+        let scan = |wanted| {
+            let parts = [
+                ("{wanted}", wanted),
+                ("{head}", head),
+                ("{response}", response),
+            ];
+            fill(SCAN, &parts)
+        };
         Self {
-            claim: claim(""),
-            claim_resumable: claim(STALE_STEPS),
-            renew: statement(include_str!("sql/renew.sql")),
-            complete: statement(include_str!("sql/complete.sql")),
-            settle: statement(SETTLE),
-            read: statement(READ),
-            scan: statement(&SCAN.replace("{columns}", &COLUMNS.replace("{response}", emptied))),
-            lock_lease: statement(LOCK_LEASE),
-            write_lease: statement(WRITE_LEASE),
-            delete_lease: statement(DELETE_LEASE),
-            write_record: statement(WRITE_RECORD),
-            delete_record: statement(DELETE_RECORD),
+            insert: statement(include_str!("sql/insert.sql")),
+            update: statement(include_str!("sql/update.sql")),
+            // An old route's name is a lease with no record.
+            read: fill(READ, &[("{with_markers}", "true")]),
+            scan_all: scan("true"),
+            scan_leased: scan(IS_LEASED),
+            scan_queued: scan(IS_QUEUED),
+            scan_due: scan(IS_DUE),
+            lock: statement(LOCK),
+            lock_out_the_holder: statement(LOCK_OUT_THE_HOLDER),
+            remove: statement(REMOVE),
+            adopt: statement(ADOPT),
+            fence: table.rename(FENCE),
+            committed: statement(COMMITTED),
             describe: DESCRIBE.replace("{records}", literal),
             stage: statement(STAGE),
-            lock_record: statement(LOCK_RECORD),
-            lock_steps: statement(LOCK_STEPS),
             purge: statement(PURGE),
         }
     }

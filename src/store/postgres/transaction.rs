@@ -1,8 +1,6 @@
 //! The request transaction, on a connection of the application's pool.
 //!
-//! Every wait on that connection has a deadline, after which it is closed and so rolls back. That
-//! is why this holds the pool's connection itself: sqlx's `Transaction` would hand it back with a
-//! ping that waits for ever.
+//! Every wait on that connection has a deadline, after which it is closed and so rolls back.
 
 use std::{
     io,
@@ -15,16 +13,11 @@ use std::{
 };
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use futures_util::{
     FutureExt,
     future::{Either, select},
 };
-use sqlx::{
-    AssertSqlSafe, Connection, FromRow, PgConnection, Postgres, Row, pool::PoolConnection,
-    postgres::PgTransactionManager,
-};
-use sqlx_core::transaction::TransactionManager;
+use sqlx::{AssertSqlSafe, Connection, FromRow, PgConnection};
 use tokio::{
     runtime::Handle,
     sync::{MappedMutexGuard, Mutex, MutexGuard},
@@ -35,15 +28,14 @@ use tokio::{
 use super::{
     begin::{Begun, begin},
     database::Database,
-    error::{is_aborted, is_disconnect, is_missing_savepoint},
-    fetch::BEGIN,
-    source::Source,
-    statements::{IS_OPEN_AND_ROLE, as_owner, at_key},
+    error::{is_aborted, is_disconnect, is_fenced_out, is_missing_savepoint},
+    pooled::Pooled,
+    source::{Source, Sql, parameter},
+    statements::IS_OPEN_AND_ROLE,
 };
 use crate::store::{
-    Claim, Record, StoreError,
+    FencedEntry, StoreError, Transactions,
     error::within,
-    machine::Operation,
     transaction::{Commit, Rollback, Staged, StoreTransaction, TransactionOptions},
 };
 
@@ -66,18 +58,10 @@ pub(crate) struct PostgresTransaction {
 }
 
 struct Open {
-    /// It closes when it is dropped.
-    connection: PoolConnection<Postgres>,
+    connection: Pooled,
     /// The role that it began with, as a literal.
     role: String,
     pinger: AbortHandle,
-}
-
-impl Open {
-    /// Gives a connection whose transaction has ended back to the pool.
-    fn give_back(mut self, deadline: Duration) {
-        tokio::spawn(timeout(deadline, self.connection.return_to_pool()));
-    }
 }
 
 impl Drop for Open {
@@ -86,19 +70,21 @@ impl Drop for Open {
     }
 }
 
-impl PostgresTransaction {
-    pub(super) fn new(source: Arc<dyn Source>, options: TransactionOptions) -> Self {
-        Self {
-            source,
+impl Transactions for Sql {
+    fn prepare(&self, options: TransactionOptions) -> Arc<dyn StoreTransaction> {
+        Arc::new(PostgresTransaction {
+            source: Arc::clone(&self.0),
             options,
             open: Arc::default(),
             backend: OnceLock::new(),
             used: AtomicBool::new(false),
             closed: AtomicBool::new(false),
             ended_by_handler: Arc::default(),
-        }
+        })
     }
+}
 
+impl PostgresTransaction {
     /// What reaches the server is boxed. A handler's future holds this one, and the compiler refuses
     /// one that is nested too deeply.
     pub(crate) async fn connection(&self) -> sqlx::Result<MappedMutexGuard<'_, PgConnection>> {
@@ -159,9 +145,9 @@ impl PostgresTransaction {
             connection,
             backend,
             role,
-        } = begin(self.database().await?, self.options, self.silence()).await?;
+        } = begin(self.database().await?, self.options).await?;
         self.backend.get_or_init(|| backend);
-        let pinging = keep_alive(Arc::downgrade(&self.open), self.silence());
+        let pinging = keep_alive(Arc::downgrade(&self.open), self.options.max_silence);
         let pinger = tokio::spawn(timeout(self.options.max_life, pinging)).abort_handle();
         Ok(Open {
             connection,
@@ -170,40 +156,26 @@ impl PostgresTransaction {
         })
     }
 
-    async fn stage_in(
-        &self,
-        open: &mut Open,
-        record: &Option<(&Claim, Bytes)>,
-    ) -> sqlx::Result<Staged> {
+    async fn stage_in(&self, open: &mut Open, entry: Option<&FencedEntry>) -> sqlx::Result<Staged> {
         // The handler may have taken a role that cannot write records. Rights are checked before a
         // statement starts, so the write cannot itself change back.
         let ask = format!("{IS_OPEN_AND_ROLE}; SET LOCAL role = {}", open.role);
-        let ask = record.as_ref().map_or(IS_OPEN_AND_ROLE, |_| &ask);
+        let ask = entry.map_or(IS_OPEN_AND_ROLE, |_| &ask);
         let found = sqlx::raw_sql(AssertSqlSafe(ask)).fetch_one(&mut *open.connection);
         let (is_open, handlers_role) = <(bool, String)>::from_row(&found.await?)?;
         if !is_open {
             self.ended_by_handler.store(true, SeqCst);
             return Ok(Staged::Spoiled("it had ended"));
         }
-        let Some((claim, response)) = record else {
+        let Some(entry) = entry else {
             return Ok(Staged::Ready);
         };
-        let write = as_owner(&self.database().await?.sql.stage, claim)
-            .bind(claim.ttl())
-            .bind(&response[..])
-            .bind(claim.fingerprint().as_bytes())
-            .bind(claim.key().as_bytes())
-            .bind(handlers_role);
-        let written = write.fetch_one(&mut *open.connection).await?;
-        Ok(if written.try_get("held")? {
-            Staged::Ready
-        } else {
-            Staged::KeyLost
-        })
-    }
-
-    fn silence(&self) -> Duration {
-        self.options.max_silence.min(Duration::from_hours(24))
+        let stage = sqlx::query(self.database().await?.sql.stage.clone());
+        let stage = stage.bind(parameter(entry)).bind(handlers_role);
+        match stage.execute(&mut *open.connection).await {
+            Err(error) if is_fenced_out(&error) => Ok(Staged::KeyLost),
+            staged => staged.map(|_| Staged::Ready),
+        }
     }
 
     /// Shuts the handler out, and starts the rollback unless there is nothing left to roll back.
@@ -219,37 +191,22 @@ impl PostgresTransaction {
             };
             let rollback = timeout(deadline, roll_back(&mut open.connection, &ended));
             if let Ok(Ok(())) = rollback.await {
-                open.give_back(deadline);
+                open.connection.give_back();
             }
         }))
     }
 }
 
-async fn roll_back(connection: &mut PgConnection, ended: &AtomicBool) -> sqlx::Result<()> {
+async fn roll_back(connection: &mut Pooled, ended: &AtomicBool) -> sqlx::Result<()> {
     ended.fetch_or(!connection.is_in_transaction(), SeqCst);
     // The failure of a query that the handler gave up on must not be taken for the probe's.
     let _ = connection.ping().await;
     // Any end of the transaction takes its savepoint with it. Unlike a query, this also works after
     // a failed statement, which may have been in a new transaction of the handler's.
     let probe = sqlx::raw_sql("ROLLBACK TO SAVEPOINT tower_idempotency");
-    let probe = probe.execute(&mut *connection).await;
+    let probe = probe.execute(&mut **connection).await;
     ended.fetch_or(probe.is_err_and(|it| is_missing_savepoint(&it)), SeqCst);
-    roll_back_all(connection).await
-}
-
-/// Also ends any savepoints that the handler leaked, which alone would end otherwise.
-async fn roll_back_all(connection: &mut PgConnection) -> sqlx::Result<()> {
-    while connection.is_in_transaction() {
-        PgTransactionManager::rollback(connection).await?;
-    }
-    Ok(())
-}
-
-async fn commit_all(connection: &mut PgConnection) -> sqlx::Result<()> {
-    while connection.is_in_transaction() {
-        PgTransactionManager::commit(connection).await?;
-    }
-    Ok(())
+    connection.roll_back().await
 }
 
 /// Shows the server that the process lives while its handler is busy with something else.
@@ -281,7 +238,7 @@ impl StoreTransaction for PostgresTransaction {
     async fn until_stuck(&self) {
         let mut times_held = 0;
         loop {
-            sleep(self.silence() / PINGS_PER_SILENCE).await;
+            sleep(self.options.max_silence / PINGS_PER_SILENCE).await;
             times_held = self.open.try_lock().map_or(times_held + 1, |_| 0);
             if times_held > PINGS_PER_SILENCE && self.idle_time().await.is_none() {
                 return;
@@ -289,7 +246,7 @@ impl StoreTransaction for PostgresTransaction {
         }
     }
 
-    async fn stage(&self, record: &Option<(&Claim, Bytes)>) -> Result<Staged, StoreError> {
+    async fn stage(&self, entry: Option<&FencedEntry>) -> Result<Staged, StoreError> {
         let mut open = self.open.lock().await;
         let Some(open) = &mut *open else {
             return match self.backend.get() {
@@ -297,7 +254,7 @@ impl StoreTransaction for PostgresTransaction {
                 None => Ok(Staged::Spoiled("it could not begin")),
             };
         };
-        match self.stage_in(open, record).await {
+        match self.stage_in(open, entry).await {
             Ok(staged) => Ok(staged),
             Err(error) if is_aborted(&error) => Ok(Staged::Spoiled("a statement in it failed")),
             Err(error) => Err(StoreError::unavailable(error)),
@@ -309,15 +266,15 @@ impl StoreTransaction for PostgresTransaction {
         let Some(mut open) = self.open.lock().await.take() else {
             return Ok(Commit::Refused(None));
         };
-        match commit_all(&mut open.connection).await {
+        match open.connection.commit().await {
             Ok(()) => {
-                open.give_back(self.options.timeout);
+                open.connection.give_back();
                 Ok(Commit::Done)
             }
             Err(error) if error.as_database_error().is_some() && !is_disconnect(&error) => {
                 // Serialization failures can be frequent, and must not each cost a connection.
-                if roll_back_all(&mut open.connection).await.is_ok() {
-                    open.give_back(self.options.timeout);
+                if open.connection.roll_back().await.is_ok() {
+                    open.connection.give_back();
                 }
                 Ok(Commit::Refused(Some(StoreError::unavailable(error))))
             }
@@ -339,24 +296,5 @@ impl StoreTransaction for PostgresTransaction {
             return Rollback::EndedByWork;
         }
         Rollback::Whole
-    }
-
-    async fn abandon(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
-        let (database, key) = (self.source.database().await?, claim.storage_key());
-        let lapse = &Operation::Renew(claim.clone().with_lease(Duration::ZERO));
-        let abandon = database.connections.run(|session, _| {
-            async move {
-                let connection = &mut session.connection;
-                // The transaction has held this lock since it staged the response, so once the lock
-                // is free it has committed or never will.
-                let mut waiting = connection.begin_with(BEGIN).await?;
-                let lock = at_key(&database.sql.lock_record, key);
-                lock.execute(&mut *waiting).await?;
-                waiting.rollback().await?;
-                database.locked().apply_on(connection, lapse).await
-            }
-            .boxed()
-        });
-        Ok(abandon.await??.into_record())
     }
 }

@@ -5,7 +5,7 @@ use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 /// The name that the `.sql` files use, so that they run as they are.
 pub(crate) const DEFAULT_TABLE: &str = "idempotency_records";
 
-/// PostgreSQL cuts names at 63 bytes, and the second table's name is 7 longer.
+/// PostgreSQL cuts names at 63 bytes, and those of the related tables must still differ.
 const MAX_NAME: usize = 56;
 
 /// A table name that is safe to put in a statement.
