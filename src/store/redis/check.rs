@@ -6,10 +6,12 @@ use redis::{InfoDict, RedisError, RedisResult, Value};
 
 use super::{
     error::{refuses_writes, unusable, within},
+    keyspace::Keyspace,
+    layout,
     node::Server,
-    operations::Records,
     script,
 };
+use crate::store::Write;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -18,10 +20,10 @@ pub(super) struct Findings {
     pub(super) has_replicas: bool,
 }
 
-pub(super) async fn inspect_server(records: &Records) -> RedisResult<Findings> {
-    let ask = async |name| within(TIMEOUT, records.connection.send(&redis::cmd(name))).await;
+pub(super) async fn inspect_server(keyspace: &Keyspace) -> RedisResult<Findings> {
+    let ask = async |name| within(TIMEOUT, keyspace.connection.send(&redis::cmd(name))).await;
     let is_cluster = Server::from_hello(ask("HELLO").await)?.is_cluster;
-    match within(TIMEOUT, try_commands(records)).await {
+    match within(TIMEOUT, try_commands(keyspace)).await {
         // The trial's key may belong to a node that is down, while the others can serve.
         Err(error) if is_cluster && error.code().is_none() => {}
         tried => tried?,
@@ -36,22 +38,19 @@ pub(super) async fn inspect_server(records: &Records) -> RedisResult<Findings> {
 }
 
 /// Sends each kind of command that requests use, with arguments that leave nothing behind.
-async fn try_commands(records: &Records) -> RedisResult<()> {
-    let (connection, name) = (&records.connection, format!("{}check", records.prefix));
+async fn try_commands(keyspace: &Keyspace) -> RedisResult<()> {
+    let (connection, name) = (&keyspace.connection, format!("{}check", keyspace.prefix));
     let name = name.as_bytes();
     let expired_at_once = script::command(&[b"SET", name, b""], &[b"NX", b"GET", b"PXAT", b"1"]);
     judge(
         "the `SET … NX GET`",
         connection.send(&expired_at_once).await,
     )?;
-    // The scripts would hide this one's failure, and take every record for damaged.
-    let range = script::command(&[b"GETRANGE", name], &[b"0", b"0"]);
-    judge("the `GETRANGE`", connection.send(&range).await)?;
-    let scripts: [(_, &[&[u8]]); 4] = [
+    let conflicting: &[&[u8]] = &[b"no version", &layout::plan(&Write::free(TIMEOUT)), b""];
+    let scripts: [(_, &[&[u8]]); 3] = [
         (&script::READ, &[b"-1"]),
-        (&script::COMPLETE, &[b"nobody", b"", b"1"]),
-        (&script::SWAP, &[b"", b"0", b"1", b""]),
-        (&script::SWAP_WHEN_FULL, &[b"", b"0", b"1", b""]),
+        (&script::WRITE, conflicting),
+        (&script::WRITE_WHEN_FULL, conflicting),
     ];
     for (script, arguments) in scripts {
         judge(

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use super::{
     dial::{Dialer, Session},
-    error::within,
+    error::{detached, within},
     node::PATIENCE,
     url::RedisUrl,
 };
@@ -103,14 +103,11 @@ impl Managed {
 
     /// Sends commands of which the last must succeed, and gives its reply apart from the others'.
     pub(super) async fn send_together(
-        &self,
+        self: &Arc<Self>,
         commands: Pipeline,
         slot: Option<Slot>,
     ) -> RedisResult<(Vec<Value>, Value)> {
-        let session = match self.current() {
-            Some(session) => session,
-            None => self.replace(None).await?,
-        };
+        let session = self.session().await?;
         let send = async {
             let mut replies = session.send_together(commands, slot).await?;
             let last = replies.pop().unwrap_or_default().extract_error()?;
@@ -124,7 +121,7 @@ impl Managed {
         replies
     }
 
-    async fn send(&self, command: &Cmd) -> RedisResult<Value> {
+    async fn send(self: &Arc<Self>, command: &Cmd) -> RedisResult<Value> {
         if let Some(session) = self.current() {
             match session.send(command).await {
                 Err(error) if session.is_broken_by(&error) => self.retire(&session),
@@ -132,8 +129,16 @@ impl Managed {
             }
             self.resends.fetch_add(1, Ordering::Relaxed);
         }
-        // Boxed, because dialing would make every request's future several times larger.
-        Box::pin(async { self.replace(None).await?.send(command).await }).await
+        // Boxed, or every request's future would be larger.
+        Box::pin(async { self.session().await?.send(command).await }).await
+    }
+
+    async fn session(self: &Arc<Self>) -> RedisResult<Arc<Session>> {
+        if let Some(session) = self.current() {
+            return Ok(session);
+        }
+        let managed = Arc::clone(self);
+        detached(async move { managed.replace(None).await }).await?
     }
 
     fn current(&self) -> Option<Arc<Session>> {

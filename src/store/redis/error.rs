@@ -2,15 +2,12 @@
 
 use std::{io, time::Duration};
 
-use redis::{ErrorKind, RedisError, RedisResult};
+use redis::{ErrorKind, FromRedisValue, RedisError, RedisResult, Value};
 
 use crate::store::{ConnectError, ConnectErrorKind, StoreError};
 
-pub(super) fn store_error(error: RedisError) -> StoreError {
-    match error.code() {
-        Some("WRONGTYPE") => StoreError::unreadable(error),
-        _ => StoreError::unavailable(error),
-    }
+pub(super) fn parse<T: FromRedisValue>(reply: RedisResult<Value>) -> Result<T, StoreError> {
+    redis::from_redis_value(reply.map_err(StoreError::unavailable)?).map_err(|_| unexpected_reply())
 }
 
 /// Out of memory, unable to save to disk, or short of replicas.
@@ -29,6 +26,13 @@ pub(super) async fn within<T>(
 ) -> RedisResult<T> {
     let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"));
     (tokio::time::timeout(limit, operation).await).map_err(timed_out)?
+}
+
+/// Runs work that holds a lock in a task of its own, since a caller may never poll it again.
+pub(super) async fn detached<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> io::Result<T> {
+    Ok(tokio::spawn(work).await?)
 }
 
 /// An error for a server that answers but will not do.

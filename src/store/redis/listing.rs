@@ -2,22 +2,16 @@
 
 use std::{collections::HashSet, ops::RangeInclusive};
 
-use futures_util::future::join_all;
-use redis::{FromRedisValue, RedisResult, Value, cluster_routing::Slot};
+use futures_util::future::try_join_all;
+use redis::cluster_routing::Slot;
 
 use super::{
-    error::{store_error, unexpected_reply},
-    operations::Records,
+    error::parse,
+    keyspace::{Extent, Found, Keyspace},
     script,
     shards::{self, Shards},
 };
-use crate::store::{
-    Cursor, Entry, Filter, KeyState, Page, ScopedKey, StorageKey, StoreError, machine::layout,
-    swap::CompareAndSwap,
-};
-
-/// How much of a value is read to match it against a filter. A longer key costs a whole read.
-const PREVIEW: i32 = 1024;
+use crate::store::{Cursor, Row, Rows, Scan, StorageKey, StoreError};
 
 /// More would hold up the server's other clients.
 const LARGEST_STEP: usize = 1000;
@@ -45,48 +39,47 @@ impl Position {
     }
 }
 
-impl Records {
-    pub(super) async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        let (snapshot, now) = self.read(key).await?;
-        Self::decode(&snapshot)?.entry(now)
-    }
-
-    pub(super) async fn list(
+impl Keyspace {
+    pub(super) async fn scan(
         &self,
-        filter: &Filter,
-        cursor: Option<&Cursor>,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
         is_cluster: bool,
-    ) -> Result<Page, StoreError> {
-        let (keys, next) = self.scan(cursor, filter.page_size(), is_cluster).await?;
-        let entries = join_all(keys.iter().map(|key| self.get_if_wanted(key, filter))).await;
-        let mut page = Page::new(Vec::new(), next);
-        for (key, found) in keys.into_iter().zip(entries) {
-            page.add(filter, key, found)?;
+    ) -> Result<Rows, StoreError> {
+        let count = limit.clamp(1, LARGEST_STEP);
+        let mut page = match scan {
+            Scan::Queued => self.scan_queues(None, after, count).await?,
+            Scan::Due(queue) => self.scan_queues(Some(queue), after, count).await?,
+            Scan::All | Scan::Leased => {
+                let (keys, next) = self.walk(after, count, is_cluster).await?;
+                let previews = self.previews(&keys).await?;
+                let is_wanted = |found: &Found| scan == Scan::All || found.stored.may_have_lease();
+                let rows = (keys.into_iter().zip(previews))
+                    .filter_map(|(key, found)| Some((key, found.filter(is_wanted)?.into_row())))
+                    .collect();
+                Rows { rows, next }
+            }
+        };
+        for (_, row) in &mut page.rows {
+            row.head.truncate(Row::PREVIEW);
         }
         Ok(page)
     }
 
-    /// Transfers no response that the filter would leave out.
-    async fn get_if_wanted(
+    pub(super) async fn previews(
         &self,
-        key: &StorageKey,
-        filter: &Filter,
-    ) -> Result<Option<Entry>, StoreError> {
-        let start = self.read_to(key, PREVIEW).await?.value;
-        if let Some(record) = layout::decode_start(&start)
-            && record.response.is_some()
-            && !filter.matches(
-                &ScopedKey::from_bytes(record.scoped_key)?,
-                KeyState::Completed,
-            )
-        {
-            return Ok(None);
+        keys: impl IntoIterator<Item = &StorageKey>,
+    ) -> Result<Vec<Option<Found>>, StoreError> {
+        let mut reads = Vec::new();
+        for key in keys {
+            reads.push(self.read(key, Extent::Preview));
         }
-        self.get(key).await
+        try_join_all(reads).await
     }
 
     /// About `count` more keys, and where to go on.
-    async fn scan(
+    async fn walk(
         &self,
         cursor: Option<&Cursor>,
         count: usize,
@@ -109,10 +102,13 @@ impl Records {
         let route = slots.map_or_else(|| self.numbered(0), |slots| self.name_within(slots));
 
         let (scan, pattern) = (position.scan.to_string(), self.pattern());
-        let count = count.min(LARGEST_STEP).to_string();
+        let count = count.to_string();
         let arguments = [scan.as_bytes(), pattern.as_bytes(), count.as_bytes()];
-        let (scan, names): (u64, Vec<Vec<u8>>) =
-            ask(script::SCAN.run(&self.connection, route.as_bytes(), &arguments)).await?;
+        let (scan, names): (u64, Vec<Vec<u8>>) = parse(
+            script::SCAN
+                .run(&self.connection, route.as_bytes(), &arguments)
+                .await,
+        )?;
 
         position.scan = scan;
         position.primary = position.primary.saturating_add(usize::from(scan == 0));
@@ -149,10 +145,4 @@ impl Records {
     fn numbered(&self, number: u32) -> String {
         format!("{}{number}", self.prefix)
     }
-}
-
-async fn ask<T: FromRedisValue>(
-    command: impl Future<Output = RedisResult<Value>>,
-) -> Result<T, StoreError> {
-    redis::from_redis_value(command.await.map_err(store_error)?).map_err(|_| unexpected_reply())
 }

@@ -4,9 +4,11 @@ mod check;
 mod connection;
 mod dial;
 mod error;
+mod keyspace;
+mod layout;
 mod listing;
 mod node;
-mod operations;
+mod queues;
 mod replicas;
 mod script;
 mod sentinel;
@@ -15,25 +17,24 @@ mod tls;
 mod url;
 
 use std::{
-    fmt,
+    fmt, mem,
     sync::{Arc, Once},
 };
 
+use async_trait::async_trait;
+use bytes::Bytes;
 use redis::{RedisError, aio::ConnectionLike};
 
 use self::{
     connection::Connection,
     error::connect_error,
-    operations::Records,
+    keyspace::{Extent, Keyspace},
     replicas::Replicas,
     url::{DEFAULT_PREFIX, RedisUrl},
 };
 use super::{
-    ConnectError, ConnectErrorKind, Cursor, Entry, Filter, Page, StorageKey, StoreError,
-    backend::{Backend, store_on_backend},
-    error::{ADMIN_TIMEOUT, within},
-    machine::{Operation, Outcome},
-    route_names::RouteNames,
+    Abilities, ConnectError, ConnectErrorKind, Cursor, Purpose, Queue, Row, Rows, Scan, StorageKey,
+    Store, StoreError, Version, Write, Written,
 };
 
 /// A store on Redis 7.0 or later, or Valkey: one server, Sentinel or Cluster.
@@ -53,8 +54,7 @@ use super::{
 /// ```
 #[derive(Clone)]
 pub struct RedisStore {
-    records: Records,
-    route_names: Arc<RouteNames>,
+    keyspace: Keyspace,
     is_cluster: bool,
     replication: Replication,
 }
@@ -125,13 +125,12 @@ impl RedisStore {
     /// Starts the name of every Redis key with `prefix`, in place of `idempotency:`.
     #[must_use]
     pub fn prefix(mut self, prefix: &str) -> Self {
-        self.records.prefix = prefix.into();
-        self.route_names = Arc::default();
+        self.keyspace.prefix = prefix.into();
         self
     }
 
     /// Starts a handler only once `count` replicas have its claim, so that no failover runs it
-    /// again. Responses, steps and releases wait likewise; replays do not.
+    /// again. Every other write but a lease's renewal waits likewise; replays do not.
     ///
     /// `count` must be the number of replicas that each primary has. While fewer answer,
     /// new keys get 503 and stay free for their retry. Zero waits for none, and silences the warning
@@ -153,7 +152,7 @@ impl RedisStore {
     #[must_use]
     #[track_caller]
     pub fn wait_for_replicas(mut self, count: usize) -> Self {
-        self.replication = match &*self.records.connection {
+        self.replication = match &*self.keyspace.connection {
             _ if count == 0 => Replication::Ignored,
             Connection::Managed(connection) => {
                 Replication::Awaited(Arc::new(Replicas::new(Arc::clone(connection), count)))
@@ -167,12 +166,11 @@ impl RedisStore {
     }
 
     async fn on(connection: Connection, prefix: &str) -> Result<Self, RedisError> {
-        let records = Records {
+        let keyspace = Keyspace {
             connection: Arc::new(connection),
             prefix: prefix.into(),
-            read: &script::READ,
         };
-        let server = check::inspect_server(&records).await?;
+        let server = check::inspect_server(&keyspace).await?;
         let replication = if server.has_replicas {
             let warning = Arc::new(Once::new());
             Replication::Undecided { warning }
@@ -180,47 +178,91 @@ impl RedisStore {
             Replication::Ignored
         };
         Ok(Self {
-            records,
-            route_names: Arc::default(),
+            keyspace,
             is_cluster: server.is_cluster,
             replication,
         })
     }
+
+    /// The replicas that this write waits for.
+    fn replicas_for(&self, write: &Write) -> Option<&Arc<Replicas>> {
+        match &self.replication {
+            Replication::Awaited(replicas) if write.purpose != Purpose::Renew => Some(replicas),
+            // Not in `connect`, which returns before the option can be set.
+            Replication::Undecided { warning } if write.purpose.starts_work() => {
+                warning.call_once(warn_of_failovers);
+                None
+            }
+            _ => None,
+        }
+    }
+
+    async fn write_row(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        match self.replicas_for(write) {
+            // Boxed, or stores that do not wait would pay for the larger future.
+            Some(replicas) => Box::pin(replicas.write(&self.keyspace, key, expected, write)).await,
+            None => self.keyspace.write(key, expected, write).await,
+        }
+    }
+
+    async fn add_to_index(
+        &self,
+        key: &StorageKey,
+        queue: Queue,
+        write: &Write,
+    ) -> Result<(), StoreError> {
+        let keyspace = &self.keyspace;
+        let connection = match self.replicas_for(write) {
+            Some(replicas) => replicas.primary_of(&keyspace.index()).await?.connection(),
+            None => Arc::clone(&keyspace.connection),
+        };
+        keyspace.add_to_index(&connection, key, queue, write).await
+    }
 }
 
-store_on_backend!(impl for RedisStore {});
-
-impl Backend for RedisStore {
-    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        match &self.replication {
-            Replication::Awaited(replicas) => {
-                // Boxed, or stores that do not wait would pay for the larger future.
-                return Box::pin(replicas.apply(&self.records, &operation)).await;
-            }
-            // Not in `connect`, which returns before the option can be set.
-            Replication::Undecided { warning } if matches!(operation, Operation::Claim(_)) => {
-                warning.call_once(warn_of_failovers);
-            }
-            _ => {}
-        }
-        self.records.apply(&operation).await
+#[async_trait]
+impl Store for RedisStore {
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        let found = self.keyspace.read(key, Extent::Whole).await?;
+        Ok(found.map(|mut found| {
+            let entries = mem::take(&mut found.entries);
+            (found.into_row(), entries)
+        }))
     }
 
-    async fn apply_for_operator(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        within(ADMIN_TIMEOUT, self.apply(operation)).await
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let Some(queued) = write.queue else {
+            return self.write_row(key, expected, write).await;
+        };
+        let add = || self.add_to_index(key, queued.queue, write);
+        Box::pin(queues::write_indexed(
+            self.write_row(key, expected, write),
+            add,
+        ))
+        .await
     }
 
-    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        let page = self.records.list(filter, cursor, self.is_cluster);
-        within(ADMIN_TIMEOUT, page).await
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        (self.keyspace.scan(scan, after, limit, self.is_cluster)).await
     }
 
-    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        within(ADMIN_TIMEOUT, self.records.get(key)).await
-    }
-
-    fn route_names(&self) -> &RouteNames {
-        &self.route_names
+    fn abilities(&self) -> Abilities<'_> {
+        Abilities::default()
     }
 }
 
@@ -239,7 +281,7 @@ fn warn_of_failovers() {
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisStore")
-            .field("prefix", &self.records.prefix)
+            .field("prefix", &self.keyspace.prefix)
             .finish_non_exhaustive()
     }
 }

@@ -12,8 +12,8 @@ pub(super) struct Script {
 }
 
 macro_rules! script {
-    ($($part:expr),+) => {{
-        const SOURCE: &str = concat!($($part),+);
+    ($start:literal $(, $file:literal)*) => {{
+        const SOURCE: &str = concat!($start $(, include_str!(concat!("lua/", $file, ".lua")))*);
         Script {
             source: SOURCE,
             digest: LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned()),
@@ -21,13 +21,12 @@ macro_rules! script {
     }};
 }
 
-pub(super) static READ: Script = script!(include_str!("lua/read.lua"));
-pub(super) static TOUCH_AND_READ: Script =
-    script!(include_str!("lua/touch.lua"), include_str!("lua/read.lua"));
-pub(super) static SWAP: Script = script!(include_str!("lua/swap.lua"));
-pub(super) static SWAP_WHEN_FULL: Script =
-    script!("#!lua flags=allow-oom\n", include_str!("lua/swap.lua"));
-pub(super) static COMPLETE: Script = script!(include_str!("lua/complete.lua"));
+pub(super) static READ: Script = script!("", "find", "read");
+/// With no flags, a full server runs it and refuses only its first write. So it still replays.
+pub(super) static WRITE: Script = script!("", "find", "write");
+pub(super) static WRITE_WHEN_FULL: Script = script!("#!lua flags=allow-oom\n", "find", "write");
+pub(super) static INDEX: Script = script!("", "index");
+pub(super) static INDEX_WHEN_FULL: Script = script!("#!lua flags=allow-oom\n", "index");
 /// Unlike a bare `SCAN`, this goes to the primary that serves its key.
 pub(super) static SCAN: Script =
     script!("return redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', ARGV[3])");

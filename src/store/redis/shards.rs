@@ -6,7 +6,7 @@ use redis::{Value, cluster_routing::Slot};
 
 use super::{
     connection::Connection,
-    error::{store_error, unexpected_reply},
+    error::{parse, unexpected_reply},
 };
 use crate::store::StoreError;
 
@@ -14,8 +14,7 @@ use crate::store::StoreError;
 pub(super) type Shards = BTreeMap<String, Vec<RangeInclusive<u16>>>;
 
 pub(super) async fn read(connection: &Connection) -> Result<Shards, StoreError> {
-    let reply = connection.send(redis::cmd("CLUSTER").arg("SLOTS")).await;
-    let reply = reply.map_err(store_error)?;
+    let reply: Value = parse(connection.send(redis::cmd("CLUSTER").arg("SLOTS")).await)?;
     let mut shards = Shards::new();
     for range in reply.as_sequence().ok_or_else(unexpected_reply)? {
         let (id, slots) = parse_range(range).ok_or_else(unexpected_reply)?;

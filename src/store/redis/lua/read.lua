@@ -1,8 +1,15 @@
--- Returns the value up to the offset ARGV[1], its expiry and the time. A value of another type
--- reads as empty, and so as damaged.
+-- Returns the row with its value up to the offset ARGV[1], and if there is an ARGV[2] its entries.
 
-local value = redis.pcall('GETRANGE', KEYS[1], 0, ARGV[1])
-if type(value) ~= 'string' then
-  value = ''
+local now = clock()
+local value, version, expiry, _, _, count = find(true)
+if not value then
+  return false
 end
-return { value, redis.call('PEXPIRETIME', KEYS[1]), redis.call('TIME') }
+local entries = {}
+for number = 1, ARGV[2] and count or 0 do
+  entries[number] = redis.call('HGET', key, number)
+  if not entries[number] then
+    return { version, '', expiry, now, {} }
+  end
+end
+return { version, value:sub(1, ARGV[1]), expiry, now, entries }

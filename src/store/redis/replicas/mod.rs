@@ -10,12 +10,9 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
-use self::primaries::Primaries;
-use super::{connection::Managed, operations::Records, script};
-use crate::store::{
-    StoreError,
-    machine::{Operation, Outcome},
-};
+use self::{primaries::Primaries, primary::Primary};
+use super::{connection::Managed, error::detached, keyspace::Keyspace};
+use crate::store::{StorageKey, StoreError, Version, Write, Written};
 
 pub(super) struct Replicas {
     connection: Arc<Managed>,
@@ -33,40 +30,57 @@ impl Replicas {
         }
     }
 
-    pub(super) async fn apply(
-        &self,
-        records: &Records,
-        operation: &Operation,
-    ) -> Result<Outcome, StoreError> {
-        let is_claim = match operation {
-            Operation::Claim(_) => true,
-            // If a release were lost, a key that never ran would be left abandoned.
-            Operation::Complete(..)
-            | Operation::RecordStep(..)
-            | Operation::Release(_)
-            | Operation::Suspend(_) => false,
-            _ => return records.apply(operation).await,
-        };
-        if is_claim && let Some(outcome) = records.answer_without_writing(operation).await? {
-            return Ok(outcome);
+    pub(super) async fn write(
+        self: &Arc<Self>,
+        keyspace: &Keyspace,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let starts_work = write.purpose.starts_work();
+        if starts_work
+            && expected.is_none()
+            && let Some(conflict) = keyspace.conflict(key, None, write).await?
+        {
+            return Ok(conflict);
         }
-        let find = || Primaries::find(&self.connection, self.count);
-        let primaries = self.primaries.get_or_try_init(find).await?;
-        let primary = primaries.of(&records.name(operation.key()))?;
+        let primary = self.primary_of(&keyspace.name(key)).await?;
         match primary.trouble() {
-            // A claim that was sent would need a release, and those would pile up.
-            Some(trouble) if is_claim => Err(StoreError::refused(trouble.into_cause())),
-            // The primary should know how the attempt ended, even while its replicas cannot.
-            Some(trouble) => records.apply(operation).await.and(Err(trouble)),
             None => {
-                let awaited = Records {
+                let awaited = Keyspace {
                     connection: primary.connection(),
-                    prefix: Arc::clone(&records.prefix),
-                    // A repeat finds its first copy and writes nothing, yet must wait for that copy.
-                    read: &script::TOUCH_AND_READ,
+                    prefix: Arc::clone(&keyspace.prefix),
                 };
-                awaited.apply(operation).await
+                awaited.write(key, expected, write).await
             }
+            // A claim that was sent would need a release, and those would pile up.
+            Some(trouble) if starts_work => {
+                let conflict = match expected {
+                    Some(_) => keyspace.conflict(key, expected, write).await?,
+                    None => None,
+                };
+                conflict.ok_or_else(|| StoreError::refused(trouble.into_cause()))
+            }
+            // The primary should know how the attempt ended, even while its replicas cannot.
+            Some(trouble) => match keyspace.write(key, expected, write).await? {
+                Written::Yes => Err(trouble),
+                conflict => Ok(conflict),
+            },
         }
+    }
+
+    pub(super) async fn primary_of(
+        self: &Arc<Self>,
+        name: &[u8],
+    ) -> Result<Arc<Primary>, StoreError> {
+        if let Some(primaries) = self.primaries.get() {
+            return primaries.of(name);
+        }
+        let (replicas, name) = (Arc::clone(self), name.to_vec());
+        let found = detached(async move {
+            let find = || Primaries::find(&replicas.connection, replicas.count);
+            replicas.primaries.get_or_try_init(find).await?.of(&name)
+        });
+        found.await.map_err(StoreError::unavailable)?
     }
 }

@@ -11,7 +11,7 @@ use redis::{Arg, Cmd, Pipeline, Value, cluster_routing::Slot};
 
 use super::super::{
     connection::{Connection, Managed},
-    error::{store_error, unexpected_reply},
+    error::unexpected_reply,
 };
 use crate::store::{
     StoreError,
@@ -29,7 +29,7 @@ const BATCHES: Limits = Limits {
     drops_unwanted: false,
 };
 
-pub(super) struct Primary {
+pub(in super::super) struct Primary {
     connection: Arc<Connection>,
     link: Arc<Link>,
 }
@@ -62,7 +62,7 @@ impl Primary {
         Self { connection, link }
     }
 
-    pub(super) fn connection(&self) -> Arc<Connection> {
+    pub(in super::super) fn connection(&self) -> Arc<Connection> {
         Arc::clone(&self.connection)
     }
 
@@ -93,7 +93,7 @@ impl Link {
         }
         batch.cmd("WAIT").arg(self.replicas).arg(LONGEST_WAIT_MS);
         let replies = self.connection.send_together(batch, self.slot).await;
-        let (replies, Value::Int(answered)) = replies.map_err(store_error)? else {
+        let (replies, Value::Int(answered)) = replies.map_err(StoreError::unavailable)? else {
             return Err(unexpected_reply());
         };
         let needed = self.replicas;
