@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use tokio::time::sleep;
 
+use self::Kind::*;
 use super::kit::{Kit, Verdict, ensure, show_version};
 use crate::store::{
     Expiry, Holder, Lease, Purpose, Row, StorageKey, Times, Version, Write, Written,
@@ -14,6 +15,8 @@ use crate::store::{
 /// How far the store's clock may round or drift from ours.
 pub(super) const SLACK: Duration = Duration::from_millis(300);
 pub(super) const MOMENT: Duration = Duration::from_millis(1);
+/// A life that a rule waits out.
+pub(super) const SHORT: Duration = Duration::from_secs(1);
 /// These two outlast the checks.
 const LEASE: Duration = Duration::from_mins(20);
 const LIFE: Duration = Duration::from_mins(30);
@@ -31,27 +34,13 @@ pub(super) enum Kind {
     Erase,
 }
 
-impl Kind {
-    /// Those that an absent key can get.
-    pub(super) const FIRST: [Self; 4] = [
-        Self::Start,
-        Self::StartWithEntry,
-        Self::Complete,
-        Self::Free,
-    ];
-    pub(super) const ALL: [Self; 8] = {
-        use Kind::*;
-        [
-            Start,
-            StartWithEntry,
-            Complete,
-            Free,
-            TakeOver,
-            Renew,
-            Step,
-            Erase,
-        ]
-    };
+/// The kinds that an absent key can get.
+pub(super) const FIRST: [Kind; 4] = [Start, StartWithEntry, Complete, Free];
+/// The kinds that only a row can get.
+const LATER: [Kind; 4] = [TakeOver, Renew, Step, Erase];
+
+pub(super) fn every_kind() -> impl Iterator<Item = Kind> {
+    FIRST.into_iter().chain(LATER)
 }
 
 #[derive(Clone)]
@@ -93,11 +82,18 @@ impl Kit {
         Ok(key)
     }
 
-    /// For each of [`Kind::FIRST`], a key whose row had entries and has expired, and that row's version.
+    /// A key with two entries, which expires in a [`SHORT`] time.
+    pub(super) async fn short_lived_key(&self) -> Verdict<Key> {
+        let mut key = self.key_after(&[StartWithEntry]).await?;
+        (key.put_with(Step, |it| it.expiry = Expiry::In(SHORT))).await?;
+        Ok(key)
+    }
+
+    /// For each of [`FIRST`], a key whose row had entries and has expired, and that row's version.
     pub(super) async fn expired_keys(&self) -> Verdict<Vec<(Key, Kind, Version)>> {
         let mut keys = Vec::new();
-        for kind in Kind::FIRST {
-            let key = self.key_after(&[Kind::StartWithEntry]).await?;
+        for kind in FIRST {
+            let key = self.key_after(&[StartWithEntry]).await?;
             let version = key.expire().await?;
             keys.push((self.key_at(key.id), kind, version));
         }
@@ -116,34 +112,34 @@ impl Key {
         let newcomer = Some(Holder(rand::random()));
         let entries_seen = self.version.map(|_| self.entries.len());
         match kind {
-            Kind::Start => Write {
+            Start => Write {
                 clears: self.version.is_some(),
                 entries_seen,
                 ..leased(Purpose::Start, newcomer)
             },
-            Kind::StartWithEntry => Write {
+            StartWithEntry => Write {
                 appends: vec![noise(8)],
                 expects_entries: true,
-                ..self.write(Kind::Start)
+                ..self.write(Start)
             },
-            Kind::Complete => Write::new(Purpose::Other, noise(48), Expiry::In(LIFE)),
-            Kind::Free => Write {
+            Complete => Write::new(Purpose::Other, noise(48), Expiry::In(LIFE)),
+            Free => Write {
                 entries_seen,
                 ..Write::free(LIFE)
             },
-            Kind::TakeOver => Write {
+            TakeOver => Write {
                 entries_seen,
                 ..leased(Purpose::TakeOver, newcomer)
             },
-            Kind::Renew => leased(Purpose::Renew, self.holder),
-            Kind::Step => Write {
+            Renew => leased(Purpose::Renew, self.holder),
+            Step => Write {
                 lease: Lease::Keep,
                 expiry: Expiry::Keep,
                 appends: vec![noise(8)],
                 expects_entries: true,
                 ..leased(Purpose::Other, self.holder)
             },
-            Kind::Erase => Write {
+            Erase => Write {
                 clears: true,
                 entries_seen,
                 ..Write::new(Purpose::Other, noise(16), Expiry::Keep)
@@ -170,6 +166,15 @@ impl Key {
         ensure(has_landed(&write, &written), "the write should be made")
     }
 
+    /// The same for a row with a short life. It says whether the write came in time.
+    pub(super) async fn put_in_time(&mut self, kind: Kind) -> Verdict<bool> {
+        let before = self.clone();
+        match self.put(kind).await {
+            Err(_) if !before.must_be_there() => Ok(false),
+            verdict => verdict.map(|()| true),
+        }
+    }
+
     /// Takes note of a write that has landed since `sent`.
     pub(super) fn expect(&mut self, write: &Write, sent: SystemTime) {
         (self.version, self.holder) = (Some(write.version), write.holder);
@@ -185,7 +190,7 @@ impl Key {
 
     /// Makes the row expire with its holder and entries, and gives its last version.
     pub(super) async fn expire(&self) -> Verdict<Version> {
-        let mut write = self.write(Kind::Renew);
+        let mut write = self.write(Renew);
         write.expiry = Expiry::In(MOMENT);
         // If the store resends it, the row may be gone already.
         self.send(&write).await.map(|_| write.version)
@@ -195,6 +200,10 @@ impl Key {
     pub(super) async fn refuses(&self, expected: Option<Version>, write: &Write) -> Verdict {
         self.is_conflict(&self.kit.write(self.id, expected, write).await?)?;
         self.is_stored().await
+    }
+
+    pub(super) async fn refuses_a_claim(&self) -> Verdict {
+        (self.refuses(None, &self.kit.absent_key().write(Start))).await
     }
 
     pub(super) fn is_conflict(&self, written: &Written) -> Verdict {

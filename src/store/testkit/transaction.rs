@@ -130,12 +130,12 @@ impl Kit {
 }
 
 impl Key {
-    /// A new entry of the row's holder, or of holder 0 if it has none.
-    pub(super) fn fenced_entry(&self) -> FencedEntry {
+    /// An entry of the row's holder, or of holder 0 if it has none. Ids differ only in the last bits.
+    pub(super) fn entry(&self, id: u64) -> FencedEntry {
         FencedEntry {
             key: self.id,
             holder: self.holder.unwrap_or(Holder(0)),
-            id: EntryId(rand::random()),
+            id: EntryId(u64::MAX - id),
             bytes: noise(300),
             max_idle: Duration::from_mins(10),
         }

@@ -20,29 +20,17 @@ pub(in super::super) const RULES: &[Rule] = rules![
     two_hundred_years_do_not_overflow,
 ];
 
-const SHORT: Duration = Duration::from_secs(1);
-
 impl Key {
     async fn is_on_time(&self) -> Verdict<Row> {
         let asked = self.kit.now();
         let (row, _) = (self.kit.read(self.id).await?).ok_or("the row should be there")?;
         self.has_times(&row, asked).map(|()| row)
     }
-
-    /// Gives the row a short life, and then makes one more write, unless that came too late.
-    async fn put_before_expiry(&mut self, kind: Kind) -> Verdict<bool> {
-        (self.put_with(Step, |it| it.expiry = Expiry::In(SHORT))).await?;
-        let before = self.clone();
-        match self.put(kind).await {
-            Err(_) if !before.must_be_there() => Ok(false),
-            verdict => verdict.map(|()| true),
-        }
-    }
 }
 
 async fn a_row_expires_on_time_however_often_it_is_used(kit: Kit) -> Verdict {
-    let mut key = kit.key_after(&[Start]).await?;
-    if !key.put_before_expiry(Step).await? {
+    let mut key = kit.short_lived_key().await?;
+    if !key.put_in_time(Step).await? {
         return Ok(());
     }
     let overdue = kit.now() + SHORT + SLACK;
@@ -59,8 +47,8 @@ async fn a_row_expires_on_time_however_often_it_is_used(kit: Kit) -> Verdict {
 async fn a_later_expiry_keeps_the_row_and_its_entries(kit: Kit) -> Verdict {
     let mut keys = Vec::new();
     for kind in [Renew, TakeOver, Complete] {
-        let mut key = kit.key_after(&[StartWithEntry]).await?;
-        if key.put_before_expiry(kind).await? {
+        let mut key = kit.short_lived_key().await?;
+        if key.put_in_time(kind).await? {
             keys.push(key);
         }
     }
@@ -74,7 +62,7 @@ async fn a_later_expiry_keeps_the_row_and_its_entries(kit: Kit) -> Verdict {
 async fn each_write_sets_or_keeps_the_times(kit: Kit) -> Verdict {
     let mut keys = Vec::new();
     for first in [Start, StartWithEntry, Complete] {
-        for second in Kind::ALL {
+        for second in every_kind() {
             let key = kit.key_after(&[first]).await?;
             key.is_on_time().await?;
             keys.push((key, second));

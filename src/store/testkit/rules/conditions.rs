@@ -8,15 +8,14 @@ pub(in super::super) const RULES: &[Rule] = rules![
     a_write_that_is_made_is_acknowledged,
     a_write_at_another_version_is_answered_with_the_row,
     a_write_that_expects_a_row_never_makes_one,
-    a_repeated_write_is_a_conflict,
-    a_late_write_never_lands_on_a_free_row,
+    a_late_or_repeated_write_is_a_conflict,
     every_bit_of_a_version_counts,
     every_bit_of_a_key_counts,
 ];
 
 async fn a_write_at_the_expected_version_is_made(kit: Kit) -> Verdict {
-    for first in Kind::FIRST {
-        for second in Kind::ALL {
+    for first in FIRST {
+        for second in every_kind() {
             let mut key = kit.key_after(&[first]).await?;
             key.is_stored().await?;
             key.put(second).await?;
@@ -38,12 +37,12 @@ async fn a_write_that_is_made_is_acknowledged(kit: Kit) -> Verdict {
 }
 
 async fn a_write_at_another_version_is_answered_with_the_row(kit: Kit) -> Verdict {
-    for first in Kind::FIRST {
+    for first in FIRST {
         let key = kit.key_after(&[first]).await?;
-        for kind in Kind::FIRST {
+        for kind in FIRST {
             key.refuses(None, &kit.absent_key().write(kind)).await?;
         }
-        for kind in Kind::ALL {
+        for kind in every_kind() {
             (key.refuses(Some(Version::random()), &key.write(kind))).await?;
         }
     }
@@ -52,31 +51,21 @@ async fn a_write_at_another_version_is_answered_with_the_row(kit: Kit) -> Verdic
 
 async fn a_write_that_expects_a_row_never_makes_one(kit: Kit) -> Verdict {
     let (other, key) = (kit.key_after(&[Start]).await?, kit.absent_key());
-    for kind in Kind::ALL {
+    for kind in every_kind() {
         key.refuses(other.version, &other.write(kind)).await?;
     }
     Ok(())
 }
 
-async fn a_repeated_write_is_a_conflict(kit: Kit) -> Verdict {
-    let mut key = kit.absent_key();
-    for kind in [StartWithEntry, Step, Renew, TakeOver, Complete, Erase, Free] {
-        let (expected, write) = (key.version, key.write(kind));
-        key.put_with(kind, |it| it.clone_from(&write)).await?;
-        key.refuses(expected, &write).await?;
-    }
-    Ok(())
-}
-
-async fn a_late_write_never_lands_on_a_free_row(kit: Kit) -> Verdict {
-    let mut key = kit.absent_key();
-    let mut late = Vec::new();
-    for kind in [Start, Free, Start, Free] {
-        late.push((key.version, key.write(Start)));
-        key.put(kind).await?;
-    }
-    for (expected, write) in late {
-        key.refuses(expected, &write).await?;
+async fn a_late_or_repeated_write_is_a_conflict(kit: Kit) -> Verdict {
+    let (mut key, mut sent) = (kit.absent_key(), Vec::new());
+    for kind in [StartWithEntry, Step, Renew, Free, Start, Complete, Erase] {
+        let write = key.write(kind);
+        sent.push((key.version, write.clone()));
+        key.put_with(kind, |it| *it = write).await?;
+        for (expected, write) in &sent {
+            key.refuses(*expected, write).await?;
+        }
     }
     Ok(())
 }

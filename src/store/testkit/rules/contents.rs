@@ -67,7 +67,7 @@ async fn round_trip(kit: &Kit, head: Bytes, entries: Vec<Bytes>) -> Verdict {
     let mut key = kit.absent_key();
     for (kind, appends) in [(Complete, Vec::new()), (Step, entries)] {
         (key.put_with(kind, |it| (it.head, it.appends) = (head.clone(), appends))).await?;
-        key.refuses(None, &kit.absent_key().write(Start)).await?;
+        key.refuses_a_claim().await?;
     }
     Ok(())
 }

@@ -7,13 +7,14 @@ use super::*;
 use crate::store::{Scan, Write};
 
 pub(in super::super) const RULES: &[Rule] = rules![
-    a_parked_call_holds_up_no_other,
     a_dropped_call_holds_up_no_other,
+    a_parked_call_holds_up_no_other,
 ];
 
 /// More than a usual pool has connections.
 const KEYS: usize = 32;
-const MOST_POLLS: usize = 8;
+/// How often calls are polled, in turn. Most stores take their connection at the first.
+const POLLS: [usize; 8] = [1, 1, 2, 3, 4, 5, 6, 8];
 
 /// Keys, each with a write that may or may not land.
 async fn prepare(kit: &Kit) -> Verdict<Vec<(Key, Write)>> {
@@ -30,13 +31,13 @@ async fn prepare(kit: &Kit) -> Verdict<Vec<(Key, Write)>> {
 async fn park<'a>(kit: &'a Kit, keys: &'a [(Key, Write)]) -> Vec<(usize, BoxFuture<'a, ()>)> {
     let (store, mut calls) = (&kit.store, Vec::new());
     for (index, (key, write)) in keys.iter().enumerate() {
-        let polls = 1 + index % MOST_POLLS;
+        let polls = POLLS[index % POLLS.len()];
         let sent = store.write(&key.id, key.version, write);
         calls.push((polls, sent.map(drop).boxed()));
         calls.push((polls, store.read(&key.id).map(drop).boxed()));
         calls.push((polls, store.scan(Scan::All, None, 1).map(drop).boxed()));
     }
-    for round in 0..MOST_POLLS {
+    for round in 0..POLLS.len() {
         calls.retain_mut(|(polls, call)| round >= *polls || call.now_or_never().is_none());
         sleep(5 * MOMENT).await;
     }

@@ -42,7 +42,7 @@ impl Key {
 }
 
 async fn one_of_many_writes_of_an_absent_key_wins(kit: Kit) -> Verdict {
-    for kind in Kind::FIRST {
+    for kind in FIRST {
         for kinds in [&[kind][..], &[kind, Start], &[kind, StartWithEntry]] {
             kit.absent_key().has_one_winner(kinds).await?;
         }
@@ -59,7 +59,7 @@ async fn one_of_many_writes_of_an_expired_key_wins(kit: Kit) -> Verdict {
 
 async fn one_of_many_writes_at_a_version_wins(kit: Kit) -> Verdict {
     let mut key = kit.key_after(&[Start]).await?;
-    for kind in Kind::ALL {
+    for kind in every_kind() {
         for kinds in [&[kind][..], &[kind, Step, TakeOver]] {
             key.has_one_winner(kinds).await?;
         }

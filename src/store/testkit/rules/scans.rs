@@ -14,8 +14,7 @@ pub(in super::super) const RULES: &[Rule] = rules![
     a_scan_gives_each_row_with_its_times_and_a_preview,
     a_scan_gives_no_expired_row,
     pages_are_small_and_miss_nothing_while_rows_go,
-    a_scan_finds_every_row_with_a_lease,
-    a_scan_finds_every_row_that_is_queued_or_due,
+    a_scan_finds_every_row_that_is_leased_queued_or_due,
 ];
 
 const ENDED: Lease = Lease::For(Duration::ZERO);
@@ -99,31 +98,14 @@ async fn pages_are_small_and_miss_nothing_while_rows_go(kit: Kit) -> Verdict {
     ensure(keys.is_empty(), fault)
 }
 
-async fn a_scan_finds_every_row_with_a_lease(kit: Kit) -> Verdict {
-    let mut ended = kit.absent_key();
-    ended.put_with(Start, |it| it.lease = ENDED).await?;
-    let mut keys = vec![ended];
-    for kinds in [
-        &[Start][..],
-        &[Start, Step],
-        &[Free, Start],
-        &[Start, Renew],
-    ] {
-        keys.push(kit.key_after(kinds).await?);
-    }
-    kit.finds(Scan::Leased, &keys).await
-}
-
-async fn a_scan_finds_every_row_that_is_queued_or_due(kit: Kit) -> Verdict {
+async fn a_scan_finds_every_row_that_is_leased_queued_or_due(kit: Kit) -> Verdict {
     let queue = Queue(rand::random::<u64>() | (1 << 63));
     let queued = |queue, delay| Some(Queued { queue, delay });
     let (soon, later) = (queued(queue, SLACK), queued(queue, Duration::from_hours(1)));
-    let (elsewhere, live) = (
-        queued(Queue(!queue.0), SLACK),
-        Lease::For(Duration::from_hours(1)),
-    );
+    let elsewhere = queued(Queue(!queue.0), SLACK);
+    let live = Lease::For(Duration::from_hours(1));
     let mut keys = Vec::new();
-    // The first five become due.
+    // The first five become due, and all but the last have a lease.
     for writes in [
         &[(Start, ENDED, soon)][..],
         &[(Start, ENDED, None), (Step, Lease::Keep, soon)],
@@ -131,7 +113,7 @@ async fn a_scan_finds_every_row_that_is_queued_or_due(kit: Kit) -> Verdict {
         &[(Start, ENDED, elsewhere), (TakeOver, ENDED, soon)],
         &[(Start, live, soon), (Renew, ENDED, soon)],
         &[(Start, ENDED, later)],
-        &[(Start, live, elsewhere)],
+        &[(Free, Lease::None, None), (Start, live, elsewhere)],
         &[(Start, live, soon), (Complete, Lease::None, soon)],
     ] {
         let mut key = kit.absent_key();
@@ -141,6 +123,7 @@ async fn a_scan_finds_every_row_that_is_queued_or_due(kit: Kit) -> Verdict {
         keys.push(key);
     }
     sleep(2 * SLACK).await;
+    kit.finds(Scan::Leased, &keys[..7]).await?;
     kit.finds(Scan::Queued, &keys).await?;
     kit.finds(Scan::Due(queue), &keys[..5]).await
 }
