@@ -22,7 +22,7 @@ use futures_util::future::join_all;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use sqlx::{
-    SqlitePool,
+    AssertSqlSafe, SqlSafeStr, SqlStr, SqlitePool,
     sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous},
 };
 use tower::ServiceExt;
@@ -36,8 +36,9 @@ const TTL: Duration = Duration::from_hours(24);
 
 const JSON: &str = r#"{"amount":2000,"currency":"usd","customer":"cus_8f2a91c4d7e3","description":"Two tickets for the evening performance","metadata":{"order":"ord_55120","channel":"web"},"capture":true,"attempts":1}"#;
 
-/// As long as what the layer stores for that response.
-const STORED: [u8; JSON.len() + 44] = [b'x'; JSON.len() + 44];
+/// About as long as the heads that the layer stores, before and with that response.
+const RUNNING: &[u8] = &[b'x'; 120];
+const COMPLETED: &[u8] = &[b'x'; RUNNING.len() + JSON.len() + 44];
 
 /// One way to serve the request numbered `n`: its first time, or a replay.
 #[async_trait]
@@ -69,47 +70,41 @@ fn route(store: impl Store) -> Router {
         .with_state(())
 }
 
-/// The scoped key and the storage key of request `n`.
-fn keys(n: u64) -> (Vec<u8>, [u8; 32]) {
-    let scoped = format!("0:6:global0:36:{n:036}").into_bytes();
-    let storage = Sha256::digest(&scoped).into();
-    (scoped, storage)
+fn storage_key(n: u64) -> [u8; 32] {
+    Sha256::digest(format!("0:6:global0:36:{n:036}")).into()
 }
 
 /// Four readers and one writer, as the store has. Each write is a transaction of its own.
 struct StraightSqlite {
     reads: SqlitePool,
     writes: SqlitePool,
+    read: SqlStr,
 }
 
 #[async_trait]
 impl Contender for StraightSqlite {
     async fn serve(&self, n: u64, replay: bool) {
-        let ((scoped, key), owner) = (keys(n), rand::random::<[u8; 16]>());
-        let read = || sqlx::query(include_str!("../src/store/sqlite/sql/read.sql")).bind(&key[..]);
+        let key = storage_key(n);
+        let read = || sqlx::query(self.read.clone()).bind(&key[..]);
         let found = read().fetch_optional(&self.reads).await.unwrap();
         assert_eq!(found.is_some(), replay);
         if replay {
             return;
         }
-        for response in [None, Some(&STORED[..])] {
+        for (head, lease) in [(RUNNING, Some(LEASE)), (COMPLETED, None)] {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap();
             let after = |wait: Duration| (now + wait).as_micros() as i64;
             let mut transaction = self.writes.begin_with("BEGIN IMMEDIATE").await.unwrap();
             read().fetch_optional(&mut *transaction).await.unwrap();
             let write = sqlx::query(include_str!("../src/store/sqlite/sql/write.sql"))
                 .bind(&key[..])
-                .bind(1)
                 .bind(after(TTL))
-                .bind(1)
                 .bind(after(Duration::ZERO))
-                .bind(response.is_none().then(|| after(LEASE)))
-                .bind(&[1u8; 33][..])
-                .bind(&owner[..])
-                .bind(None::<&[u8]>)
-                .bind(&b""[..])
-                .bind(&scoped)
-                .bind(response);
+                .bind(lease.map(after))
+                .bind(rand::random::<i64>())
+                .bind(None::<i64>)
+                .bind(None::<i64>)
+                .bind(head);
             write.execute(&mut *transaction).await.unwrap();
             transaction.commit().await.unwrap();
         }
@@ -188,9 +183,11 @@ async fn sqlite() {
             .test_before_acquire(false);
         pool.connect_lazy_with(options.synchronous(SqliteSynchronous::Extra))
     };
+    let read = include_str!("../src/store/sqlite/sql/read.sql").replace("{keys}", "(?)");
     let straight = StraightSqlite {
         reads: pool(&theirs, 4),
         writes: pool(&theirs, 1),
+        read: AssertSqlSafe(Arc::<str>::from(read)).into_sql_str(),
     };
     let layer = route(SqliteStore::open(&ours).await.unwrap());
     let records = compare(layer, straight).await;

@@ -1,6 +1,6 @@
-use std::{env, process::Stdio, time::Duration};
+use std::{env, pin::pin, process::Stdio, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::Command,
@@ -8,50 +8,45 @@ use tokio::{
 };
 use tower_idempotency::{
     SqliteStore, Store,
-    store::{ClaimOutcome, StoreAdmin, StoreErrorKind, testkit},
+    store::{Purpose, Scan, StoreErrorKind, Written, testkit},
 };
 
 use crate::{
-    File, execute,
-    sql::{RESPONSE, acquire, assert_replays, claim, finish},
+    File,
+    sql::{RESPONSE, acquire, assert_replays, claim, eventually, finish},
 };
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_store_passes_the_conformance_suite() {
     let file = File::new();
-    let store = file.store().await;
-    assert!(store.keeps_steps());
-    testkit::check_store(store.clone()).await.unwrap();
-    testkit::check_admin(store.clone()).await.unwrap();
-    testkit::check_erase(store.clone()).await.unwrap();
-    testkit::check_resolve(store.clone()).await.unwrap();
-    let newer = async |key| {
-        let sql = format!("UPDATE idempotency_records SET format = 2 WHERE storage_key = x'{key}'");
-        execute(&file.pool(), &sql).await;
-    };
-    testkit::check_unreadable(store, newer).await.unwrap();
+    testkit::check_store(file.store().await).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_burst_of_writes_shares_a_few_commits() {
     let file = File::new();
     let store = file.store().await;
-    // Unlike claims, which read first, these all reach the writer at once.
-    let complete = async |n: u32| {
-        store
-            .complete(&claim(&n.to_string()), RESPONSE)
-            .await
-            .unwrap()
+    let claims = Vec::from_iter((0..200).map(|n| claim(&n.to_string())));
+    join_all(claims.iter().map(|claim| acquire(&store, claim))).await;
+    // Without the purge, which starts the log again.
+    drop(store);
+    let store = file.store().await;
+    let emptied = async || {
+        let is_busy = sqlx::query_scalar::<_, bool>("PRAGMA wal_checkpoint(TRUNCATE)");
+        !is_busy.fetch_one(&file.pool()).await.unwrap()
     };
-    join_all((0..200).map(complete)).await;
+    eventually("the log is empty", emptied).await;
+
+    // Unlike claims, which read first, these all reach the writer at once.
+    for written in join_all(claims.iter().map(|it| it.complete(&store, RESPONSE))).await {
+        assert_eq!(written.unwrap(), Written::Yes);
+    }
 
     // Each frame of the log has a header whose second word is nonzero if it ends a commit.
-    let log = std::fs::read(file.path.with_extension("db-wal")).unwrap();
+    let log = std::fs::read(file.log()).unwrap();
     let frames = log[32..].chunks(24 + 4096);
     let commits = frames.filter(|frame| frame[4..8] != [0; 4]).count();
     assert!((1..10).contains(&commits), "{commits} commits");
-
-    join_all((200..400).map(async |n| acquire(&store, &claim(&n.to_string())).await)).await;
 }
 
 #[tokio::test]
@@ -63,14 +58,44 @@ async fn replays_go_on_while_another_writer_holds_the_lock_and_writes_wait_for_i
 
     assert_replays(&store, "completed").await;
     // This runtime has one thread, so the timer fires only because the claim does not block it.
-    let dropped = claim("dropped");
-    let brief = Duration::from_millis(100);
-    assert!(timeout(brief, store.claim(&dropped)).await.is_err());
+    let waiting = claim("waiting");
+    let mut start = pin!(waiting.start(&store));
+    assert!(
+        timeout(Duration::from_millis(100), &mut start)
+            .await
+            .is_err()
+    );
 
-    let (released, unlocked) = tokio::join!(store.release(&dropped), other.rollback());
-    released.unwrap();
-    unlocked.unwrap();
-    assert!(store.get(dropped.storage_key()).await.unwrap().is_none());
+    other.rollback().await.unwrap();
+    assert_eq!(start.await.unwrap(), Written::Yes);
+}
+
+#[tokio::test]
+async fn calls_that_are_parked_hold_no_connection() {
+    let file = File::new();
+    // Not in WAL mode, so reads and writes share one connection.
+    let store = SqliteStore::from_pool(file.pool()).await.unwrap();
+    let stepped = claim("stepped");
+    let mut start = stepped.holding(Purpose::Start);
+    start.appends.push("step".into());
+    stepped.write(&store, start).await.unwrap();
+
+    // Each is parked after one more poll than the last.
+    for polls in 1..10 {
+        let other = claim(&format!("parked {polls}"));
+        let mut parked = [
+            store.scan(Scan::All, None, 100).map(drop).boxed(),
+            store.read(&stepped.storage_key).map(drop).boxed(),
+            other.start(&store).map(drop).boxed(),
+        ]
+        .map(FutureExt::fuse);
+        for poll in 0..polls {
+            for call in &mut parked {
+                call.now_or_never();
+            }
+            finish(&store, &claim(&format!("{polls} {poll}"))).await;
+        }
+    }
 }
 
 #[tokio::test]
@@ -82,9 +107,9 @@ async fn a_full_database_refuses_writes_and_keeps_its_records() {
     let owner = claim("key");
     acquire(&store, &owner).await;
 
-    let error = store.complete(&owner, vec![0; 1 << 20].into()).await;
+    let error = owner.complete(&store, vec![0; 1 << 20].into()).await;
     assert_eq!(error.unwrap_err().kind(), StoreErrorKind::Full);
-    store.complete(&owner, RESPONSE).await.unwrap();
+    owner.complete(&store, RESPONSE).await.unwrap();
     assert_replays(&store, "key").await;
 }
 
@@ -96,9 +121,9 @@ async fn processes_win_each_key_once_and_their_records_survive_a_kill() {
         let store = SqliteStore::open(path).await.unwrap();
         let wins = join_all((0..KEYS).map(async |n| {
             let claim = claim(&n.to_string());
-            let won = store.claim(&claim).await.unwrap() == ClaimOutcome::acquired(1);
+            let won = claim.start(&store).await.unwrap() == Written::Yes;
             if won {
-                store.complete(&claim, RESPONSE).await.unwrap();
+                claim.complete(&store, RESPONSE).await.unwrap();
             }
             usize::from(won)
         }));

@@ -3,12 +3,12 @@
 
 mod contract;
 mod durability;
-mod fixture;
+mod migrations;
+mod old_rows;
 mod rows;
 mod set_up;
 #[path = "../sql/mod.rs"]
 mod sql;
-mod version_2;
 
 use std::path::PathBuf;
 
@@ -29,6 +29,25 @@ impl File {
             path: folder.path().join("keys.db"),
             _folder: folder,
         }
+    }
+
+    fn of_version_1() -> Self {
+        Self::holding(include_bytes!("fixtures/v1.db"))
+    }
+
+    fn of_version_2() -> Self {
+        Self::holding(include_bytes!("fixtures/v2.db"))
+    }
+
+    fn holding(database: &[u8]) -> Self {
+        let file = Self::new();
+        std::fs::write(&file.path, database).unwrap();
+        file
+    }
+
+    /// The write-ahead log.
+    fn log(&self) -> PathBuf {
+        self.path.with_extension("db-wal")
     }
 
     async fn store(&self) -> SqliteStore {

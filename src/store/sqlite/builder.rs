@@ -10,9 +10,10 @@ use sqlx::{
 
 use super::{
     SqliteStore,
-    connections::{Connector, Pools},
-    database::{Database, SCHEMA},
+    connections::Connector,
+    database::Database,
     lock,
+    migrations::{self, Migrations},
 };
 use crate::store::{
     ConnectError, ConnectErrorKind, StorageKey,
@@ -56,10 +57,10 @@ impl SqliteStoreBuilder {
         self
     }
 
-    /// Whether to create the file and the table if they are missing; by default true.
+    /// Whether to create the file and apply the migrations that it lacks; by default true.
     ///
     /// With false, opening changes nothing, not even the journal mode, which suits an operator's
-    /// tools.
+    /// tools. A missing migration is then an error.
     pub fn create_if_missing(mut self, create: bool) -> Self {
         self.create = create;
         self
@@ -77,13 +78,13 @@ impl SqliteStoreBuilder {
         self
     }
 
-    /// The statements that create the table, for an application's own migrations.
+    /// Every migration, in order, for an application that applies them itself.
     ///
     /// # Errors
     ///
     /// If the table's name is invalid.
     pub fn schema(&self) -> Result<String, ConnectError> {
-        Ok(self.parse_table()?.rename(SCHEMA))
+        Ok(migrations::schema(&self.parse_table()?))
     }
 
     /// Opens the database file at `path`, as [`SqliteStore::open`] does.
@@ -136,42 +137,43 @@ impl SqliteStoreBuilder {
         options: SqliteConnectOptions,
         pool: Option<SqlitePoolOptions>,
     ) -> Result<SqliteStore, ConnectError> {
-        const CANNOT_OPEN: u8 = 14;
         let table = self.parse_table()?;
         let target = format!("SQLite at {}", options.get_filename().display());
-        let connector = Connector::new(options, pool);
-        let database = self.connect(&connector, &table).await.map_err(|error| {
-            let kind = match lock::result_code(&error) {
-                Some(CANNOT_OPEN) | None => ConnectErrorKind::Unreachable,
-                Some(_) => ConnectErrorKind::Unusable,
-            };
-            match error {
-                sqlx::Error::Database(error) => ConnectError::new(kind, target, error.message()),
-                other => ConnectError::new(kind, target, other),
-            }
-        })?;
-        let purger = Purger::new(self.purge_interval);
-        Ok(SqliteStore::start(database, purger, &self.table))
-    }
-
-    async fn connect(&self, connector: &Connector, table: &Table) -> sqlx::Result<Database> {
-        let Pools { reads, writes } = connector.connect().await?;
-        let exists = || {
-            let exists = "SELECT EXISTS (SELECT 1 FROM pragma_table_info(?1))";
-            sqlx::query_scalar::<_, bool>(exists).bind(&self.table)
-        };
-        if self.create && !exists().fetch_one(&reads).await? {
-            let mut transaction = lock::begin(&writes).await?;
-            if !exists().fetch_one(&mut *transaction).await? {
-                let schema = sqlx::raw_sql(table.statement(SCHEMA));
-                schema.execute(&mut *transaction).await?;
-            }
-            transaction.commit().await?;
+        let failed = |error| connect_error(&target, error);
+        let pools = Connector::new(options, pool)
+            .connect()
+            .await
+            .map_err(failed)?;
+        let migrations = Migrations::new(&self.table, &table);
+        if self.create {
+            migrations.apply(&pools).await.map_err(failed)?;
+        } else if let Some(file) = migrations.missing(&pools).await.map_err(failed)? {
+            let cause = format!(
+                "the migration {file} is missing for the table {}: apply it, as \
+                 `SqliteStoreBuilder::schema` prints it, or let a service open the file once with \
+                 `create_if_missing(true)`, the default",
+                self.table
+            );
+            return Err(ConnectError::new(ConnectErrorKind::Unusable, target, cause));
         }
-        let database = Database::new(reads, writes, table);
-        // It names every column, so it fails on a table that is somebody else's.
-        drop(database.get(&StorageKey::from_bytes([0; 32])).await?);
-        Ok(database)
+        let database = Database::new(pools, &table);
+        // It names both tables' columns, so it fails on one that is somebody else's.
+        let probe = database.row_with_entries(StorageKey::from_bytes([0; 32]));
+        probe.await.map_err(failed)?;
+        let purger = Purger::new(self.purge_interval);
+        Ok(SqliteStore::start(database, purger, &table, &self.table))
+    }
+}
+
+fn connect_error(target: &str, error: sqlx::Error) -> ConnectError {
+    const CANNOT_OPEN: u8 = 14;
+    let kind = match lock::result_code(&error) {
+        Some(CANNOT_OPEN) | None => ConnectErrorKind::Unreachable,
+        Some(_) => ConnectErrorKind::Unusable,
+    };
+    match error {
+        sqlx::Error::Database(error) => ConnectError::new(kind, target, error.message()),
+        other => ConnectError::new(kind, target, other),
     }
 }
 

@@ -49,8 +49,9 @@ impl Connector {
     pub(super) async fn connect(&self) -> sqlx::Result<Pools> {
         let writes = self.pool(Role::Writer, 1);
         // Switching to WAL takes a lock that the busy timeout does not wait for.
-        let settings =
-            lock::patiently(|| async { Settings::of(&mut *writes.acquire().await?).await });
+        let settings = lock::patiently(lock::PATIENCE, || async {
+            Settings::of(&mut *writes.acquire().await?).await
+        });
         let reads = if settings.await?.is_wal() {
             self.pool(Role::Reader, READERS)
         } else {

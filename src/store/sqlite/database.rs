@@ -1,188 +1,215 @@
-//! Every statement that the store sends.
+//! Reads, writes and scans rows.
 
 use std::time::SystemTime;
 
-use sqlx::{Row as _, SqlStr, SqliteConnection, SqlitePool, sqlite::SqliteRow};
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use sqlx::{SqlStr, SqliteConnection, SqliteExecutor};
 
-use super::lock;
-use crate::store::{
-    Entry, StorageKey, StoreError,
-    machine::{self, Micros, Operation, Outcome, Row, Transition, steps},
-    sql::{PURGE_BATCH, Purge, Scan, Scanned, Table, columns},
+use super::{
+    columns::{Columns, Found},
+    connections::Pools,
+    lock,
 };
-
-pub(super) const SCHEMA: &str = include_str!("sql/schema-v1.sql");
+use crate::store::{
+    Row, Rows, Scan, StorageKey, Version, Write, Written, sql::Table, time::to_micros,
+};
 
 pub(super) const KEYS_PER_READ: usize = 16;
 
-const READ_MANY: &str = r#"
-    SELECT format, expires_at, attempt, claimed_at, lease_ends_at, fingerprint, owner,
-        previous_owner, settled_owners, scoped_key, response, storage_key
-    FROM "idempotency_records" WHERE storage_key IN ({keys})"#;
+const ENTRIES: &str =
+    r#"SELECT entry FROM "idempotency_records_entries" WHERE storage_key = ?1 ORDER BY position"#;
 
-const SCAN: &str = r#"
-    SELECT format, expires_at, attempt, claimed_at, lease_ends_at, fingerprint, owner,
-        previous_owner, settled_owners, scoped_key, iif(response IS NULL, NULL, x''), storage_key
-    FROM "idempotency_records"
-    WHERE storage_key > ?1 AND (?2 OR response IS NULL OR format <> 1)
-    ORDER BY storage_key LIMIT ?3"#;
+const APPEND: &str = r#"
+    INSERT INTO "idempotency_records_entries" (storage_key, position, entry) VALUES (?1, ?2, ?3)"#;
 
-const DELETE: &str = r#"DELETE FROM "idempotency_records" WHERE storage_key = ?1"#;
+const CLEAR: &str = r#"DELETE FROM "idempotency_records_entries" WHERE storage_key = ?1"#;
 
-const PURGE: &str = r#"
-    DELETE FROM "idempotency_records" WHERE rowid IN (
-        SELECT rowid FROM "idempotency_records" WHERE expires_at <= ?1 ORDER BY expires_at LIMIT ?2)"#;
-
-type Results<T> = Vec<Result<T, StoreError>>;
+/// The arguments of [`Store::write`](crate::Store::write).
+pub(super) struct Change {
+    pub(super) key: StorageKey,
+    pub(super) expected: Option<Version>,
+    pub(super) write: Write,
+}
 
 pub(super) struct Database {
-    pub(super) reads: SqlitePool,
-    writes: SqlitePool,
+    pub(super) pools: Pools,
     read: SqlStr,
-    read_many: SqlStr,
-    scan: SqlStr,
+    entries: SqlStr,
     write: SqlStr,
-    delete: SqlStr,
-    purge: SqlStr,
-}
-
-/// Every process that shares the file is on one machine, so its clock is the store's. Take it
-/// before a read, or a slow one could call a lease lapsed that has been renewed since.
-fn now() -> Micros {
-    machine::to_micros(SystemTime::now())
-}
-
-fn apply<'a>(
-    found: Option<&'a SqliteRow>,
-    operation: &'a Operation,
-    now: Micros,
-) -> Result<Transition<'a>, StoreError> {
-    let row = found.map_or(Ok(Row::default()), |found| columns::decode(found, now));
-    machine::apply(row, operation, now)
-}
-
-fn entry(found: &SqliteRow, now: Micros) -> Result<Option<Entry>, StoreError> {
-    columns::decode(found, now)?.entry(now)
+    append: SqlStr,
+    clear: SqlStr,
+    scan_all: SqlStr,
+    scan_leased: SqlStr,
+    scan_queued: SqlStr,
+    scan_due: SqlStr,
 }
 
 impl Database {
-    pub(super) fn new(reads: SqlitePool, writes: SqlitePool, table: &Table) -> Self {
-        let keys = ["?"; KEYS_PER_READ].join(", ");
+    pub(super) fn new(pools: Pools, table: &Table) -> Self {
+        let keys = ["(?)"; KEYS_PER_READ].join(", ");
+        let scan = |index, condition| {
+            let scan = include_str!("sql/scan.sql").replace("{index}", index);
+            table.statement(&scan.replace("{condition}", condition))
+        };
+        let queued = r#"INDEXED BY "idempotency_records_queued""#;
         Self {
-            reads,
-            writes,
-            read: table.statement(include_str!("sql/read.sql")),
-            read_many: table.statement(&READ_MANY.replace("{keys}", &keys)),
-            scan: table.statement(SCAN),
+            pools,
+            read: table.statement(&include_str!("sql/read.sql").replace("{keys}", &keys)),
+            entries: table.statement(ENTRIES),
             write: table.statement(include_str!("sql/write.sql")),
-            delete: table.statement(DELETE),
-            purge: table.statement(PURGE),
+            append: table.statement(APPEND),
+            clear: table.statement(CLEAR),
+            scan_all: scan("", "true"),
+            // A later format may keep its lease elsewhere.
+            scan_leased: scan("", "lease_ends_at IS NOT NULL OR format > 3"),
+            scan_queued: scan(queued, "queue IS NOT NULL AND format = 3"),
+            scan_due: scan(queued, "queue = ?5 AND due_at <= ?2 AND format = 3"),
         }
     }
 
-    /// The outcome of each operation that needs no write, from one statement.
-    pub(super) async fn apply_by_reading(
-        &self,
-        operations: &[Operation],
-    ) -> sqlx::Result<Results<Option<Outcome>>> {
-        let (now, mut read) = (now(), sqlx::query(self.read_many.clone()));
-        for index in 0..KEYS_PER_READ {
-            read = read.bind(operations.get(index).map(|it| &it.key().as_bytes()[..]));
-        }
-        let rows = read.fetch_all(&self.reads).await?;
-        let keys = rows.iter().map(|row| row.try_get("storage_key"));
-        let keys = keys.collect::<sqlx::Result<Vec<&[u8]>>>()?;
-        let outcomes = operations.iter().map(|operation| {
-            let index = keys.iter().position(|it| it == operation.key().as_bytes());
-            let (write, outcome) = apply(index.map(|index| &rows[index]), operation, now)?;
-            Ok(write.is_none().then_some(outcome))
-        });
-        Ok(outcomes.collect())
+    /// The row of each of up to [`KEYS_PER_READ`] keys.
+    pub(super) async fn rows(&self, keys: &[StorageKey]) -> sqlx::Result<Vec<Option<Row>>> {
+        let found = self.find(&self.pools.reads, keys).await?;
+        Ok(found.into_iter().map(|found| found.row).collect())
     }
 
-    /// Applies the operations in one transaction, so that they share its wait for the disk.
-    pub(super) async fn apply_and_commit(
+    pub(super) async fn row_with_entries(
         &self,
-        operations: &[Operation],
-    ) -> sqlx::Result<Results<Outcome>> {
-        let mut transaction = lock::begin(&self.writes).await?;
-        let mut outcomes = Vec::with_capacity(operations.len());
-        for operation in operations {
-            let (key, now) = (operation.key(), now());
-            let read = sqlx::query(self.read.clone()).bind(&key.as_bytes()[..]);
-            let found = read.fetch_optional(&mut *transaction).await?;
-            let transition = apply(found.as_ref(), operation, now);
-            if let Ok((Some(row), _)) = &transition {
-                self.write(&mut transaction, key, row).await?;
+        key: StorageKey,
+    ) -> sqlx::Result<Option<(Row, Vec<Bytes>)>> {
+        let mut snapshot = self.pools.reads.begin().await?;
+        let found = self.find(&mut *snapshot, &[key]).await?.pop();
+        let entries = sqlx::query_scalar::<_, Vec<u8>>(self.entries.clone());
+        let entries = entries.bind(&key.as_bytes()[..]);
+        let entries = entries.fetch_all(&mut *snapshot).await?;
+        snapshot.commit().await?;
+        Ok(found.and_then(|found| found.row).map(|row| {
+            let own = entries.into_iter().take(row.entries);
+            (row, own.map(Bytes::from).collect())
+        }))
+    }
+
+    /// One statement, since reaching SQLite's thread costs far more than finding a row there.
+    async fn find(
+        &self,
+        from: impl SqliteExecutor<'_>,
+        keys: &[StorageKey],
+    ) -> sqlx::Result<Vec<Found>> {
+        let mut read = sqlx::query(self.read.clone());
+        for at in 0..KEYS_PER_READ {
+            let first_mention = keys.get(at).filter(|key| !keys[..at].contains(key));
+            read = read.bind(first_mention.map(|key| &key.as_bytes()[..]));
+        }
+        // Every process that shares the file is on one machine, so its clock is the store's.
+        let now = SystemTime::now();
+        let mut all = vec![Found::default(); keys.len()];
+        for columns in read.fetch_all(from).await?.into_iter().map(Columns) {
+            let (key, found) = (columns.key()?, columns.found(now)?);
+            for (_, slot) in keys.iter().zip(&mut all).filter(|(it, _)| **it == key) {
+                slot.clone_from(&found);
             }
-            outcomes.push(transition.map(|(_, outcome)| outcome));
+        }
+        Ok(all)
+    }
+
+    /// Makes the changes in one transaction, so that they share its wait for the disk.
+    pub(super) async fn commit(&self, changes: &[Change]) -> sqlx::Result<Vec<Written>> {
+        let mut transaction = lock::begin(&self.pools.writes, lock::PATIENCE).await?;
+        let mut answers = Vec::with_capacity(changes.len());
+        while answers.len() < changes.len() {
+            let waiting = &changes[answers.len()..];
+            let found = self.find(&mut *transaction, &next_keys(waiting)).await?;
+            for (change, found) in waiting.iter().zip(found) {
+                let answer = if found.row.as_ref().map(|row| row.version) == change.expected {
+                    self.write(&mut transaction, change, &found).await?;
+                    Written::Yes
+                } else {
+                    Written::Conflict(found.row)
+                };
+                answers.push(answer);
+            }
         }
         transaction.commit().await?;
-        Ok(outcomes)
+        Ok(answers)
     }
 
     async fn write(
         &self,
         connection: &mut SqliteConnection,
-        key: &StorageKey,
-        row: &Row<'_>,
+        Change { key, write, .. }: &Change,
+        found: &Found,
     ) -> sqlx::Result<()> {
         let at_key = |sql: &SqlStr| sqlx::query(sql.clone()).bind(&key.as_bytes()[..]);
-        let record = row.record.as_ref();
-        let scoped_key = record.map(|it| steps::pack(it.scoped_key, row.steps.as_deref()));
-        let statement = if row.is_empty() {
-            at_key(&self.delete)
-        } else {
-            at_key(&self.write)
-                .bind(columns::format(row))
-                .bind(row.expires_at)
-                .bind(record.map(|it| it.attempt))
-                .bind(record.map(|it| it.claimed_at))
-                .bind(columns::lease_ends_at(row))
-                .bind(record.map(|it| it.fingerprint.as_bytes()))
-                .bind(columns::token(record.and_then(|it| it.owner)))
-                .bind(columns::token(record.and_then(|it| it.previous_owner)))
-                .bind(columns::settled_owners(row))
-                .bind(scoped_key.as_deref())
-                .bind(record.and_then(|it| it.response))
-        };
-        statement.execute(connection).await.map(drop)
+        let before = found.row.as_ref();
+        let times = write.times_after(before.and_then(|it| it.times.as_ref()), SystemTime::now());
+        let due = (times.lease_ends.zip(write.queue)).map(|(ends, queued)| ends + queued.delay);
+        let row = at_key(&self.write)
+            .bind(to_micros(times.expires))
+            .bind(to_micros(times.began))
+            .bind(times.lease_ends.map(to_micros))
+            .bind(write.version.0.cast_signed())
+            .bind(write.queue.map(|queued| queued.queue.0.cast_signed()))
+            .bind(due.map(to_micros))
+            .bind(&write.head[..]);
+        row.execute(&mut *connection).await?;
+
+        let mut position = before.map_or(0, |row| row.entries) as i64;
+        if found.has_stale_entries || (write.clears && position > 0) {
+            at_key(&self.clear).execute(&mut *connection).await?;
+            position = 0;
+        }
+        for entry in &write.appends {
+            position = position.saturating_add(1);
+            let append = at_key(&self.append).bind(position).bind(&entry[..]);
+            append.execute(&mut *connection).await?;
+        }
+        Ok(())
     }
 
-    pub(super) async fn get(
+    /// In the order of the keys, so that a row which is rewritten meanwhile keeps its place.
+    pub(super) async fn scan(
         &self,
-        key: &StorageKey,
-    ) -> sqlx::Result<Result<Option<Entry>, StoreError>> {
-        let now = now();
-        let read = sqlx::query(self.read.clone()).bind(&key.as_bytes()[..]);
-        let found = read.fetch_optional(&self.reads).await?;
-        Ok(found.map_or(Ok(None), |found| entry(&found, now)))
-    }
-
-    pub(super) async fn scan(&self, scan: &Scan) -> sqlx::Result<Vec<Scanned>> {
-        let now = now();
-        let query = sqlx::query(self.scan.clone()).bind(&scan.after);
-        let query = query.bind(scan.with_completed).bind(scan.limit);
-        let rows = query.fetch_all(&self.reads).await?;
-        rows.iter()
-            .map(|row| Ok((row.try_get("storage_key")?, entry(row, now))))
-            .collect()
+        scan: Scan,
+        after: Option<StorageKey>,
+        limit: usize,
+    ) -> sqlx::Result<Rows> {
+        let (statement, queue) = match scan {
+            Scan::All => (&self.scan_all, None),
+            Scan::Leased => (&self.scan_leased, None),
+            Scan::Queued => (&self.scan_queued, None),
+            Scan::Due(queue) => (&self.scan_due, Some(queue.0.cast_signed())),
+        };
+        let (now, limit) = (SystemTime::now(), limit.max(1));
+        let query = sqlx::query(statement.clone())
+            .bind(after.map_or_else(Vec::new, |key| key.as_bytes().to_vec()))
+            .bind(to_micros(now))
+            .bind(i64::try_from(limit).unwrap_or(i64::MAX))
+            .bind(Row::PREVIEW as i64)
+            .bind(queue);
+        let (mut selected, mut rows) = (query.fetch(&self.pools.reads), Vec::new());
+        while let Some(columns) = selected.try_next().await?.map(Columns) {
+            if let Some(mut row) = columns.found(now)?.row {
+                // An old row comes whole, since its version is a hash of it.
+                if let Some(preview) = row.head.get(..Row::PREVIEW) {
+                    row.head = Bytes::copy_from_slice(preview);
+                }
+                rows.push((columns.key()?, row));
+            }
+        }
+        Ok(Rows::in_key_order(rows, limit))
     }
 }
 
-impl Purge for Database {
-    async fn purge(&self) -> Result<u64, StoreError> {
-        let delete = lock::patiently(|| {
-            let purge = sqlx::query(self.purge.clone()).bind(now());
-            purge.bind(PURGE_BATCH).execute(&self.writes)
-        });
-        let deleted = delete.await.map_err(lock::store_error)?.rows_affected();
-        // While a reader keeps the log from starting again, more batches would only lengthen it.
-        let is_reset = lock::reset_log(&self.writes).await;
-        Ok(if is_reset.map_err(lock::store_error)? {
-            deleted
-        } else {
-            0
-        })
+/// The keys that one read can serve. It ends before a key repeats, since that change must see the
+/// earlier one.
+fn next_keys(changes: &[Change]) -> Vec<StorageKey> {
+    let mut keys = Vec::with_capacity(KEYS_PER_READ);
+    for change in changes.iter().take(KEYS_PER_READ) {
+        if keys.contains(&change.key) {
+            break;
+        }
+        keys.push(change.key);
     }
+    keys
 }

@@ -29,7 +29,7 @@ pub(super) fn store_error(error: sqlx::Error) -> StoreError {
 }
 
 /// Repeats `attempt` while somebody else holds a lock that it needs.
-pub(super) async fn patiently<T, F>(attempt: impl Fn() -> F) -> sqlx::Result<T>
+pub(super) async fn patiently<T, F>(patience: Duration, attempt: impl Fn() -> F) -> sqlx::Result<T>
 where
     F: Future<Output = sqlx::Result<T>>,
 {
@@ -40,7 +40,7 @@ where
         match attempt().await {
             Err(error)
                 if matches!(result_code(&error), Some(BUSY | LOCKED))
-                    && started.elapsed() < PATIENCE => {}
+                    && started.elapsed() < patience => {}
             result => return result,
         }
         tokio::time::sleep(Duration::from_millis(1)).await;
@@ -48,8 +48,11 @@ where
 }
 
 /// A transaction that holds the write lock from its start, so that what it reads stays true.
-pub(super) async fn begin(pool: &SqlitePool) -> sqlx::Result<Transaction<'static, Sqlite>> {
-    patiently(|| pool.begin_with("BEGIN IMMEDIATE")).await
+pub(super) async fn begin(
+    pool: &SqlitePool,
+    patience: Duration,
+) -> sqlx::Result<Transaction<'static, Sqlite>> {
+    patiently(patience, || pool.begin_with("BEGIN IMMEDIATE")).await
 }
 
 /// Lets the write-ahead log start again from its beginning, and returns whether it could.

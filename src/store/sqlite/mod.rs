@@ -1,27 +1,31 @@
 //! The SQLite store.
 
 mod builder;
+mod columns;
 mod connections;
 mod database;
 mod lock;
+mod migrations;
+mod purge;
 mod risks;
 
 use std::{fmt, path::Path, sync::Arc};
 
+use async_trait::async_trait;
+use bytes::Bytes;
 use sqlx::SqlitePool;
 
 pub use self::builder::SqliteStoreBuilder;
 use self::{
-    database::{Database, KEYS_PER_READ},
+    database::{Change, Database, KEYS_PER_READ},
     lock::store_error,
+    purge::Expired,
 };
 use super::{
-    ConnectError, Cursor, Entry, Filter, Page, StorageKey, StoreError,
-    backend::{Backend, store_on_backend},
-    batcher::{Batcher, Limits},
-    machine::{Operation, Outcome},
-    route_names::RouteNames,
-    sql::{Purger, Scan},
+    Abilities, ConnectError, Cursor, Purpose, Row, Rows, Scan, StorageKey, Store, StoreError,
+    Version, Write, Written,
+    batcher::{Batcher, Limits, Results},
+    sql::{Purger, Table},
 };
 
 /// A batch is one transaction, which other processes have to wait out.
@@ -45,16 +49,16 @@ const WRITES: Limits = Limits {
 #[derive(Clone)]
 pub struct SqliteStore {
     database: Arc<Database>,
-    /// Batched too, since reaching SQLite's thread costs far more than finding a row there.
-    reads: Arc<Batcher<Operation, Option<Outcome>>>,
-    writes: Arc<Batcher<Operation, Outcome>>,
+    reads: Arc<Batcher<StorageKey, Option<Row>>>,
+    writes: Arc<Batcher<Change, Written>>,
+    expired: Arc<Expired>,
     purger: Arc<Purger>,
-    route_names: Arc<RouteNames>,
     table: Arc<str>,
 }
 
 impl SqliteStore {
-    /// Opens the database file at `path` in WAL mode, creating the file and the table if need be.
+    /// Opens the database file at `path` in WAL mode. It creates the file and applies the
+    /// migrations if need be.
     ///
     /// # Errors
     ///
@@ -81,67 +85,94 @@ impl SqliteStore {
         SqliteStoreBuilder::default()
     }
 
-    fn start(database: Database, purger: Purger, table: &str) -> Self {
+    fn start(database: Database, purger: Purger, table: &Table, name: &str) -> Self {
         let reads = Limits {
-            batches_at_once: database.reads.options().get_max_connections() as usize,
+            batches_at_once: database.pools.reads.options().get_max_connections() as usize,
             calls_per_batch: KEYS_PER_READ,
             drops_unwanted: false,
         };
         let database = Arc::new(database);
         let (reader, writer) = (Arc::clone(&database), Arc::clone(&database));
-        let reads = Batcher::new(reads, move |batch| {
+        let reads = Batcher::new(reads, move |keys| {
             let database = Arc::clone(&reader);
-            async move { database.apply_by_reading(&batch).await.map_err(store_error) }
+            async move { all_or_none(database.rows(&keys).await) }
         });
-        let writes = Batcher::new(WRITES, move |batch| {
+        let writes = Batcher::new(WRITES, move |changes| {
             let database = Arc::clone(&writer);
-            async move { database.apply_and_commit(&batch).await.map_err(store_error) }
+            async move { all_or_none(database.commit(&changes).await) }
         });
         Self {
+            expired: Arc::new(Expired::new(database.pools.writes.clone(), table)),
             database,
             reads: Arc::new(reads),
             writes: Arc::new(writes),
             purger: Arc::new(purger),
-            route_names: Arc::default(),
-            table: table.into(),
+            table: name.into(),
         }
     }
 }
 
-store_on_backend!(impl for SqliteStore {});
-
-impl Backend for SqliteStore {
-    async fn apply(&self, operation: Operation) -> Result<Outcome, StoreError> {
-        if let Operation::Claim(_) = operation {
-            self.purger.start(&self.database);
+#[async_trait]
+impl Store for SqliteStore {
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        match self.reads.submit(*key, 0).await? {
+            Some(row) if row.entries > 0 => {
+                let (database, key) = (Arc::clone(&self.database), *key);
+                in_a_task(async move { database.row_with_entries(key).await }).await
+            }
+            row => Ok(row.map(|row| (row, Vec::new()))),
         }
-        // A replay or a listing must not wait for the file's one write lock.
-        if let Operation::Claim(_) | Operation::ReadText(_) = operation
-            && let Some(outcome) = self.reads.submit(operation.clone(), 0).await?
+    }
+
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        if write.purpose == Purpose::Start {
+            self.purger.start(&self.expired);
+        }
+        // A replay must not wait for the file's one write lock.
+        if expected.is_none()
+            && let Some(row) = self.reads.submit(*key, 0).await?
         {
-            return Ok(outcome);
+            return Ok(Written::Conflict(Some(row)));
         }
-        let bytes = match &operation {
-            Operation::Complete(_, response) => response.len(),
-            Operation::RecordStep(_, step) => step.value.len(),
-            _ => 0,
+        let change = Change {
+            key: *key,
+            expected,
+            write: write.clone(),
         };
-        self.writes.submit(operation, bytes).await
+        self.writes.submit(change, write.bytes()).await
     }
 
-    async fn page(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        let scan = Scan::new(filter, cursor)?;
-        let rows = self.database.scan(&scan).await.map_err(store_error)?;
-        scan.page(self, filter, rows).await
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        let after = after.map(Cursor::to_key).transpose()?;
+        let database = Arc::clone(&self.database);
+        in_a_task(async move { database.scan(scan, after, limit).await }).await
     }
 
-    async fn entry(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        self.database.get(key).await.map_err(store_error)?
+    fn abilities(&self) -> Abilities<'_> {
+        Abilities::default()
     }
+}
 
-    fn route_names(&self) -> &RouteNames {
-        &self.route_names
-    }
+fn all_or_none<T>(batch: sqlx::Result<Vec<T>>) -> Results<T> {
+    Ok(batch.map_err(store_error)?.into_iter().map(Ok).collect())
+}
+
+/// So that a caller who is no longer polled holds no connection.
+async fn in_a_task<T: Send + 'static>(
+    query: impl Future<Output = sqlx::Result<T>> + Send + 'static,
+) -> Result<T, StoreError> {
+    let ended = tokio::spawn(query).await;
+    ended.map_err(StoreError::unavailable)?.map_err(store_error)
 }
 
 impl fmt::Debug for SqliteStore {

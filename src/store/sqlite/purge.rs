@@ -1,0 +1,85 @@
+//! Deletes expired rows, and entries that have lost their row.
+
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use sqlx::{SqlStr, SqliteConnection, SqlitePool};
+
+use super::lock;
+use crate::store::{
+    StoreError,
+    sql::{PURGE_BATCH, Purge, Table},
+    time::to_micros,
+};
+
+const EXPIRED: &str =
+    r#"FROM "idempotency_records" WHERE expires_at <= ?1 ORDER BY expires_at, rowid LIMIT ?2"#;
+
+const END_OF_SWEEP: &str = r#"
+    SELECT max(storage_key) FROM (
+        SELECT storage_key FROM "idempotency_records_entries"
+        WHERE storage_key > ?1 ORDER BY storage_key LIMIT ?2)"#;
+
+const ORPHANS: &str = r#"
+    DELETE FROM "idempotency_records_entries" AS entry
+    WHERE storage_key > ?1 AND storage_key <= ?2 AND NOT EXISTS (
+        SELECT 1 FROM "idempotency_records" WHERE storage_key = entry.storage_key AND format >= 3)"#;
+
+pub(super) struct Expired {
+    writes: SqlitePool,
+    entries: SqlStr,
+    rows: SqlStr,
+    end_of_sweep: SqlStr,
+    orphans: SqlStr,
+    /// It starts anywhere, so that processes with short lives also reach every key.
+    swept_to: Mutex<Vec<u8>>,
+}
+
+impl Expired {
+    pub(super) fn new(writes: SqlitePool, table: &Table) -> Self {
+        let delete = |from, by| {
+            table.statement(&format!(
+                r#"DELETE FROM "{from}" WHERE {by} IN (SELECT {by} {EXPIRED})"#
+            ))
+        };
+        Self {
+            writes,
+            entries: delete("idempotency_records_entries", "storage_key"),
+            rows: delete("idempotency_records", "rowid"),
+            end_of_sweep: table.statement(END_OF_SWEEP),
+            orphans: table.statement(ORPHANS),
+            swept_to: Mutex::new(rand::random::<[u8; 32]>().into()),
+        }
+    }
+
+    async fn delete(&self) -> sqlx::Result<u64> {
+        let mut transaction = lock::begin(&self.writes, lock::PATIENCE).await?;
+        let now = to_micros(SystemTime::now());
+        let batch = |sql: &SqlStr| sqlx::query(sql.clone()).bind(now).bind(PURGE_BATCH);
+        batch(&self.entries).execute(&mut *transaction).await?;
+        let deleted = batch(&self.rows).execute(&mut *transaction).await?;
+        self.sweep(&mut transaction).await?;
+        transaction.commit().await?;
+        // While a reader keeps the log from starting again, more batches would only lengthen it.
+        let is_reset = lock::reset_log(&self.writes).await?;
+        Ok(if is_reset { deleted.rows_affected() } else { 0 })
+    }
+
+    /// Looks through the next batch of entries for those whose row an earlier version, which knows
+    /// of none, has deleted or overwritten.
+    async fn sweep(&self, connection: &mut SqliteConnection) -> sqlx::Result<()> {
+        let start = self.swept_to.lock().clone();
+        let end = sqlx::query_scalar(self.end_of_sweep.clone()).bind(&start);
+        let end: Option<Vec<u8>> = end.bind(PURGE_BATCH).fetch_one(&mut *connection).await?;
+        let orphans = sqlx::query(self.orphans.clone()).bind(&start).bind(&end);
+        orphans.execute(connection).await?;
+        *self.swept_to.lock() = end.unwrap_or_default();
+        Ok(())
+    }
+}
+
+impl Purge for Expired {
+    async fn purge(&self) -> Result<u64, StoreError> {
+        self.delete().await.map_err(lock::store_error)
+    }
+}
