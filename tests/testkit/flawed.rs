@@ -3,439 +3,419 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
 };
 
-use tokio::{task::yield_now, time::Instant};
+use tokio::{sync::Semaphore, task::yield_now, time::Instant};
 use tower_idempotency::store::{
-    Bytes, Caller, Claim, ClaimOutcome, Owner, Ownership, Record, SETTLED_OWNERS_KEPT, ScopedKey,
-    StepEntry, StorageKey, Store, StoreError, async_trait,
+    Abilities, Bytes, Cursor, EntryId, Expiry, Holder, Lease, Purpose, Queued, Row, Rows, Scan,
+    StorageKey, Store, StoreError, Times, Version, Write, Written, async_trait,
 };
+
+use crate::fence::Uncommitted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Flaw {
-    None,
-    ClaimNotAtomic,
-    RenewNotAtomic,
-    CompleteNotAtomic,
-    ReleaseNotAtomic,
-    RenewIgnoresOwner,
-    CompleteIgnoresOwner,
-    ReleaseIgnoresOwner,
-    NoExpiry,
-    LeaseNeverLapses,
-    RecordExpiresWithLease,
-    ReplayExtendsTtl,
-    RepeatedCompleteExtendsTtl,
-    TtlCountsFromClaim,
-    RenewKeepsExpiry,
-    AlwaysTakesOver,
-    TakeoverIgnoresFingerprint,
-    RepeatedClaimIsRefused,
-    ReleaseDeletesTakeover,
-    ReleaseForgetsPreviousOwner,
-    ReleaseNeedsRecord,
-    RemembersOneSettledOwner,
-    CompleteNeedsRecord,
-    ResponseIsText,
-    ResponseCutAt64Kib,
+    /// No flaw, but a limit on a row's size.
+    SmallRows,
+    InsertOverwrites,
+    UpdateInserts,
+    IgnoresVersion,
+    VersionIsFloat,
     KeyEndsAtNul,
-    IgnoresScope,
-    UnreadableIsAbsent,
+    NeverSaysYes,
+    RepeatSaysYes,
+    ConflictHidesRow,
+    ConflictCutsHead,
+    ConflictExtendsExpiry,
+    FreeDeletes,
+    InsertNotAtomic,
+    UpdateNotAtomic,
+    ReadNotAtomic,
+    EntriesAreSorted,
+    CompletionDropsEntries,
+    ClearsAfterAppending,
+    KeepsOneHundredEntries,
+    EntriesOutliveRow,
+    EntriesKeepFirstExpiry,
+    HeadIsText,
+    EntryCutAt64Kib,
+    NoExpiry,
+    ExpiresEarly,
+    ExpiresWithLease,
+    KeepDropsLease,
+    NoneKeepsLease,
+    EveryWriteBegins,
+    OnlyInsertBegins,
+    MillisecondsHave32Bits,
+    ScanGivesExpired,
+    ScanHasNoTimes,
+    ScanCutsTooMuch,
+    ScanIgnoresLimit,
+    ScanStopsAfterOnePage,
+    ScanNeverEnds,
+    CursorIsOffset,
+    LeasedMeansLive,
+    QueuedNeedsLease,
+    QueueIsSetOnce,
+    ParkedCallHoldsConnection,
+    DroppedCallLeaksConnection,
     RenewFails,
     RenewHangs,
     RenewPanics,
-    StepIgnoresOwner,
-    StepIgnoresSettling,
-    StepNotAtomic,
-    StepRenewsLease,
-    StepExtendsExpiry,
-    RepeatedStepReplaces,
-    RepeatedStepIsAdded,
-    ChangedStepIsHeld,
-    /// Both that and `StepIgnoresOwner`.
-    StepIsUnchecked,
-    OrdinaryRecordTakesSteps,
-    StepNameIsText,
-    StepCutAt64Kib,
-    KeepsOneHundredSteps,
-    TakeoverLeavesOutSteps,
-    RepeatedClaimLeavesOutSteps,
-    OrdinaryClaimResumes,
-    ResumableClaimReruns,
-    NoResumeWindow,
-    TakeoverRestartsWindow,
-    ReleaseDropsSteps,
-    StepsOutliveRecord,
-    SuspendIgnoresOwner,
-    SuspendNotAtomic,
-    SuspendKeepsLease,
-    SuspendKeepsExpiry,
-    SuspendDoesNotSettle,
-    SuspendHidesRecord,
-    RepeatedSuspendExtendsTtl,
+    FenceIgnoresHolder,
+    FenceGoesBySnapshotsExpiry,
+    FenceAdmitsIdTwice,
+    FenceChangesVersion,
+    FenceReadsSnapshot,
+    IdOutlivesEntry,
+    CommittedSeesUncommitted,
+    IgnoresEntriesSeen,
+    CountsBeforeWaiting,
+    CountingDoesNotWait,
+    NewHolderDoesNotWait,
+    EveryWriteWaits,
+    OtherKeysWait,
+    RenewalFailsTransaction,
 }
 
-#[derive(Clone)]
-struct Row {
-    /// The first claim, for the key and the fingerprint.
-    first: Claim,
-    claimed: Instant,
-    expires: Instant,
-    damaged: bool,
-    /// One for each attempt; the last holds the key. Empty while there is no record.
-    owners: Vec<Owner>,
-    settled: Vec<Owner>,
-    lease_ends: Instant,
-    response: Option<Bytes>,
-    steps: Vec<StepEntry>,
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub(crate) version: Version,
+    head: Bytes,
+    pub(crate) entries: Vec<(Option<EntryId>, Bytes)>,
+    pub(crate) holder: Option<Holder>,
+    queue: Option<Queued>,
+    times: Times,
+    first_expiry: SystemTime,
 }
 
-impl Row {
-    fn vacant(claim: &Claim) -> Self {
-        let now = Instant::now();
-        Self {
-            first: claim.clone(),
-            claimed: now,
-            expires: now,
-            damaged: false,
-            owners: Vec::new(),
-            settled: Vec::new(),
-            lease_ends: now,
-            response: None,
-            steps: Vec::new(),
-        }
-    }
-
-    fn record(&self) -> Option<Record> {
-        let (fingerprint, attempt) = (*self.first.fingerprint(), self.owners.len() as u32);
-        (attempt > 0).then(|| match &self.response {
-            Some(response) => Record::completed(fingerprint, attempt, response.clone()),
-            None if self.lease_ends > Instant::now() => Record::running(fingerprint, attempt),
-            None => Record::abandoned(fingerprint, attempt),
-        })
-    }
-
-    fn is_held_by(&self, claim: &Claim) -> bool {
-        self.owners.last() == Some(&claim.owner())
-    }
-
-    fn is_settled(&self, claim: &Claim) -> bool {
-        self.settled.contains(&claim.owner())
-    }
-
-    fn is_open(&self) -> bool {
-        !self.owners.is_empty() && self.response.is_none()
-    }
-
-    fn give_to(&mut self, claim: &Claim) {
-        if self.owners.is_empty() {
-            (self.first, self.claimed) = (claim.clone(), Instant::now());
-        }
-        self.owners.push(claim.owner());
-    }
+#[derive(Debug, Default)]
+pub(crate) struct Tables {
+    pub(crate) rows: BTreeMap<StorageKey, Stored>,
+    pub(crate) uncommitted: Vec<Uncommitted>,
+    pub(crate) ids_ever: Vec<(StorageKey, EntryId)>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct FlawedStore {
-    flaw: Flaw,
-    rows: Arc<Mutex<BTreeMap<StorageKey, Row>>>,
+    flaw: Option<Flaw>,
+    started: Instant,
+    pub(crate) tables: Arc<Mutex<Tables>>,
+    pool: Arc<Semaphore>,
 }
+
+/// Takes a connection from its pool for good when it is dropped.
+struct Leak<'a>(&'a Semaphore);
+
+impl Drop for Leak<'_> {
+    fn drop(&mut self) {
+        self.0.forget_permits(1);
+    }
+}
+
+const SMALL_ROW: usize = 10_000;
 
 impl FlawedStore {
-    pub(crate) fn new(flaw: Flaw) -> Self {
-        let rows = Arc::default();
-        Self { flaw, rows }
-    }
-
-    pub(crate) fn damage(&self, key: StorageKey) {
-        self.rows.lock().unwrap().get_mut(&key).unwrap().damaged = true;
-    }
-
-    /// The steps that the store really has, whatever it would tell a claim.
-    #[allow(dead_code, reason = "only the simulation asks")]
-    pub(crate) fn steps(&self, claim: &Claim) -> Vec<StepEntry> {
-        let rows = self.rows.lock().unwrap();
-        (rows.get(&self.locate(claim.key()))).map_or_else(Vec::new, |row| row.steps.clone())
-    }
-
-    fn has(&self, flaw: Flaw) -> bool {
-        self.flaw == flaw
-    }
-
-    fn locate(&self, key: &ScopedKey) -> StorageKey {
-        let (mut caller, mut text) = (key.caller(), key.key());
-        match self.flaw {
-            Flaw::IgnoresScope => caller = Caller::Global,
-            Flaw::KeyEndsAtNul => text = text.split('\0').next().unwrap(),
-            _ => {}
+    pub(crate) fn new(flaw: impl Into<Option<Flaw>>) -> Self {
+        Self {
+            flaw: flaw.into(),
+            started: Instant::now(),
+            tables: Arc::default(),
+            pool: Arc::new(Semaphore::new(10)),
         }
-        ScopedKey::new(key.namespace(), caller, text).storage_key()
     }
 
-    /// Applies `change` in one step, or with a pause after the read if the flaw is `not_atomic`.
-    async fn update<T>(
-        &self,
-        claim: &Claim,
-        not_atomic: Flaw,
-        change: impl FnOnce(&mut Row) -> T,
-    ) -> Result<T, StoreError> {
-        let key = self.locate(claim.key());
-        let read = |rows: &BTreeMap<_, Row>| {
-            let live = |row: &&Row| row.expires > Instant::now() || self.has(Flaw::NoExpiry);
-            let seen = |row: &&Row| !(row.damaged && self.has(Flaw::UnreadableIsAbsent));
-            let row = rows.get(&key).filter(live).filter(seen);
-            let stale = rows
-                .get(&key)
-                .filter(|_| self.has(Flaw::StepsOutliveRecord));
-            row.cloned().unwrap_or_else(|| Row {
-                steps: stale.map_or_else(Vec::new, |row| row.steps.clone()),
-                ..Row::vacant(claim)
-            })
-        };
-        let mut stale = None;
-        if self.has(not_atomic) {
-            stale = Some(read(&self.rows.lock().unwrap()));
+    pub(crate) fn has(&self, flaw: Flaw) -> bool {
+        self.flaw == Some(flaw)
+    }
+
+    fn now(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_hours(500_000) + self.started.elapsed()
+    }
+
+    pub(crate) fn is_live(&self, stored: &Stored) -> bool {
+        let Times {
+            lease_ends,
+            expires,
+            ..
+        } = stored.times;
+        match self.flaw {
+            Some(Flaw::NoExpiry) => true,
+            Some(Flaw::ExpiresEarly) => self.now() + Duration::from_millis(600) < expires,
+            Some(Flaw::ExpiresWithLease) => self.now() < expires.min(lease_ends.unwrap_or(expires)),
+            _ => self.now() < expires,
+        }
+    }
+
+    pub(crate) fn live(&self, key: &StorageKey) -> Option<Stored> {
+        let stored = self.tables.lock().unwrap().rows.get(key).cloned();
+        stored.filter(|stored| self.is_live(stored))
+    }
+
+    fn row(&self, stored: &Stored) -> Row {
+        let now = self.now();
+        let times = Some(Times {
+            now,
+            ..stored.times
+        });
+        Row::new(
+            stored.version,
+            stored.head.clone(),
+            stored.entries.len(),
+            times,
+        )
+    }
+
+    fn place(&self, key: &StorageKey) -> StorageKey {
+        match key.as_bytes() {
+            [0, ..] if self.has(Flaw::KeyEndsAtNul) => StorageKey::from_bytes([0; 32]),
+            _ => *key,
+        }
+    }
+
+    async fn use_connection(&self) {
+        let connection = self.pool.acquire().await;
+        if self.has(Flaw::ParkedCallHoldsConnection) {
             yield_now().await;
+        } else if self.has(Flaw::DroppedCallLeaksConnection) {
+            drop(connection);
+            let leak = Leak(&self.pool);
+            yield_now().await;
+            std::mem::forget(leak);
         }
-        let mut rows = self.rows.lock().unwrap();
-        let mut row = stale.unwrap_or_else(|| read(&rows));
-        if row.damaged {
-            return Err(StoreError::unreadable("damaged on purpose"));
-        }
-        let answer = change(&mut row);
-        rows.insert(key, row);
-        Ok(answer)
     }
 
-    fn start_lease(&self, row: &mut Row, claim: &Claim) {
-        row.lease_ends = Instant::now() + claim.lease();
-        row.expires = row.lease_ends + claim.ttl();
-        match self.flaw {
-            Flaw::LeaseNeverLapses if !claim.lease().is_zero() => row.lease_ends = row.expires,
-            Flaw::RecordExpiresWithLease => row.expires = row.lease_ends,
+    fn is_expected(&self, found: Option<&Stored>, expected: Option<Version>) -> bool {
+        match (self.flaw, found.map(|stored| stored.version), expected) {
+            (Some(Flaw::InsertOverwrites), _, None)
+            | (Some(Flaw::UpdateInserts), None, _)
+            | (Some(Flaw::IgnoresVersion), Some(_), Some(_)) => true,
+            (Some(Flaw::VersionIsFloat), Some(a), Some(b)) => a.0 as f64 == b.0 as f64,
+            (_, found, _) => found == expected,
+        }
+    }
+
+    fn conflict(&self, key: &StorageKey, found: Option<Stored>, write: &Write) -> Written {
+        let mut row = found.as_ref().map(|stored| self.row(stored));
+        match (self.flaw, &mut row) {
+            (Some(Flaw::RepeatSaysYes), Some(row)) if row.version == write.version => {
+                return Written::Yes;
+            }
+            (Some(Flaw::ConflictHidesRow), _) => row = None,
+            (Some(Flaw::ConflictCutsHead), Some(row)) => row.head.truncate(Row::PREVIEW),
+            (Some(Flaw::ConflictExtendsExpiry), Some(_)) => {
+                let rows = &mut self.tables.lock().unwrap().rows;
+                rows.get_mut(key).unwrap().times.expires = self.times(None, write).expires;
+            }
             _ => {}
         }
+        Written::Conflict(row)
     }
 
-    fn settle(&self, row: &mut Row, claim: &Claim) {
-        if row.settled.len() == SETTLED_OWNERS_KEPT
-            || self.has(Flaw::RemembersOneSettledOwner) && !row.settled.is_empty()
-        {
-            row.settled.remove(0);
-        }
-        row.settled.push(claim.owner());
-    }
-
-    fn may_take_over(&self, row: &Row, claim: &Claim) -> bool {
-        let same_request = row.first.fingerprint() == claim.fingerprint();
-        let is_recent = Instant::now() < row.claimed + claim.ttl();
-        let is_same_kind = match (row.first.is_resumable(), claim.is_resumable()) {
-            (false, false) => true,
-            (true, true) => is_recent || self.has(Flaw::NoResumeWindow),
-            (true, false) => self.has(Flaw::OrdinaryClaimResumes),
-            (false, true) => self.has(Flaw::ResumableClaimReruns),
+    /// Not by `Write::times_after`, which the kit itself goes by.
+    fn times(&self, before: Option<Times>, write: &Write) -> Times {
+        let now = self.now();
+        let after = |duration: Duration| match self.flaw {
+            Some(Flaw::MillisecondsHave32Bits) => {
+                now + Duration::from_millis((duration.as_millis() as u32).into())
+            }
+            _ => now + duration,
         };
-        row.lease_ends <= Instant::now()
-            && is_same_kind
-            && (claim.takes_over() || self.has(Flaw::AlwaysTakesOver))
-            && (same_request || self.has(Flaw::TakeoverIgnoresFingerprint))
+        let begins = match self.flaw {
+            Some(Flaw::EveryWriteBegins) => true,
+            Some(Flaw::OnlyInsertBegins) => false,
+            _ => matches!(write.purpose, Purpose::Start | Purpose::Free),
+        };
+        Times {
+            now,
+            began: before.filter(|_| !begins).map_or(now, |it| it.began),
+            lease_ends: match (write.lease, self.flaw) {
+                (Lease::For(lease), _) => Some(after(lease)),
+                (Lease::Keep, Some(Flaw::KeepDropsLease)) => None,
+                (Lease::Keep, _) | (_, Some(Flaw::NoneKeepsLease)) => {
+                    before.and_then(|it| it.lease_ends)
+                }
+                (Lease::None, _) => None,
+            },
+            expires: match write.expiry {
+                Expiry::In(life) => after(life),
+                Expiry::Keep => before.map_or(now, |it| it.expires),
+            },
+        }
     }
 
-    /// Ends the lease of an owner that held the key, and keeps the record.
-    fn lapse(&self, row: &mut Row, claim: &Claim) {
-        if !self.has(Flaw::SuspendKeepsLease) {
-            row.lease_ends = Instant::now();
+    fn apply(&self, key: &StorageKey, found: Option<Stored>, write: &Write) {
+        let rows = &mut self.tables.lock().unwrap().rows;
+        let kept = found.as_ref();
+        let kept = kept.or(rows.get(key).filter(|_| self.has(Flaw::EntriesOutliveRow)));
+        let mut entries = kept.map(|it| it.entries.clone()).unwrap_or_default();
+        if write.clears {
+            entries.clear();
         }
-        if !self.has(Flaw::SuspendKeepsExpiry) {
-            row.expires = Instant::now() + claim.ttl();
+        entries.extend(write.appends.iter().map(|bytes| (None, bytes.clone())));
+        let times = self.times(found.as_ref().map(|it| it.times), write);
+        let mut new = Stored {
+            version: write.version,
+            head: write.head.clone(),
+            entries,
+            holder: write.holder,
+            queue: write.queue,
+            times,
+            first_expiry: times.expires,
+        };
+        match (self.flaw, found) {
+            (Some(Flaw::FreeDeletes), _) if write.purpose == Purpose::Free => {
+                new.times.expires = times.now;
+            }
+            (Some(Flaw::EntriesAreSorted), _) => new.entries.sort_by_key(|it| it.1.clone()),
+            (Some(Flaw::CompletionDropsEntries), _) if write.lease == Lease::None => {
+                new.entries.clear();
+            }
+            (Some(Flaw::ClearsAfterAppending), _) if write.clears => new.entries.clear(),
+            (Some(Flaw::KeepsOneHundredEntries), _) => new.entries.truncate(100),
+            (Some(Flaw::EntryCutAt64Kib), _) => {
+                new.entries.iter_mut().for_each(|it| it.1.truncate(1 << 16));
+            }
+            (Some(Flaw::HeadIsText), _) => {
+                new.head = String::from_utf8_lossy(&write.head).into_owned().into();
+            }
+            (Some(Flaw::EntriesKeepFirstExpiry), Some(old)) if write.appends.is_empty() => {
+                new.first_expiry = old.first_expiry;
+            }
+            (Some(Flaw::QueueIsSetOnce), Some(old)) => new.queue = old.queue,
+            _ => {}
+        }
+        rows.insert(*key, new);
+    }
+
+    fn is_in(&self, scan: Scan, stored: &Stored) -> bool {
+        let (lease_ends, queue) = (stored.times.lease_ends, stored.queue);
+        match scan {
+            Scan::Leased if self.has(Flaw::LeasedMeansLive) => lease_ends > Some(self.now()),
+            Scan::Leased => lease_ends.is_some(),
+            Scan::Queued if self.has(Flaw::QueuedNeedsLease) => queue.and(lease_ends).is_some(),
+            Scan::Queued => queue.is_some(),
+            Scan::Due(wanted) => (queue.zip(lease_ends))
+                .is_some_and(|(it, ends)| it.queue == wanted && ends + it.delay <= self.now()),
+            _ => true,
         }
     }
 }
 
 #[async_trait]
 impl Store for FlawedStore {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.update(claim, Flaw::ClaimNotAtomic, |row| {
-            let is_repeat = row.is_held_by(claim);
-            match row.record() {
-                Some(record) if row.response.is_some() => {
-                    if self.has(Flaw::ReplayExtendsTtl) {
-                        row.expires = Instant::now() + row.first.ttl();
-                    }
-                    return ClaimOutcome::held(record);
-                }
-                _ if row.is_settled(claim) => return ClaimOutcome::settled(),
-                _ if row.is_held_by(claim) && !self.has(Flaw::RepeatedClaimIsRefused) => {}
-                Some(record) if !self.may_take_over(row, claim) => {
-                    return ClaimOutcome::held(record);
-                }
-                _ => row.give_to(claim),
-            }
-            self.start_lease(row, claim);
-            if self.has(Flaw::TakeoverRestartsWindow) {
-                row.claimed = Instant::now();
-            }
-            let attempt = row.owners.len() as u32;
-            let steps = match self.flaw {
-                _ if !claim.is_resumable() => return ClaimOutcome::acquired(attempt),
-                Flaw::TakeoverLeavesOutSteps if !is_repeat => Vec::new(),
-                Flaw::RepeatedClaimLeavesOutSteps if is_repeat => Vec::new(),
-                _ => row.steps.clone(),
-            };
-            ClaimOutcome::resumable(attempt, steps)
-        })
-        .await
-    }
-
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        match self.flaw {
-            Flaw::RenewFails => return Err(StoreError::unavailable("failed on purpose")),
-            Flaw::RenewHangs => std::future::pending().await,
-            Flaw::RenewPanics => std::panic::resume_unwind(Box::new("panicked on purpose")),
-            _ => {}
-        }
-        self.update(claim, Flaw::RenewNotAtomic, |row| {
-            let anyone = self.has(Flaw::RenewIgnoresOwner) && !row.owners.is_empty();
-            let owns = row.is_held_by(claim) || anyone;
-            if !owns || row.is_settled(claim) || row.response.is_some() {
-                return Ownership::Lost;
-            }
-            let expires = row.expires;
-            self.start_lease(row, claim);
-            if self.has(Flaw::RenewKeepsExpiry) {
-                row.expires = expires;
-            }
-            Ownership::Held
-        })
-        .await
-    }
-
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        let response = match self.flaw {
-            Flaw::ResponseIsText => as_text(&response),
-            Flaw::ResponseCutAt64Kib => response.slice(..response.len().min(64 << 10)),
-            _ => response,
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        self.use_connection().await;
+        let Some(mut stored) = self.live(&self.place(key)) else {
+            return Ok(None);
         };
-        self.update(claim, Flaw::CompleteNotAtomic, |row| {
-            if row.response.is_some() && row.is_held_by(claim) {
-                if self.has(Flaw::RepeatedCompleteExtendsTtl) {
-                    row.expires = Instant::now() + claim.ttl();
-                }
-                return Ownership::Held;
-            }
-            if row.is_settled(claim) {
-                return Ownership::Lost;
-            }
-            if row.owners.is_empty() && !self.has(Flaw::CompleteNeedsRecord) {
-                row.give_to(claim);
-            }
-            if !row.is_held_by(claim) && !self.has(Flaw::CompleteIgnoresOwner) {
-                self.settle(row, claim);
-                return Ownership::Lost;
-            }
-            row.response = Some(response);
-            row.expires = match self.flaw {
-                Flaw::TtlCountsFromClaim => row.claimed + claim.ttl(),
-                _ => Instant::now() + claim.ttl(),
-            };
-            Ownership::Held
-        })
-        .await
+        if self.has(Flaw::ReadNotAtomic) {
+            yield_now().await;
+            stored.entries = self.live(key).map(|it| it.entries).unwrap_or_default();
+        } else if self.has(Flaw::EntriesKeepFirstExpiry) && stored.first_expiry <= self.now() {
+            stored.entries.clear();
+        }
+        let row = self.row(&stored);
+        Ok(Some((
+            row,
+            stored.entries.into_iter().map(|it| it.1).collect(),
+        )))
     }
 
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.update(claim, Flaw::ReleaseNotAtomic, |row| {
-            let ignored = self.has(Flaw::ReleaseNeedsRecord) && row.owners.is_empty();
-            if ignored || row.response.is_some() || row.is_settled(claim) {
-                return;
-            }
-            self.settle(row, claim);
-            if row.is_held_by(claim) && self.has(Flaw::ReleaseDropsSteps) {
-                row.steps.clear();
-            }
-            if row.owners == [claim.owner()] && !row.steps.is_empty() {
-                self.lapse(row, claim);
-            } else if row.is_held_by(claim) || self.has(Flaw::ReleaseIgnoresOwner) {
-                row.owners.pop();
-                row.lease_ends = Instant::now();
-                match self.flaw {
-                    Flaw::ReleaseDeletesTakeover => row.owners.clear(),
-                    Flaw::ReleaseForgetsPreviousOwner => row.owners.fill(claim.owner()),
-                    _ => {}
-                }
-            }
-            if row.owners.is_empty() {
-                row.expires = row.expires.max(Instant::now() + claim.ttl());
-            }
-        })
-        .await
-    }
-
-    fn keeps_steps(&self) -> bool {
-        true
-    }
-
-    async fn record_step(
+    async fn write(
         &self,
-        claim: &Claim,
-        mut step: StepEntry,
-    ) -> Result<Ownership, StoreError> {
-        match self.flaw {
-            Flaw::StepNameIsText => step.name = as_text(&step.name),
-            Flaw::StepCutAt64Kib => step.value.truncate(64 << 10),
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        self.use_connection().await;
+        match (self.flaw, write.purpose) {
+            (Some(Flaw::RenewFails), Purpose::Renew) => return Err(StoreError::unavailable("no")),
+            (Some(Flaw::RenewHangs), Purpose::Renew) => std::future::pending().await,
+            (Some(Flaw::RenewPanics), Purpose::Renew) => panic!("the store panics on purpose"),
+            (Some(Flaw::ReadNotAtomic), _) => yield_now().await,
             _ => {}
         }
-        self.update(claim, Flaw::StepNotAtomic, |row| {
-            let owns = row.is_held_by(claim)
-                || self.has(Flaw::StepIgnoresOwner)
-                || self.has(Flaw::StepIsUnchecked);
-            let is_settled = row.is_settled(claim) && !self.has(Flaw::StepIgnoresSettling);
-            let is_resumable = row.first.is_resumable() || self.has(Flaw::OrdinaryRecordTakesSteps);
-            if !(row.is_open() && owns && is_resumable) || is_settled {
-                return Ownership::Lost;
+        let key = &self.place(key);
+        let count = |found: &Option<Stored>| found.as_ref().map_or(0, |it| it.entries.len());
+        let early_count = count(&self.live(key));
+        self.wait_for_transactions(key, write).await;
+        let found = self.live(key);
+        let entries = match self.flaw {
+            Some(Flaw::CountsBeforeWaiting) => Some(early_count),
+            Some(Flaw::IgnoresEntriesSeen) => write.entries_seen,
+            _ => Some(count(&found)),
+        };
+        let has_seen_all = write.entries_seen.is_none() || write.entries_seen == entries;
+        if !self.is_expected(found.as_ref(), expected) || !has_seen_all {
+            return Ok(self.conflict(key, found, write));
+        }
+        match (self.flaw, expected) {
+            (Some(Flaw::InsertNotAtomic), None) | (Some(Flaw::UpdateNotAtomic), Some(_)) => {
+                yield_now().await;
             }
-            match self.flaw {
-                Flaw::StepRenewsLease => self.start_lease(row, claim),
-                Flaw::StepExtendsExpiry => {
-                    row.expires = Instant::now() + claim.lease() + claim.ttl()
-                }
-                Flaw::RepeatedStepReplaces => row.steps.retain(|old| old.name != step.name),
-                Flaw::KeepsOneHundredSteps => row.steps.truncate(99),
-                _ => {}
+            _ => {}
+        }
+        self.apply(key, found, write);
+        let stored = self.live(key);
+        let bytes = |it: &Stored| {
+            it.entries
+                .iter()
+                .fold(it.head.len(), |sum, it| sum + it.1.len())
+        };
+        Ok(match self.flaw {
+            Some(Flaw::SmallRows) if stored.as_ref().map(bytes) > Some(SMALL_ROW) => {
+                return Err(StoreError::full("the row is too large"));
             }
-            let old = row.steps.iter().find(|old| old.name == step.name);
-            let compares = !self.has(Flaw::ChangedStepIsHeld) && !self.has(Flaw::StepIsUnchecked);
-            if compares && old.is_some_and(|old| *old != step) {
-                return Ownership::Lost;
-            }
-            if old.is_none() || self.has(Flaw::RepeatedStepIsAdded) {
-                row.steps.push(step);
-            }
-            Ownership::Held
+            Some(Flaw::NeverSaysYes) => self.conflict(key, stored, write),
+            _ => Written::Yes,
         })
-        .await
     }
 
-    async fn suspend(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
-        self.update(claim, Flaw::SuspendNotAtomic, |row| {
-            let is_repeat = row.is_settled(claim);
-            if !is_repeat && !self.has(Flaw::SuspendDoesNotSettle) {
-                self.settle(row, claim);
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        let (offset, after) = match after {
+            Some(after) if self.has(Flaw::CursorIsOffset) => {
+                (after.as_str().parse().unwrap(), None)
             }
-            let owns = row.is_held_by(claim) || self.has(Flaw::SuspendIgnoresOwner);
-            if row.is_open() && owns && !is_repeat {
-                self.lapse(row, claim);
-                return None;
+            _ => (0, after.map(Cursor::to_key).transpose()?),
+        };
+        let limit = if self.has(Flaw::ScanIgnoresLimit) {
+            usize::MAX
+        } else {
+            limit
+        };
+        let tables = self.tables.lock().unwrap();
+        let rows = (tables.rows.iter())
+            .filter(|(key, it)| Some(**key) > after && self.is_in(scan, it))
+            .filter(|(_, it)| self.is_live(it) || self.has(Flaw::ScanGivesExpired))
+            .map(|(key, stored)| (*key, self.row(stored)));
+        let mut page = Rows::in_key_order(rows.skip(offset).take(limit).collect(), limit);
+        for (_, row) in &mut page.rows {
+            row.head
+                .truncate(Row::PREVIEW - usize::from(self.has(Flaw::ScanCutsTooMuch)));
+            row.times.take_if(|_| self.has(Flaw::ScanHasNoTimes));
+        }
+        page.next = match self.flaw {
+            Some(Flaw::ScanStopsAfterOnePage) => None,
+            Some(Flaw::ScanNeverEnds) => Some(Cursor::new("0".repeat(64))),
+            Some(Flaw::CursorIsOffset) => {
+                page.next.map(|_| Cursor::new((offset + limit).to_string()))
             }
-            if row.owners.is_empty() || is_repeat && self.has(Flaw::RepeatedSuspendExtendsTtl) {
-                row.expires = row.expires.max(Instant::now() + claim.ttl());
-            }
-            row.record().filter(|_| !self.has(Flaw::SuspendHidesRecord))
-        })
-        .await
+            _ => page.next,
+        };
+        Ok(page)
     }
-}
 
-fn as_text(bytes: &[u8]) -> Bytes {
-    String::from_utf8_lossy(bytes).into_owned().into()
+    fn abilities(&self) -> Abilities<'_> {
+        let mut abilities = Abilities::default();
+        abilities.max_row_bytes = self.has(Flaw::SmallRows).then_some(SMALL_ROW);
+        abilities.fence = Some(self);
+        abilities
+    }
 }

@@ -1,24 +1,33 @@
 //! The conformance kit passes a correct store and names what is wrong with a broken one.
 #![cfg(feature = "testkit")]
 
+mod fence;
 mod flawed;
-mod forwarding;
+mod map;
+mod network;
 mod wrappers;
 
-use std::fmt::Debug;
+use std::{future::ready, time::Duration};
 
-use flawed::{Flaw, FlawedStore};
-use forwarding::{Forwarding, OperatorFlaw};
+use flawed::{
+    Flaw::{self, *},
+    FlawedStore,
+};
+use network::{Remote, Weather};
 use tower_idempotency::{
     MemoryStore, Store,
-    store::testkit::{
-        Violations, check_admin, check_erase, check_resolve, check_store, check_unreadable,
+    store::{
+        Filter, Scan, StoreAdmin,
+        testkit::{self, Violations, check_store},
     },
 };
-use wrappers::{AdminFlaw, Wrapped};
+
+async fn check_fence(store: impl Store, database: FlawedStore) -> Result<(), Violations> {
+    testkit::check_fence(store, move || ready(Ok(database.begin()))).await
+}
 
 #[track_caller]
-fn assert_breaks(verdict: Result<(), Violations>, flaw: impl Debug, rule: &str) {
+fn assert_breaks(verdict: Result<(), Violations>, flaw: Flaw, rule: &str) {
     let Err(violations) = verdict else {
         panic!("{flaw:?} went unnoticed");
     };
@@ -27,90 +36,104 @@ fn assert_breaks(verdict: Result<(), Violations>, flaw: impl Debug, rule: &str) 
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_memory_store_keeps_every_rule_while_it_is_shared() {
+async fn the_memory_store_passes_while_it_is_shared() {
     let store = MemoryStore::new();
-    assert!(store.keeps_steps());
-    let stores = [store.clone(), store.clone()];
-    let checks = stores.map(|store| tokio::spawn(check_store(store)));
-    check_admin(store.clone()).await.unwrap();
-    check_resolve(store.clone()).await.unwrap();
-    check_erase(store).await.unwrap();
-    for check in checks {
+    for check in [store.clone(), store].map(|store| tokio::spawn(check_store(store))) {
         check.await.unwrap().unwrap();
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn the_manuals_store_passes() {
+    check_store(map::MapStore::default()).await.unwrap();
+}
+
 #[tokio::test(start_paused = true)]
-async fn the_flawed_store_passes_when_it_has_no_flaw() {
-    let store = FlawedStore::new(Flaw::None);
+async fn the_kit_leaves_nothing_behind() {
+    let store = FlawedStore::new(None);
     check_store(store.clone()).await.unwrap();
-    let damage = async |key| store.damage(key);
-    check_unreadable(store.clone(), damage).await.unwrap();
+    check_fence(store.clone(), store.clone()).await.unwrap();
+    let page = store.list(&Filter::new(), None).await.unwrap();
+    assert!(page.entries.is_empty() && page.unreadable.is_empty());
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert!(
+        store
+            .scan(Scan::All, None, 1)
+            .await
+            .unwrap()
+            .rows
+            .is_empty()
+    );
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_correct_store_passes_however_its_calls_stall() {
-    for seed in 0..10 {
-        check_store(Wrapped::stalling(seed)).await.unwrap();
-        check_admin(Wrapped::stalling(seed)).await.unwrap();
+async fn a_store_with_small_rows_gets_none_that_is_larger() {
+    check_store(FlawedStore::new(SmallRows)).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_correct_store_passes_however_its_calls_stall_or_get_lost() {
+    for weather in [Weather::Stalls, Weather::Losses] {
+        for seed in 0..10 {
+            let store = FlawedStore::new(None);
+            let remote = || Remote::new(store.clone(), weather, seed);
+            check_store(remote()).await.unwrap();
+            check_fence(remote(), store.clone()).await.unwrap();
+        }
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_wrapper_that_forwards_steps_passes_however_its_calls_stall() {
-    for seed in 0..10 {
-        assert!(Forwarding::stalling(seed).keeps_steps());
-        check_store(Forwarding::stalling(seed)).await.unwrap();
-        check_admin(Forwarding::stalling(seed)).await.unwrap();
-        check_resolve(Forwarding::stalling(seed)).await.unwrap();
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_store_of_the_first_release_fails_only_the_checks_of_resolving_and_erasing() {
-    assert!(!Wrapped::default().keeps_steps());
-    check_store(Wrapped::default()).await.unwrap();
-    check_admin(Wrapped::default()).await.unwrap();
-    let report = check_resolve(Wrapped::default()).await.unwrap_err();
-    assert!((report.to_string()).contains("does not implement `complete_abandoned`"));
-    let report = check_erase(Wrapped::default()).await.unwrap_err();
-    assert!((report.to_string()).contains("does not implement `erase`"));
 }
 
 #[tokio::test(start_paused = true)]
 async fn each_flaw_of_a_store_breaks_its_rule() {
-    use Flaw::*;
     #[rustfmt::skip]
     let flaws = [
-        (ClaimNotAtomic, "only_one_of_many_racing_claims_acquires"),
-        (RenewNotAtomic, "a_takeover_and_a_renewal_never_both_win"),
-        (CompleteNotAtomic, "only_one_of_many_racing_completions_is_stored"),
-        (ReleaseNotAtomic, "racing_releases_all_settle_their_owners"),
-        (RenewIgnoresOwner, "only_the_owner_can_renew"),
-        (CompleteIgnoresOwner, "only_the_owner_can_complete"),
-        (ReleaseIgnoresOwner, "only_the_owner_can_release"),
-        (NoExpiry, "an_abandoned_record_expires_one_ttl_after_its_lease"),
-        (LeaseNeverLapses, "a_lease_lapses_on_time_and_leaves_the_record"),
-        (RecordExpiresWithLease, "an_abandoned_record_expires_one_ttl_after_its_lease"),
-        (ReplayExtendsTtl, "a_response_expires_after_one_ttl_however_often_it_is_replayed"),
-        (RepeatedCompleteExtendsTtl, "late_operations_do_not_extend_a_response"),
-        (TtlCountsFromClaim, "the_ttl_counts_from_the_completion"),
-        (RenewKeepsExpiry, "renew_keeps_the_record_past_its_first_expiry"),
-        (AlwaysTakesOver, "a_lapsed_lease_is_taken_over_only_on_request"),
-        (TakeoverIgnoresFingerprint, "another_request_never_takes_over"),
-        (RepeatedClaimIsRefused, "a_repeated_claim_acquires_the_same_attempt"),
-        (ReleaseDeletesTakeover, "releasing_a_takeover_restores_the_abandoned_record"),
-        (ReleaseForgetsPreviousOwner, "releasing_a_takeover_restores_the_previous_owner"),
-        (ReleaseNeedsRecord, "a_release_that_overtakes_its_claim_settles_the_owner"),
-        (RemembersOneSettledOwner, "the_latest_settled_owners_are_all_remembered"),
-        (CompleteNeedsRecord, "complete_writes_a_record_that_vanished"),
-        (ResponseIsText, "a_binary_response_comes_back_unchanged"),
-        (ResponseCutAt64Kib, "a_response_of_over_a_mebibyte_comes_back_unchanged"),
-        (KeyEndsAtNul, "keys_and_scopes_with_odd_text_are_kept_apart"),
-        (IgnoresScope, "keys_and_scopes_with_odd_text_are_kept_apart"),
-        (RenewFails, "only_the_owner_can_renew"),
-        (RenewHangs, "only_the_owner_can_renew"),
-        (RenewPanics, "only_the_owner_can_renew"),
+        (InsertOverwrites, "a_write_at_another_version_is_answered_with_the_row"),
+        (IgnoresVersion, "a_write_at_another_version_is_answered_with_the_row"),
+        (ConflictHidesRow, "a_write_at_another_version_is_answered_with_the_row"),
+        (UpdateInserts, "a_write_that_expects_a_row_never_makes_one"),
+        (VersionIsFloat, "every_bit_of_a_version_counts"),
+        (KeyEndsAtNul, "every_bit_of_a_key_counts"),
+        (NeverSaysYes, "a_write_that_is_made_is_acknowledged"),
+        (RepeatSaysYes, "a_late_or_repeated_write_is_a_conflict"),
+        (RepeatSaysYes, "racing_copies_of_a_write_land_once"),
+        (FreeDeletes, "a_late_or_repeated_write_is_a_conflict"),
+        (InsertNotAtomic, "one_of_many_writes_of_an_absent_key_wins"),
+        (InsertNotAtomic, "one_of_many_writes_of_an_expired_key_wins"),
+        (UpdateNotAtomic, "one_of_many_writes_at_a_version_wins"),
+        (ReadNotAtomic, "a_read_sees_a_head_with_its_own_entries"),
+        (EntriesAreSorted, "entries_stay_in_order_through_every_other_write"),
+        (CompletionDropsEntries, "entries_stay_in_order_through_every_other_write"),
+        (ClearsAfterAppending, "clearing_removes_the_entries_before_any_are_appended"),
+        (KeepsOneHundredEntries, "a_row_holds_two_hundred_entries"),
+        (HeadIsText, "empty_and_binary_bytes_come_back_unchanged"),
+        (EntryCutAt64Kib, "large_heads_and_entries_come_back_unchanged"),
+        (ConflictCutsHead, "large_heads_and_entries_come_back_unchanged"),
+        (NoExpiry, "a_row_expires_on_time_however_often_it_is_used"),
+        (ExpiresEarly, "a_row_expires_on_time_however_often_it_is_used"),
+        (EntriesKeepFirstExpiry, "a_later_expiry_keeps_the_row_and_its_entries"),
+        (EntriesOutliveRow, "an_expired_row_is_absent_and_leaves_nothing_to_the_next"),
+        (ExpiresWithLease, "a_lease_of_zero_has_ended_and_leaves_the_row"),
+        (ConflictExtendsExpiry, "a_conflict_gives_the_times_or_none_and_changes_none"),
+        (KeepDropsLease, "each_write_sets_or_keeps_the_times"),
+        (NoneKeepsLease, "each_write_sets_or_keeps_the_times"),
+        (EveryWriteBegins, "each_write_sets_or_keeps_the_times"),
+        (OnlyInsertBegins, "each_write_sets_or_keeps_the_times"),
+        (MillisecondsHave32Bits, "two_hundred_years_do_not_overflow"),
+        (ScanGivesExpired, "a_scan_gives_no_expired_row"),
+        (ScanHasNoTimes, "a_scan_gives_each_row_with_its_times_and_a_preview"),
+        (ScanCutsTooMuch, "a_scan_gives_each_row_with_its_times_and_a_preview"),
+        (ScanIgnoresLimit, "pages_are_small_and_miss_nothing_while_rows_go"),
+        (ScanStopsAfterOnePage, "pages_are_small_and_miss_nothing_while_rows_go"),
+        (ScanNeverEnds, "pages_are_small_and_miss_nothing_while_rows_go"),
+        (CursorIsOffset, "pages_are_small_and_miss_nothing_while_rows_go"),
+        (LeasedMeansLive, "a_scan_finds_every_row_that_is_leased_queued_or_due"),
+        (QueuedNeedsLease, "a_scan_finds_every_row_that_is_leased_queued_or_due"),
+        (QueueIsSetOnce, "a_scan_finds_every_row_that_is_leased_queued_or_due"),
+        (ParkedCallHoldsConnection, "a_parked_call_holds_up_no_other"),
+        (DroppedCallLeaksConnection, "a_dropped_call_holds_up_no_other"),
+        (RenewFails, "a_write_at_the_expected_version_is_made"),
+        (RenewHangs, "a_write_at_the_expected_version_is_made"),
+        (RenewPanics, "a_write_at_the_expected_version_is_made"),
     ];
     for (flaw, rule) in flaws {
         assert_breaks(check_store(FlawedStore::new(flaw)).await, flaw, rule);
@@ -118,119 +141,50 @@ async fn each_flaw_of_a_store_breaks_its_rule() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_flaw_of_an_admin_breaks_its_rule() {
-    use AdminFlaw::*;
+async fn each_flaw_of_a_fence_breaks_its_rule() {
     #[rustfmt::skip]
     let flaws = [
-        (IgnoresFilter, "each_filter_matches_exactly"),
-        (IgnoresPageSize, "pages_are_small_and_miss_nothing_while_keys_are_forgotten"),
-        (NeverEnds, "pages_are_small_and_miss_nothing_while_keys_are_forgotten"),
-        (StopsAfterOnePage, "pages_are_small_and_miss_nothing_while_keys_are_forgotten"),
-        (ForgetIgnoresState, "forget_spares_a_record_in_another_state"),
-        (ForgetNotAtomic, "forgetting_an_abandoned_key_never_deletes_a_racing_response"),
-        (ForgetDoesNothing, "a_forgotten_key_is_new"),
-        (ExpiryIsClaimTime, "an_entry_tells_the_first_claim_and_the_expiry"),
+        (FenceChangesVersion, "a_commit_adds_the_entry_and_keeps_the_version"),
+        (CommittedSeesUncommitted, "an_entry_is_seen_only_once_it_has_committed"),
+        (FenceIgnoresHolder, "the_fence_admits_only_the_holder"),
+        (FenceGoesBySnapshotsExpiry, "renewals_and_appends_neither_wait_nor_fail_the_transaction"),
+        (FenceAdmitsIdTwice, "the_fence_admits_an_id_once"),
+        (IdOutlivesEntry, "an_id_goes_with_its_entry"),
+        (IgnoresEntriesSeen, "a_write_that_missed_an_entry_is_a_conflict"),
+        (CountsBeforeWaiting, "a_write_that_counts_entries_or_changes_the_holder_waits"),
+        (CountingDoesNotWait, "a_write_that_counts_entries_or_changes_the_holder_waits"),
+        (OtherKeysWait, "a_write_that_counts_entries_or_changes_the_holder_waits"),
+        (NewHolderDoesNotWait, "a_write_that_counts_entries_or_changes_the_holder_waits"),
+        (EveryWriteWaits, "renewals_and_appends_neither_wait_nor_fail_the_transaction"),
+        (RenewalFailsTransaction, "renewals_and_appends_neither_wait_nor_fail_the_transaction"),
+        (FenceReadsSnapshot, "the_fence_admits_only_the_holder"),
     ];
     for (flaw, rule) in flaws {
-        assert_breaks(check_admin(Wrapped::flawed(flaw)).await, flaw, rule);
+        let store = FlawedStore::new(flaw);
+        assert_breaks(check_fence(store.clone(), store).await, flaw, rule);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_flaw_in_keeping_steps_breaks_its_rule() {
-    use Flaw::*;
-    #[rustfmt::skip]
-    let flaws = [
-        (StepIgnoresOwner, "only_the_owner_can_record_a_step"),
-        (StepIgnoresSettling, "a_suspended_owner_is_settled"),
-        (StepNotAtomic, "racing_steps_of_one_owner_are_all_recorded"),
-        (StepNotAtomic, "a_step_racing_a_takeover_is_refused_or_given_to_the_successor"),
-        (StepRenewsLease, "a_step_leaves_the_lease_as_it_is"),
-        (StepExtendsExpiry, "a_step_does_not_extend_the_record"),
-        (RepeatedStepReplaces, "another_value_for_a_recorded_step_is_refused"),
-        (StepIsUnchecked, "only_the_owner_can_record_a_step"),
-        (ChangedStepIsHeld, "another_value_for_a_recorded_step_is_refused"),
-        (RepeatedStepIsAdded, "a_repeated_step_is_held_and_changes_nothing"),
-        (OrdinaryRecordTakesSteps, "a_step_needs_a_resumable_record"),
-        (StepNameIsText, "steps_with_binary_names_and_values_are_kept_apart"),
-        (StepCutAt64Kib, "a_step_of_over_a_mebibyte_comes_back_unchanged"),
-        (KeepsOneHundredSteps, "a_record_holds_two_hundred_steps"),
-        (TakeoverLeavesOutSteps, "a_takeover_gets_the_steps_of_every_earlier_attempt"),
-        (RepeatedClaimLeavesOutSteps, "a_repeated_claim_gets_the_steps_so_far"),
-        (OrdinaryClaimResumes, "an_ordinary_claim_never_takes_over_a_resumable_record"),
-        (ResumableClaimReruns, "a_resumable_claim_never_takes_over_an_ordinary_record"),
-        (NoResumeWindow, "a_record_resumes_only_within_one_ttl_of_its_first_claim"),
-        (TakeoverRestartsWindow, "a_record_resumes_only_within_one_ttl_of_its_first_claim"),
-        (ReleaseDropsSteps, "releasing_a_record_with_steps_suspends_it"),
-        (StepsOutliveRecord, "an_expired_record_leaves_no_steps_to_the_next_request"),
-        (SuspendIgnoresOwner, "another_owners_suspend_gives_the_record_and_leaves_it"),
-        (SuspendNotAtomic, "a_suspend_racing_a_takeover_leaves_the_successor_its_key"),
-        (SuspendKeepsLease, "suspend_lapses_the_lease_and_keeps_the_steps_and_the_attempt"),
-        (SuspendKeepsExpiry, "a_suspended_record_expires_one_ttl_after_the_suspension"),
-        (SuspendDoesNotSettle, "a_suspended_owner_is_settled"),
-        (SuspendHidesRecord, "another_owners_suspend_gives_the_record_and_leaves_it"),
-        (RepeatedSuspendExtendsTtl, "a_repeated_suspend_does_not_extend_the_record"),
-    ];
-    for (flaw, rule) in flaws {
-        assert_breaks(check_store(FlawedStore::new(flaw)).await, flaw, rule);
+async fn a_store_with_no_fence_fails_the_check_of_its_fence() {
+    let verdict = check_fence(MemoryStore::new(), FlawedStore::new(None)).await;
+    assert!(verdict.unwrap_err().to_string().contains("has no fence"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_shows_the_rule_the_calls_and_what_was_expected() {
+    let verdict = check_store(FlawedStore::new(InsertOverwrites)).await;
+    let report = format!("{:?}", verdict.unwrap_err());
+    let rule = "rule `a_write_at_another_version_is_answered_with_the_row`\n";
+    let lines: Vec<_> = report
+        .split_once(rule)
+        .unwrap()
+        .1
+        .lines()
+        .map(str::trim)
+        .collect();
+    for call in &lines[..2] {
+        assert!(call.starts_with("write(absent, Start ") && call.ends_with("-> Yes"));
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn each_flaw_in_showing_or_forgetting_steps_breaks_its_rule() {
-    use OperatorFlaw::*;
-    #[rustfmt::skip]
-    let flaws = [
-        (GetLeavesOutSteps, "get_and_list_show_the_steps_in_each_state"),
-        (ListLeavesOutSteps, "get_and_list_show_the_steps_in_each_state"),
-        (EveryEntryIsResumable, "an_entry_has_steps_only_if_its_claim_was_resumable"),
-        (ForgetKeepsSteps, "a_forgotten_key_starts_again_with_no_steps"),
-    ];
-    for (flaw, rule) in flaws {
-        assert_breaks(check_admin(Forwarding::flawed(flaw)).await, flaw, rule);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn each_flaw_in_resolving_breaks_its_rule() {
-    use OperatorFlaw::*;
-    #[rustfmt::skip]
-    let flaws = [
-        (ResolveDoesNothing, "resolving_completes_an_abandoned_record"),
-        (ResolveIgnoresState, "resolving_spares_a_record_that_is_no_longer_abandoned"),
-        (ResolveIgnoresFingerprint, "resolving_spares_another_request"),
-        (ResolveIgnoresAttempt, "resolving_spares_a_later_attempt"),
-        (ResolveIgnoresClaimTime, "resolving_spares_a_later_claim"),
-        (ResolveIgnoresSteps, "resolving_spares_a_record_that_has_gained_a_step"),
-        (ResolveCreatesRecord, "resolving_never_creates_a_record"),
-        (ResolveLeavesOwner, "resolving_takes_the_key_from_its_owner"),
-        (ResolveNotAtomic, "a_resolution_and_a_completion_have_exactly_one_winner"),
-        (ResolveDropsSteps, "resolving_keeps_the_steps"),
-        (ResolveHasItsOwnTtl, "a_resolved_record_expires_one_ttl_after_the_resolution"),
-    ];
-    for (flaw, rule) in flaws {
-        assert_breaks(check_resolve(Forwarding::flawed(flaw)).await, flaw, rule);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_store_that_writes_over_an_unreadable_record_fails() {
-    let flaw = Flaw::UnreadableIsAbsent;
-    let store = FlawedStore::new(flaw);
-    let verdict = check_unreadable(store.clone(), async |key| store.damage(key)).await;
-    let rule = "an_unreadable_record_is_reported_and_left_alone";
-    assert_breaks(verdict, flaw, rule);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_failure_shows_the_rule_the_calls_and_the_expected_answer() {
-    let store = FlawedStore::new(Flaw::RenewIgnoresOwner);
-    let report = format!("{:?}", check_store(store).await.unwrap_err());
-    let (_, rest) = report
-        .split_once("rule `only_the_owner_can_renew`\n")
-        .unwrap();
-    let lines: Vec<_> = rest.lines().map(str::trim).collect();
-    assert!(lines[0].starts_with("claim(") && lines[0].ends_with("-> Acquired { attempt: 1 }"));
-    assert!(lines[1].starts_with("renew(") && lines[1].ends_with("-> Held"));
-    assert_eq!(lines[2], "expected Lost, but got Held");
+    assert_eq!(lines[2], "the write should meet a conflict");
 }

@@ -1,124 +1,106 @@
-//! The memory store behind a slow network, or behind a flawed `StoreAdmin`. It has only the methods
-//! of the first release, so it neither keeps steps nor resolves.
+//! A store gets steps, routes, listing, resolving and erasing with no code of its own.
 
-use std::{num::NonZeroUsize, sync::Mutex, time::Duration};
-
-use rand::{RngExt, SeedableRng, rngs::StdRng};
-use tokio::{task::yield_now, time::sleep};
-use tower_idempotency::{
-    MemoryStore,
-    store::{
-        Bytes, Claim, ClaimOutcome, Cursor, Entry, Filter, Forget, Ownership, Page, StorageKey,
-        Store, StoreAdmin, StoreError, async_trait,
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum AdminFlaw {
-    IgnoresFilter,
-    IgnoresPageSize,
-    NeverEnds,
-    StopsAfterOnePage,
-    ForgetIgnoresState,
-    ForgetNotAtomic,
-    ForgetDoesNothing,
-    ExpiryIsClaimTime,
-}
+use http::{Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_idempotency::{
+    IdempotencyLayer, MemoryStore, Scope, StepError, Steps, Store, StoredStep,
+    store::{Filter, Forget, KeyState, StoreAdmin},
+};
 
-#[derive(Default)]
-pub(crate) struct Wrapped {
-    pub(crate) store: MemoryStore,
-    flaw: Option<AdminFlaw>,
-    delays: Option<Mutex<StdRng>>,
-}
+use crate::{
+    flawed::FlawedStore,
+    map::MapStore,
+    network::{Remote, Weather},
+};
 
-impl Wrapped {
-    pub(crate) fn flawed(flaw: AdminFlaw) -> Self {
-        let flaw = Some(flaw);
-        Self {
-            flaw,
-            ..Self::default()
-        }
-    }
-
-    /// Correct, but a quarter of the requests and replies take up to three seconds.
-    pub(crate) fn stalling(seed: u64) -> Self {
-        let delays = Some(Mutex::new(StdRng::seed_from_u64(seed)));
-        Self {
-            delays,
-            ..Self::default()
-        }
-    }
-
-    async fn travel(&self) {
-        let Some(delays) = &self.delays else { return };
-        let millis: u64 = delays.lock().unwrap().random_range(0..12_000);
-        sleep(Duration::from_millis(millis.saturating_sub(9_000))).await;
-    }
-
-    pub(crate) async fn round_trip<T>(&self, call: impl Future<Output = T>) -> T {
-        self.travel().await;
-        let answer = call.await;
-        self.travel().await;
-        answer
-    }
-}
-
-#[async_trait]
-impl Store for Wrapped {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.round_trip(self.store.claim(claim)).await
-    }
-
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.round_trip(self.store.renew(claim)).await
-    }
-
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        self.round_trip(self.store.complete(claim, response)).await
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.round_trip(self.store.release(claim)).await
-    }
-}
-
-#[async_trait]
-impl StoreAdmin for Wrapped {
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        let filter = match self.flaw {
-            Some(AdminFlaw::IgnoresFilter) => Filter::new(),
-            Some(AdminFlaw::IgnoresPageSize) => filter.clone().with_page_size(NonZeroUsize::MAX),
-            _ => filter.clone(),
-        };
-        let mut page = self.round_trip(self.store.list(&filter, cursor)).await?;
-        match self.flaw {
-            Some(AdminFlaw::StopsAfterOnePage) => page.next = None,
-            Some(AdminFlaw::NeverEnds) => page.next = Some(Cursor::new("0".repeat(64))),
-            _ => {}
-        }
-        Ok(page)
-    }
-
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        let mut entry = self.round_trip(self.store.get(key)).await?;
-        if let (Some(entry), Some(AdminFlaw::ExpiryIsClaimTime)) = (&mut entry, self.flaw) {
-            entry.expires_at = entry.claimed_at;
-        }
-        Ok(entry)
-    }
-
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        let state = self.store.get(key).await?.map(|entry| entry.record.state());
-        let when = match self.flaw {
-            Some(AdminFlaw::ForgetDoesNothing) => return Ok(state.is_some()),
-            Some(AdminFlaw::ForgetIgnoresState) => Forget::Always,
-            Some(AdminFlaw::ForgetNotAtomic) if state.map(Forget::If) == Some(when) => {
-                yield_now().await;
-                Forget::Always
+/// A checkout that charges in a step, and then answers with the status in its `status` header.
+async fn runs_a_shop(store: impl Store + Clone) {
+    let charges = &Arc::new(AtomicUsize::new(0));
+    let layer = &IdempotencyLayer::new(store.clone(), Scope::global()).resumable();
+    let send = async |key: &str, status: u16| {
+        let charges = charges.clone();
+        let checkout = service_fn(move |request: Request<_>| {
+            let steps = request.extensions().get::<Steps>().unwrap().clone();
+            let charges = charges.clone();
+            async move {
+                let charge = async |_| Ok::<_, StepError>(charges.fetch_add(1, SeqCst) + 1);
+                let charge = steps.run("charge", charge).await.unwrap();
+                Response::builder()
+                    .status(status)
+                    .body(format!("charge {charge}"))
             }
-            _ => when,
-        };
-        self.round_trip(self.store.forget(key, when)).await
-    }
+        });
+        let request = Request::post("/checkout").header("idempotency-key", key);
+        let request = request.body(String::new()).unwrap();
+        let (head, body) = layer
+            .layer(checkout)
+            .oneshot(request)
+            .await
+            .unwrap()
+            .into_parts();
+        let body = body.collect().await.unwrap().to_bytes();
+        (head.status, String::from_utf8(body.into()).unwrap())
+    };
+    let entry = async |key: &str| {
+        let page = store
+            .list(&Filter::new().with_key(key), None)
+            .await
+            .unwrap();
+        let [entry] = page.entries.try_into().unwrap();
+        entry
+    };
+
+    let paid = |charge| (StatusCode::CREATED, format!("charge {charge}"));
+    assert_eq!(send("paid", 201).await, paid(1));
+    assert_eq!(send("paid", 200).await, paid(1));
+    assert_eq!(send("resumed", 503).await.0, 503);
+    assert_eq!(send("resumed", 201).await, paid(2));
+
+    send("resolved", 503).await;
+    let seen = entry("resolved").await;
+    assert_eq!(seen.record.state(), KeyState::Abandoned);
+    assert_eq!(seen.route.as_deref(), Some("POST /checkout"));
+    let [step] = StoredStep::from_entry(&seen).unwrap().try_into().unwrap();
+    assert_eq!((&*step.name, step.result), ("charge", Some("3".into())));
+    let resolved = tower_idempotency::resolve(&store, &seen, Response::new("by hand"));
+    assert!(resolved.await.unwrap());
+    assert_eq!(send("resolved", 201).await.1, "by hand");
+
+    let key = entry("paid").await.key.storage_key();
+    assert!(store.erase(&key).await.unwrap());
+    assert!(send("paid", 201).await.1.contains("response_erased"));
+    assert!(store.forget(&key, Forget::Always).await.unwrap());
+    assert_eq!(send("paid", 201).await, paid(4));
+    store.check_health().await.unwrap();
+}
+
+#[tokio::test]
+async fn pointers_keep_everything() {
+    runs_a_shop(Arc::new(MemoryStore::new()) as Arc<dyn Store>).await;
+    runs_a_shop(Box::new(MemoryStore::new())).await;
+    let boxed: Box<dyn Store> = Box::new(FlawedStore::new(None));
+    assert!(Store::abilities(&Arc::new(boxed)).fence.is_some());
+}
+
+#[tokio::test]
+async fn a_wrapper_keeps_everything() {
+    runs_a_shop(Arc::new(Remote::new(MemoryStore::new(), Weather::Fine, 0))).await;
+}
+
+#[tokio::test]
+async fn the_manuals_store_gets_everything() {
+    runs_a_shop(Arc::new(MapStore::default())).await;
+}
+
+#[test]
+fn the_map_store_is_the_manuals() {
+    let (_, store) = include_str!("map.rs").split_once("\n\n").unwrap();
+    let manual = include_str!("../../docs/custom-stores.md");
+    assert!(manual.contains(&store.replace("pub(crate) ", "")));
 }
