@@ -1,0 +1,84 @@
+//! `StoreAdmin` on each store, with records that real jobs and requests have made.
+
+mod erasing;
+mod forgetting;
+mod key;
+mod listing;
+mod overtaken;
+mod owner;
+mod resolving;
+
+/// A module with each test. They share `$server`, each in a namespace of its own.
+macro_rules! on_store {
+    ($store:ident, $server:ident: $kind:ty = $start:expr, $connect:expr) => {
+        mod $store {
+            static $server: std::sync::LazyLock<$kind> = std::sync::LazyLock::new(|| $start);
+
+            on_store!(@tests $connect;
+                listing::get_and_list_show_the_record_and_its_steps_in_each_state,
+                listing::an_entry_tells_the_first_claim_and_the_expiry,
+                listing::a_new_released_or_expired_key_has_no_entry,
+                listing::a_response_over_an_expired_record_has_none_of_its_steps,
+                listing::each_filter_matches_exactly,
+                listing::odd_text_is_kept_apart_and_listed_unchanged,
+                listing::pages_are_small_and_miss_nothing_while_keys_are_forgotten,
+                forgetting::a_forgotten_key_is_new_and_has_no_steps,
+                forgetting::forgetting_spares_a_record_in_another_state,
+                forgetting::forgetting_an_abandoned_key_spares_what_comes_meanwhile,
+                forgetting::an_unreadable_record_is_left_alone_until_it_is_forgotten,
+                resolving::resolving_completes_the_latest_attempt_for_one_ttl,
+                resolving::resolving_takes_the_key_from_its_owner_and_keeps_the_steps,
+                resolving::an_owners_renewals_leave_a_resolved_record_as_it_is,
+                resolving::resolving_completes_a_suspended_record,
+                resolving::resolving_spares_a_record_that_is_not_abandoned,
+                resolving::resolving_spares_a_record_that_has_changed,
+                resolving::only_one_of_many_racing_resolutions_is_stored,
+                erasing::erasing_leaves_only_a_used_key_and_its_expiry,
+                erasing::erasing_takes_the_key_from_its_owner,
+                erasing::erasing_never_makes_a_record,
+                erasing::nothing_that_comes_meanwhile_survives_erasing,
+                erasing::erasing_all_counts_what_matches_and_spares_the_rest
+            );
+        }
+    };
+    (@tests $connect:expr; $($module:ident::$test:ident),*) => {$(
+        #[tokio::test(flavor = "multi_thread")]
+        async fn $test() {
+            crate::$module::$test(crate::key::Key::new(std::sync::Arc::new($connect))).await;
+        }
+    )*};
+}
+
+on_store!(
+    memory,
+    STORE: tower_idempotency::MemoryStore = Default::default(),
+    STORE.clone()
+);
+
+#[cfg(feature = "sqlite")]
+on_store!(
+    sqlite,
+    FOLDER: test_servers::Folder = test_servers::Folder::create(),
+    tower_idempotency::SqliteStore::open(FOLDER.path().join("keys.db")).await.unwrap()
+);
+
+#[cfg(feature = "postgres")]
+on_store!(
+    postgres,
+    SERVER: test_servers::Postgres = test_servers::Postgres::start_with(&["max_connections=400"]),
+    tower_idempotency::PostgresStore::connect(SERVER.url()).await.unwrap()
+);
+
+#[cfg(feature = "redis")]
+on_store!(
+    redis,
+    SERVER: test_servers::Redis = test_servers::Redis::start(),
+    tower_idempotency::RedisStore::connect(SERVER.url()).await.unwrap()
+);
+
+#[cfg(feature = "redis")]
+on_store!(
+    redis_cluster,
+    SERVERS: test_servers::RedisCluster = test_servers::RedisCluster::start(),
+    tower_idempotency::RedisStore::connect(SERVERS.url()).await.unwrap()
+);
