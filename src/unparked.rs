@@ -11,16 +11,20 @@ use std::{
     task::{Context, Poll},
 };
 
-use futures_util::future::{MaybeDone, maybe_done, poll_immediate};
+use futures_util::future::{BoxFuture, MaybeDone, maybe_done, poll_immediate};
 use parking_lot::Mutex;
 use tokio::task::{JoinError, JoinHandle};
 use tracing::Instrument;
 
 /// A future that has to wait goes on in a task. Dropping this drops it, or its output, at once.
-pub(crate) async fn unparked<T: Send + 'static>(
+pub(crate) fn unparked<T: Send + 'static>(
     future: impl Future<Output = T> + Send + 'static,
-) -> T {
-    let mut future = Box::pin(future);
+) -> impl Future<Output = T> {
+    // Boxed here, so that the caller's own future stays small.
+    run(Box::pin(future))
+}
+
+async fn run<T: Send + 'static>(mut future: BoxFuture<'static, T>) -> T {
     if let Some(output) = poll_immediate(&mut future).await {
         return output;
     }
@@ -37,18 +41,18 @@ pub(crate) async fn unparked<T: Send + 'static>(
     (done.and_then(|mut done| Pin::new(&mut done).take_output())).expect("it has just ended")
 }
 
-type Shared<F> = Mutex<Option<MaybeDone<Pin<Box<F>>>>>;
+type Shared<T> = Mutex<Option<MaybeDone<BoxFuture<'static, T>>>>;
 
-fn poll<F: Future>(shared: &Shared<F>, cx: &mut Context<'_>) -> Poll<()> {
+fn poll<T>(shared: &Shared<T>, cx: &mut Context<'_>) -> Poll<()> {
     (shared.lock().as_mut()).map_or(Poll::Ready(()), |future| Pin::new(future).poll(cx))
 }
 
-struct Running<F: Future> {
-    shared: Arc<Shared<F>>,
+struct Running<T> {
+    shared: Arc<Shared<T>>,
     task: JoinHandle<()>,
 }
 
-impl<F: Future> Drop for Running<F> {
+impl<T> Drop for Running<T> {
     fn drop(&mut self) {
         self.task.abort();
         let _future = self.shared.lock().take();

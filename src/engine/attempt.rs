@@ -187,8 +187,7 @@ impl Attempt {
     pub(super) async fn abandon(&mut self) -> Answer {
         if let Some(claimant) = self.claimant.take() {
             // Not retried: without renewal the lease lapses anyway.
-            if let Err(error) = Box::pin(unparked(async move { claimant.end_lease().await })).await
-            {
+            if let Err(error) = unparked(async move { claimant.end_lease().await }).await {
                 tracing::warn!(%error, "could not mark a claim abandoned");
             }
         }

@@ -97,7 +97,7 @@ impl Drop for Guarded {
 /// Returns when the write has landed or `store_timeout` has passed. Retries go on after that.
 pub(super) async fn settle(claimant: Claimant, write: LastWrite) -> Option<Lost> {
     if claimant.engine.settings.may_be_parked {
-        return Box::pin(unparked(settle_in_place(claimant, write))).await;
+        return unparked(settle_in_place(claimant, write)).await;
     }
     settle_in_place(claimant, write).await
 }

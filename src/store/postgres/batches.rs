@@ -66,9 +66,7 @@ impl<Call: Batched> Batches<Call> {
             return Ok(Some(row));
         }
         let alone = move |sql: &Statements| Call::statement(sql, &[&call], Sharing::Alone);
-        Ok(Box::pin(fetch(&self.connections, &self.sql, alone))
-            .await?
-            .pop())
+        Ok(fetch(&self.connections, &self.sql, alone).await?.pop())
     }
 }
 
