@@ -19,8 +19,10 @@ use test_servers::{Postgres, Redis};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{
     IDEMPOTENCY_KEY, IdempotencyLayer, PostgresStore, RedisStore, Scope, SqliteStore, Store,
-    store::{Caller, Claim, Fingerprint, ScopedKey},
+    store::{Caller, Expiry, Lease, Purpose, ScopedKey, StorageKey, Write, Written},
 };
+
+use crate::owner::Owner;
 
 pub(crate) const TOOL: &str = env!("CARGO_BIN_EXE_tower-idempotency");
 pub(crate) const STORE_VARIABLE: &str = "TOWER_IDEMPOTENCY_STORE";
@@ -98,17 +100,33 @@ impl Fixture {
         self.starts.load(Ordering::SeqCst)
     }
 
-    pub(crate) async fn claim(&self, key: ScopedKey) -> Claim {
-        let claim = Claim::new(key, Fingerprint::new(1, [7; 32]), HOUR, HOUR);
-        self.store.claim(&claim).await.unwrap();
-        claim
+    pub(crate) async fn claim(&self, key: ScopedKey) -> Owner {
+        Owner::start(self.store.clone(), &key, |layer| layer).await
     }
 
-    /// Leaves a claim as a crash does.
-    pub(crate) async fn abandon(&self, key: ScopedKey) -> Claim {
-        let claim = self.claim(key).await.with_lease(Duration::ZERO);
-        self.store.renew(&claim).await.unwrap();
-        claim
+    /// Leaves a claim whose lease has lapsed, as that of a frozen process does.
+    pub(crate) async fn abandon(&self, key: ScopedKey) -> Owner {
+        let owner = self.claim(key).await;
+        let lapse = |write: &mut Write| write.lease = Lease::For(Duration::ZERO);
+        self.rewrite(owner.id, lapse).await;
+        owner
+    }
+
+    /// Leaves a completed record of alice's whose response, which ends its head, is damaged.
+    pub(crate) async fn damage_response(&self, key: &str) {
+        self.post("alice", key, b"receipt").await;
+        let damage = |write: &mut Write| rot(&mut write.head);
+        self.rewrite(alice(key).storage_key(), damage).await;
+    }
+
+    /// Writes the row back, head and entries, with whatever `change` does to them.
+    pub(crate) async fn rewrite(&self, id: StorageKey, change: impl FnOnce(&mut Write)) {
+        let (row, entries) = self.store.read(&id).await.unwrap().unwrap();
+        let mut write = Write::new(Purpose::Other, row.head, Expiry::Keep);
+        (write.lease, write.clears, write.appends) = (Lease::Keep, true, entries);
+        change(&mut write);
+        let written = self.store.write(&id, Some(row.version), &write).await;
+        assert_eq!(written.unwrap(), Written::Yes);
     }
 
     /// Runs the tool with no terminal, on a command line that is split at its spaces.
@@ -131,6 +149,13 @@ impl Fixture {
         keys.sort();
         keys
     }
+}
+
+/// Changes the last byte.
+pub(crate) fn rot(bytes: &mut Bytes) {
+    let mut changed = bytes.to_vec();
+    *changed.last_mut().unwrap() ^= 1;
+    *bytes = changed.into();
 }
 
 pub(crate) fn alice(key: &str) -> ScopedKey {

@@ -3,7 +3,6 @@ use std::{
     process::{Command, Stdio},
 };
 
-use bytes::Bytes;
 use tower_idempotency::store::{Caller, ScopedKey};
 
 use crate::fixture::{Fixture, Run, STORE_VARIABLE, TOOL, alice};
@@ -63,8 +62,9 @@ async fn records_that_change_while_the_question_waits_are_kept() {
     let reused = app.abandon(alice("reused")).await;
     app.abandon(alice("lost")).await;
     let meanwhile = async || {
-        app.store.complete(&finishes, Bytes::new()).await.unwrap();
-        app.store.release(&reused).await.unwrap();
+        finishes.answer(201).await;
+        // This answer releases the key.
+        reused.answer(429).await;
         app.abandon(alice("reused")).await;
         app.abandon(alice("unseen")).await;
     };
@@ -79,9 +79,9 @@ async fn records_that_change_while_the_question_waits_are_kept() {
 #[tokio::test]
 async fn bulk_forgetting_without_a_terminal_needs_yes() {
     let app = Fixture::sqlite().await;
-    let first = *app.abandon(alice("k")).await.storage_key();
+    let first = app.abandon(alice("k")).await.id;
     let second = app.abandon(ScopedKey::new("", Caller::Global, "k")).await;
-    let ids = format!("{first} {}", second.storage_key());
+    let ids = format!("{first} {}", second.id);
 
     for selection in ["--state abandoned", "--key k", "--user alice", &ids] {
         app.run(&format!("forget {selection}")).fails_with("--yes");
@@ -128,8 +128,7 @@ async fn a_completed_record_is_forgotten_only_when_its_state_is_named() {
 #[tokio::test]
 async fn a_damaged_response_is_reported_and_can_be_forgotten() {
     let app = Fixture::sqlite().await;
-    let claim = app.claim(alice("damaged")).await;
-    app.store.complete(&claim, "\x01rot".into()).await.unwrap();
+    app.damage_response("damaged").await;
 
     assert_eq!(app.keys("--state unreadable --user alice"), ["damaged"]);
     assert!(app.run("show --key damaged").success().contains("checksum"));

@@ -7,6 +7,7 @@ mod fixture;
 mod forgetting;
 mod jobs;
 mod large;
+mod owner;
 mod printing;
 mod private;
 mod resolving;

@@ -66,7 +66,7 @@ async fn json_holds_every_field_of_a_record() {
     };
     let lifetime = time("expires_at").duration_since(time("claimed_at"));
     assert_eq!(lifetime.as_hours(), 24);
-    // `steps.rs` checks the members that came after the first release.
+    // `steps.rs` checks these members.
     for added in ["downstream_key", "method", "route", "resumable", "steps"] {
         shown.as_object_mut().unwrap().remove(added).unwrap();
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::Response;
 use tower_idempotency::{
     IDEMPOTENCY_REPLAYED,
-    store::{Caller, ClaimOutcome, Ownership, ScopedKey},
+    store::{Caller, ScopedKey},
 };
 
 use crate::{
@@ -91,19 +91,12 @@ async fn the_body_may_come_from_standard_input() {
 async fn it_loses_to_an_owner_that_completes_first() {
     Fixture::on_each_store(async |app| {
         let owner = app.abandon(alice("slow")).await;
-        let response = Bytes::from("the owner's");
-        let complete = async || {
-            let ownership = app.store.complete(&owner, response.clone()).await;
-            assert_eq!(ownership.unwrap(), Ownership::Held);
-        };
+        let complete = async || owner.answer(202).await;
 
         let run = resolve_from_input(&app, "slow", complete).await;
 
         assert_eq!(run.fails_with("nothing was stored").code, Some(1));
-        let ClaimOutcome::Held(record) = app.store.claim(&owner).await.unwrap() else {
-            panic!("the record is gone");
-        };
-        assert_eq!(record.response(), Some(&response));
+        assert_eq!(app.run("show --key slow --json").json()["status"], 202);
     })
     .await;
 }
@@ -130,8 +123,7 @@ async fn an_owner_that_returns_afterwards_has_lost_the_key() {
 
     app.run(&format!("resolve --key slow {ANSWER}")).success();
 
-    let ownership = app.store.complete(&owner, "late".into()).await.unwrap();
-    assert_eq!(ownership, Ownership::Lost);
+    owner.answer(202).await;
     assert_eq!(app.run("show --key slow --json").json()["status"], 201);
 }
 
@@ -140,8 +132,7 @@ async fn anything_but_one_abandoned_record_is_refused_as_what_it_is() {
     let app = Fixture::sqlite().await;
     app.claim(alice("busy")).await;
     app.post("alice", "paid", b"").await;
-    let damaged = app.claim(alice("damaged")).await;
-    app.store.complete(&damaged, "rot".into()).await.unwrap();
+    app.damage_response("damaged").await;
     app.abandon(alice("two")).await;
     app.abandon(ScopedKey::new("", Caller::Global, "two")).await;
     let before = app.run("list --json").json();

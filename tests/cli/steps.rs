@@ -1,10 +1,11 @@
 //! Routes, downstream keys and steps.
 
 use serde_json::json;
-use tower_idempotency::store::{Claim, Fingerprint, StepEntry};
+use tower_idempotency::{IdempotencyLayer, job::Jobs};
 
 use crate::{
-    fixture::{Fixture, HOUR, alice},
+    fixture::{Fixture, HOUR, alice, rot},
+    owner::Owner,
     shop::{RESULT, Shop},
 };
 
@@ -16,7 +17,7 @@ async fn suspended() -> (Fixture, Shop) {
     (app, shop)
 }
 
-/// The words of each line of `list` that follow the first release's nine.
+/// The words of each line of `list` that follow the ID.
 fn added_columns(app: &Fixture) -> Vec<String> {
     let added = |line: &str| Vec::from_iter(line.split_whitespace().skip(9)).join(" ");
     app.run("list").success().lines().map(added).collect()
@@ -48,9 +49,11 @@ async fn json_gives_the_route_and_the_keys_that_the_handler_and_its_steps_got() 
 #[tokio::test]
 async fn an_ordinary_record_with_no_known_route_has_nulls_and_no_steps() {
     let app = Fixture::sqlite().await;
-    app.abandon(alice("lost")).await;
+    let jobs = Jobs::new(app.store.clone(), "shipping").store_timeout(HOUR);
+    let job = async |_| Ok::<_, ()>(7);
+    jobs.run("parcel", "", job).await.unwrap();
 
-    let record = app.run("show --key lost --json").json();
+    let record = app.run("show --key parcel --json").json();
 
     let added = ["method", "route", "resumable", "steps"].map(|name| record.get(name).unwrap());
     assert_eq!(json!(added), json!([null, null, false, []]));
@@ -59,7 +62,7 @@ async fn an_ordinary_record_with_no_known_route_has_nulls_and_no_steps() {
 }
 
 #[tokio::test]
-async fn the_table_gives_them_after_the_first_releases_columns() {
+async fn the_table_gives_them_after_the_id() {
     let (app, shop) = suspended().await;
     let [handler, order, receipt] = ["handler", "order", "receipt"].map(|it| shop.started.key(it));
 
@@ -73,7 +76,7 @@ async fn the_table_gives_them_after_the_first_releases_columns() {
 }
 
 #[tokio::test]
-async fn show_gives_a_line_to_each_step_after_the_first_releases_lines() {
+async fn show_gives_a_line_to_each_step_after_the_id() {
     let (app, shop) = suspended().await;
     let key = |name| shop.started.key(name);
 
@@ -137,14 +140,22 @@ async fn show_gives_no_key_that_no_step_can_have() {
 }
 
 #[tokio::test]
-async fn steps_that_do_not_decode_are_shown_as_such_with_the_cause() {
+async fn a_resumable_record_that_has_no_steps_yet_says_so() {
     let app = Fixture::sqlite().await;
-    let claim = Claim::new(alice("cart"), Fingerprint::new(1, [7; 32]), HOUR, HOUR).resumable();
-    app.store.claim(&claim).await.unwrap();
+    Owner::start(
+        app.store.clone(),
+        &alice("cart"),
+        IdempotencyLayer::resumable,
+    )
+    .await;
     assert!(added_columns(&app)[1].ends_with(" none"));
-    let damaged = StepEntry::new("=order".into(), "\x01rotten".into());
-    app.store.record_step(&claim, damaged).await.unwrap();
-    app.store.suspend(&claim).await.unwrap();
+}
+
+#[tokio::test]
+async fn steps_that_do_not_decode_are_shown_as_such_with_the_cause() {
+    let (app, _) = suspended().await;
+    let id = alice("cart").storage_key();
+    app.rewrite(id, |write| rot(&mut write.appends[0])).await;
 
     for line in ["list --state abandoned", "show --key cart --body"] {
         let output = app.run(line).success();

@@ -16,7 +16,7 @@ async fn recovers_from_a_crash(app: Fixture, damage: impl AsyncFnOnce(&StorageKe
     for number in 0..ABANDONED {
         app.abandon(alice(&format!("lost-{number}"))).await;
     }
-    let damaged = *app.claim(alice("damaged")).await.storage_key();
+    let damaged = app.claim(alice("damaged")).await.id;
     damage(&damaged).await;
 
     assert_eq!(app.keys("").len(), ABANDONED + 3);

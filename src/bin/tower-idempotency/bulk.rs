@@ -7,9 +7,10 @@ use std::{
 
 use serde::Serialize;
 use tower::BoxError;
-use tower_idempotency::store::{StorageKey, StoreAdmin};
+use tower_idempotency::store::StorageKey;
 
 use crate::{
+    admin::Admin,
     args::Filters,
     output,
     row::{self, Row},
@@ -43,13 +44,13 @@ impl Skipped {
 
 /// The records with these IDs or, if there are none, those that pass `filters`.
 pub(crate) async fn find(
-    store: &dyn StoreAdmin,
+    admin: &Admin,
     ids: &[StorageKey],
     filters: &Filters,
     skipped: &mut Skipped,
 ) -> Result<Vec<Row>, BoxError> {
     if ids.is_empty() {
-        let rows = select::search(store, filters, None).await?;
+        let rows = select::search(admin, filters, None).await?;
         if rows.is_empty() && filters.key.is_some() {
             return Err(NO_RECORD.into());
         }
@@ -57,7 +58,7 @@ pub(crate) async fn find(
     }
     let mut rows = Vec::new();
     for &id in BTreeSet::from_iter(ids) {
-        match select::get(store, id).await? {
+        match select::get(admin, id).await? {
             Some(row) => rows.push(row),
             None => skipped.add(id, NO_RECORD),
         }

@@ -3,6 +3,7 @@ use tower::BoxError;
 use tower_idempotency::store::{StoreAdmin, StoreError, StoreErrorKind};
 
 use crate::{
+    admin::Admin,
     args::EraseArgs,
     bulk::{self, Skipped, records},
     output::{self, Format},
@@ -17,13 +18,9 @@ struct Report {
     skipped: Skipped,
 }
 
-pub(crate) async fn run(
-    store: &dyn StoreAdmin,
-    args: &EraseArgs,
-    format: Format,
-) -> Result<(), BoxError> {
+pub(crate) async fn run(admin: &Admin, args: &EraseArgs, format: Format) -> Result<(), BoxError> {
     let mut report = Report::default();
-    let mut rows = bulk::find(store, &args.ids, &args.filters, &mut report.skipped).await?;
+    let mut rows = bulk::find(admin, &args.ids, &args.filters, &mut report.skipped).await?;
     let names_one = bulk::names_one(&args.ids, &args.filters, &rows);
     rows.retain(|row| !row.is_erased());
     let needs_consent = !(rows.is_empty() || names_one || args.yes);
@@ -32,7 +29,7 @@ pub(crate) async fn run(
     }
 
     // What was erased is printed even if the store fails part of the way through.
-    let finished = erase_all(store, rows, &mut report).await;
+    let finished = erase_all(admin, rows, &mut report).await;
     let count = records(report.erased.len());
     let text = || format!("{}Erased {count}.\n", row::table(&report.erased));
     output::print(format, &report, text)?;
@@ -40,13 +37,9 @@ pub(crate) async fn run(
     report.skipped.into_result()
 }
 
-async fn erase_all(
-    store: &dyn StoreAdmin,
-    rows: Vec<Row>,
-    report: &mut Report,
-) -> Result<(), StoreError> {
+async fn erase_all(admin: &Admin, rows: Vec<Row>, report: &mut Report) -> Result<(), StoreError> {
     for row in rows {
-        match store.erase(&row.id).await {
+        match admin.store.erase(&row.id).await {
             Ok(true) => report.erased.push(row),
             // It has expired or was released, so nothing is left to erase.
             Ok(false) => output::note(format_args!("{}: {NO_RECORD}", row.id)),

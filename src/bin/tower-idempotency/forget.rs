@@ -3,6 +3,7 @@ use tower::BoxError;
 use tower_idempotency::store::{Forget, StoreAdmin, StoreError};
 
 use crate::{
+    admin::Admin,
     args::ForgetArgs,
     bulk::{self, Skipped, records},
     output::{self, Format},
@@ -24,13 +25,9 @@ impl Report {
     }
 }
 
-pub(crate) async fn run(
-    store: &dyn StoreAdmin,
-    args: &ForgetArgs,
-    format: Format,
-) -> Result<(), BoxError> {
+pub(crate) async fn run(admin: &Admin, args: &ForgetArgs, format: Format) -> Result<(), BoxError> {
     let mut report = Report::default();
-    let mut rows = bulk::find(store, &args.ids, &args.filters, &mut report.skipped).await?;
+    let mut rows = bulk::find(admin, &args.ids, &args.filters, &mut report.skipped).await?;
     let names_one = bulk::names_one(&args.ids, &args.filters, &rows);
     rows.retain(|row| {
         let objection = objection(row, args);
@@ -44,7 +41,7 @@ pub(crate) async fn run(
     }
 
     // What was forgotten is printed even if the store fails part of the way through.
-    let finished = forget_all(store, rows, &mut report).await;
+    let finished = forget_all(admin, rows, &mut report).await;
     output::print(format, &report, || report.text())?;
     finished?;
     report.skipped.into_result()
@@ -72,13 +69,9 @@ fn objection(row: &Row, args: &ForgetArgs) -> Option<String> {
     Some(format!("it is {state}, {advice}"))
 }
 
-async fn forget_all(
-    store: &dyn StoreAdmin,
-    rows: Vec<Row>,
-    report: &mut Report,
-) -> Result<(), StoreError> {
+async fn forget_all(admin: &Admin, rows: Vec<Row>, report: &mut Report) -> Result<(), StoreError> {
     for row in rows {
-        if forget_if_unchanged(store, &row).await? {
+        if forget_if_unchanged(admin, &row).await? {
             report.forgotten.push(row);
         } else {
             report.skipped.add(row.id, "it changed after it was read");
@@ -87,14 +80,14 @@ async fn forget_all(
     Ok(())
 }
 
-async fn forget_if_unchanged(store: &dyn StoreAdmin, shown: &Row) -> Result<bool, StoreError> {
+async fn forget_if_unchanged(admin: &Admin, shown: &Row) -> Result<bool, StoreError> {
     // The store checks the state atomically. But the question may have waited long enough for a
     // new claim to reach the same state, and an unreadable record has no state to check.
-    let now = select::get(store, shown.id).await?;
+    let now = select::get(admin, shown.id).await?;
     let progress = |row: &Row| (row.state, row.claim(), row.steps().map(Steps::cell));
     if now.is_none_or(|now| progress(&now) != progress(shown)) {
         return Ok(false);
     }
     let when = shown.state.in_store().map_or(Forget::Always, Forget::If);
-    store.forget(&shown.id, when).await
+    admin.store.forget(&shown.id, when).await
 }

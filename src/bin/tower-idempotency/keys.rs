@@ -3,12 +3,7 @@
 use std::{env, fs, path::Path};
 
 use tower::BoxError;
-use tower_idempotency::{
-    Keyring,
-    store::{
-        Bytes, Cursor, Entry, Filter, Forget, Page, StorageKey, StoreAdmin, StoreError, async_trait,
-    },
-};
+use tower_idempotency::Keyring;
 
 /// No flag takes the keys themselves, since `ps` would show them.
 const VARIABLE: &str = "TOWER_IDEMPOTENCY_KEYRING";
@@ -34,44 +29,4 @@ fn parse(source: &str, text: &str) -> Result<Vec<[u8; 32]>, String> {
             .map_err(|_| format!("key {number} of {source} is not 64 hexadecimal digits"))
     };
     (words.filter(|word| !word.is_empty()).zip(1..).map(key)).collect()
-}
-
-/// The store, giving the keyring to each entry that it finds.
-pub(crate) fn attach(store: Box<dyn StoreAdmin>, keyring: Option<Keyring>) -> Box<dyn StoreAdmin> {
-    match keyring {
-        Some(keyring) => Box::new(WithKeys { store, keyring }),
-        None => store,
-    }
-}
-
-struct WithKeys {
-    store: Box<dyn StoreAdmin>,
-    keyring: Keyring,
-}
-
-#[async_trait]
-impl StoreAdmin for WithKeys {
-    async fn list(&self, filter: &Filter, cursor: Option<&Cursor>) -> Result<Page, StoreError> {
-        let mut page = self.store.list(filter, cursor).await?;
-        let entries = page.entries.into_iter();
-        page.entries = entries.map(|it| it.with_keyring(&self.keyring)).collect();
-        Ok(page)
-    }
-
-    async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
-        let entry = self.store.get(key).await?;
-        Ok(entry.map(|entry| entry.with_keyring(&self.keyring)))
-    }
-
-    async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
-        self.store.forget(key, when).await
-    }
-
-    async fn complete_abandoned(&self, seen: &Entry, response: Bytes) -> Result<bool, StoreError> {
-        self.store.complete_abandoned(seen, response).await
-    }
-
-    async fn erase(&self, key: &StorageKey) -> Result<bool, StoreError> {
-        self.store.erase(key).await
-    }
 }

@@ -1,5 +1,6 @@
 //! Lists, shows, resolves, erases and forgets the records in a store. See `docs/cli.md`.
 
+mod admin;
 mod answer;
 mod args;
 mod bulk;
@@ -22,7 +23,10 @@ use std::process::ExitCode;
 use clap::Parser;
 use tower::BoxError;
 
-use crate::args::{Args, Command};
+use crate::{
+    admin::Admin,
+    args::{Args, Command},
+};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -37,19 +41,20 @@ async fn main() -> ExitCode {
 
 async fn run(args: Args) -> Result<(), BoxError> {
     let keyring = keys::read(args.store.keyring_file.as_deref())?;
-    let store = &*keys::attach(Box::new(connect::open(&args.store).await?), keyring);
+    let store = connect::open(&args.store).await?;
+    let admin = &Admin { store, keyring };
     let format = args.format();
     match args.command {
         Command::List(list) => {
-            let rows = select::search(store, &list.filters, list.limit).await?;
+            let rows = select::search(admin, &list.filters, list.limit).await?;
             if rows.is_empty() {
                 output::note("no records match");
             }
             output::print(format, &rows, || row::table(&rows))
         }
-        Command::Show(show) => show::run(store, &show, format).await,
-        Command::Resolve(resolve) => resolve::run(store, &resolve, format).await,
-        Command::Erase(erase) => erase::run(store, &erase, format).await,
-        Command::Forget(forget) => forget::run(store, &forget, format).await,
+        Command::Show(show) => show::run(admin, &show, format).await,
+        Command::Resolve(resolve) => resolve::run(admin, &resolve, format).await,
+        Command::Erase(erase) => erase::run(admin, &erase, format).await,
+        Command::Forget(forget) => forget::run(admin, &forget, format).await,
     }
 }

@@ -1,10 +1,11 @@
 use tower::BoxError;
 use tower_idempotency::{
     job,
-    store::{Caller, StorageKey, StoreAdmin},
+    store::{Caller, StorageKey},
 };
 
 use crate::{
+    admin::Admin,
     args::ResolveArgs,
     output::{self, Format},
     row::{Row, State},
@@ -12,13 +13,9 @@ use crate::{
     show,
 };
 
-pub(crate) async fn run(
-    store: &dyn StoreAdmin,
-    args: &ResolveArgs,
-    format: Format,
-) -> Result<(), BoxError> {
-    let id = select::one(store, &args.record).await?;
-    let entry = store.get(&id).await?.ok_or(NO_RECORD)?;
+pub(crate) async fn run(admin: &Admin, args: &ResolveArgs, format: Format) -> Result<(), BoxError> {
+    let id = select::one(admin, &args.record).await?;
+    let entry = admin.get(&id).await?.ok_or(NO_RECORD)?;
     let row = Row::new(&entry);
     if row.state != State::Abandoned {
         let state = row.describe();
@@ -35,33 +32,33 @@ pub(crate) async fn run(
     // The body may take long to arrive. Whatever happens to the record meanwhile wins over it.
     let (resolved, answer) = if entry.key.caller() == Caller::Job {
         (
-            job::resolve(store, &entry, args.answer.result()?).await,
+            job::resolve(&admin.store, &entry, args.answer.result()?).await,
             "result".to_owned(),
         )
     } else {
         let response = args.answer.response()?;
         let status = response.status().as_str().to_owned();
         (
-            tower_idempotency::resolve(store, &entry, response).await,
+            tower_idempotency::resolve(&admin.store, &entry, response).await,
             status,
         )
     };
     match resolved {
         Ok(true) => output::note(format_args!("resolved: retries now get this {answer}")),
-        Ok(false) => return Err(lost(store, id).await.into()),
+        Ok(false) => return Err(lost(admin, id).await.into()),
         Err(error) => {
             return Err(format!("{error}; `show` tells whether the answer was stored").into());
         }
     }
     // The key is resolved, so the exit status says so even if it cannot be read back.
-    if let Err(error) = show::print(store, id, false, format).await {
+    if let Err(error) = show::print(admin, id, false, format).await {
         output::note(format_args!("warning: cannot show the record: {error}"));
     }
     Ok(())
 }
 
-async fn lost(store: &dyn StoreAdmin, id: StorageKey) -> String {
-    let now = match select::get(store, id).await {
+async fn lost(admin: &Admin, id: StorageKey) -> String {
+    let now = match select::get(admin, id).await {
         Ok(Some(row)) => format!(", and is now {}", row.describe()),
         Ok(None) => ", and is now gone".into(),
         Err(_) => String::new(),

@@ -3,11 +3,10 @@
 use std::{collections::HashMap, num::NonZeroUsize};
 
 use tower::BoxError;
-use tower_idempotency::store::{
-    Caller, Filter, ScopedKey, StorageKey, StoreAdmin, StoreError, StoreErrorKind,
-};
+use tower_idempotency::store::{Caller, Filter, ScopedKey, StorageKey, StoreError, StoreErrorKind};
 
 use crate::{
+    admin::Admin,
     args::{Filters, OneRecord},
     namespaces, output,
     progress::Progress,
@@ -19,8 +18,8 @@ pub(crate) const NO_RECORD: &str = "no record matches; it may have expired";
 /// For a walk that few records match. A page holds the responses of those that do.
 const LARGE_PAGE: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
-pub(crate) async fn get(store: &dyn StoreAdmin, id: StorageKey) -> Result<Option<Row>, StoreError> {
-    match store.get(&id).await {
+pub(crate) async fn get(admin: &Admin, id: StorageKey) -> Result<Option<Row>, StoreError> {
+    match admin.get(&id).await {
         Ok(entry) => Ok(entry.as_ref().map(Row::new)),
         Err(error) if error.kind() == StoreErrorKind::Unreadable => Ok(Some(Row::unreadable(id))),
         Err(error) => Err(error),
@@ -28,27 +27,24 @@ pub(crate) async fn get(store: &dyn StoreAdmin, id: StorageKey) -> Result<Option
 }
 
 /// The ID of the one record that the operator named.
-pub(crate) async fn one(store: &dyn StoreAdmin, named: &OneRecord) -> Result<StorageKey, BoxError> {
+pub(crate) async fn one(admin: &Admin, named: &OneRecord) -> Result<StorageKey, BoxError> {
     if let Some(id) = named.id {
         return Ok(id);
     }
-    only(&search(store, &named.filters, None).await?)
+    only(&search(admin, &named.filters, None).await?)
 }
 
 /// The same, but in a large store it tries the common namespaces before it walks. It can then miss
 /// that a rare one has the key too, so it is not for a command that changes the record.
-pub(crate) async fn one_to_show(
-    store: &dyn StoreAdmin,
-    named: &OneRecord,
-) -> Result<StorageKey, BoxError> {
+pub(crate) async fn one_to_show(admin: &Admin, named: &OneRecord) -> Result<StorageKey, BoxError> {
     let (filters, address) = (&named.filters, address(&named.filters));
     if let (None, Some(caller), Some(key)) =
         (&filters.namespace, caller(filters, &address), &filters.key)
-        && let Some(namespaces) = namespaces::common(store).await?
+        && let Some(namespaces) = namespaces::common(admin).await?
     {
         let mut rows = Vec::new();
         for namespace in &namespaces {
-            rows.extend(look_up(store, ScopedKey::new(namespace, caller, key), filters).await?);
+            rows.extend(look_up(admin, ScopedKey::new(namespace, caller, key), filters).await?);
         }
         if !rows.is_empty() {
             output::note(format_args!(
@@ -57,7 +53,7 @@ pub(crate) async fn one_to_show(
             return only(&rows);
         }
     }
-    one(store, named).await
+    one(admin, named).await
 }
 
 fn only(rows: &[Row]) -> Result<StorageKey, BoxError> {
@@ -73,17 +69,17 @@ fn only(rows: &[Row]) -> Result<StorageKey, BoxError> {
 
 /// The records that pass `filters`, oldest first.
 pub(crate) async fn search(
-    store: &dyn StoreAdmin,
+    admin: &Admin,
     filters: &Filters,
     limit: Option<NonZeroUsize>,
 ) -> Result<Vec<Row>, StoreError> {
     let address = address(filters);
     let caller = caller(filters, &address);
     if let (Some(namespace), Some(caller), Some(key)) = (&filters.namespace, caller, &filters.key) {
-        let row = look_up(store, ScopedKey::new(namespace, caller, key), filters).await?;
+        let row = look_up(admin, ScopedKey::new(namespace, caller, key), filters).await?;
         return Ok(Vec::from_iter(row));
     }
-    scan(store, filters, caller, limit).await
+    scan(admin, filters, caller, limit).await
 }
 
 fn address(filters: &Filters) -> Option<String> {
@@ -98,16 +94,16 @@ fn caller<'a>(filters: &'a Filters, address: &'a Option<String>) -> Option<Calle
 }
 
 async fn look_up(
-    store: &dyn StoreAdmin,
+    admin: &Admin,
     key: ScopedKey,
     filters: &Filters,
 ) -> Result<Option<Row>, StoreError> {
-    let row = get(store, key.storage_key()).await?;
+    let row = get(admin, key.storage_key()).await?;
     Ok(row.filter(|row| filters.allow(row.state)))
 }
 
 async fn scan(
-    store: &dyn StoreAdmin,
+    admin: &Admin,
     filters: &Filters,
     caller: Option<Caller<'_>>,
     limit: Option<NonZeroUsize>,
@@ -127,7 +123,7 @@ async fn scan(
         None => "`list --limit` stops early, and --state abandoned skips the completed records",
     });
     loop {
-        let page = store.list(&filter, cursor.as_ref()).await?;
+        let page = admin.list(&filter, cursor.as_ref()).await?;
         let mut found: Vec<_> = page.entries.iter().map(Row::new).collect();
         if wants_unreadable {
             found.extend(page.unreadable.into_iter().map(Row::unreadable));

@@ -4,10 +4,11 @@ use tower::BoxError;
 use tower_idempotency::{
     StoredResponse,
     job::StoredResult,
-    store::{StorageKey, StoreAdmin, StoreError, StoreErrorKind},
+    store::{StorageKey, StoreError, StoreErrorKind},
 };
 
 use crate::{
+    admin::Admin,
     args::ShowArgs,
     output::{self, Format},
     row::{HEADINGS, Row},
@@ -50,26 +51,22 @@ struct StepKey<'a> {
     state: Option<StepState>,
 }
 
-pub(crate) async fn run(
-    store: &dyn StoreAdmin,
-    args: &ShowArgs,
-    format: Format,
-) -> Result<(), BoxError> {
-    let id = select::one_to_show(store, &args.record).await?;
+pub(crate) async fn run(admin: &Admin, args: &ShowArgs, format: Format) -> Result<(), BoxError> {
+    let id = select::one_to_show(admin, &args.record).await?;
     match &args.step {
-        Some(name) => print_step_key(store, id, name, format).await,
-        None => print(store, id, args.body, format).await,
+        Some(name) => print_step_key(admin, id, name, format).await,
+        None => print(admin, id, args.body, format).await,
     }
 }
 
 /// `with_body` also prints the cookies and the steps' results.
 pub(crate) async fn print(
-    store: &dyn StoreAdmin,
+    admin: &Admin,
     id: StorageKey,
     with_body: bool,
     format: Format,
 ) -> Result<(), BoxError> {
-    let (row, stored) = match store.get(&id).await {
+    let (row, stored) = match admin.get(&id).await {
         Ok(Some(entry)) => (
             Row::with_step_results(&entry, with_body),
             Stored::of(&entry),
@@ -89,12 +86,12 @@ pub(crate) async fn print(
 }
 
 async fn print_step_key(
-    store: &dyn StoreAdmin,
+    admin: &Admin,
     id: StorageKey,
     name: &str,
     format: Format,
 ) -> Result<(), BoxError> {
-    let entry = store.get(&id).await?.ok_or(NO_RECORD)?;
+    let entry = admin.get(&id).await?.ok_or(NO_RECORD)?;
     let steps = Steps::new(&entry, false);
     if !steps.resumable {
         return Err("the record is not resumable, so it has a downstream key and no steps".into());

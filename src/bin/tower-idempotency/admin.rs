@@ -1,0 +1,34 @@
+use tower_idempotency::{
+    Keyring,
+    store::{AnyStore, Cursor, Entry, Filter, Page, StorageKey, StoreAdmin, StoreError},
+};
+
+/// The store, with the keys that open its encrypted records.
+pub(crate) struct Admin {
+    pub(crate) store: AnyStore,
+    pub(crate) keyring: Option<Keyring>,
+}
+
+impl Admin {
+    pub(crate) async fn list(
+        &self,
+        filter: &Filter,
+        cursor: Option<&Cursor>,
+    ) -> Result<Page, StoreError> {
+        let mut page = self.store.list(filter, cursor).await?;
+        let entries = page.entries.into_iter();
+        page.entries = entries.map(|entry| self.unlock(entry)).collect();
+        Ok(page)
+    }
+
+    pub(crate) async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
+        Ok(self.store.get(key).await?.map(|entry| self.unlock(entry)))
+    }
+
+    fn unlock(&self, entry: Entry) -> Entry {
+        match &self.keyring {
+            Some(keyring) => entry.with_keyring(keyring),
+            None => entry,
+        }
+    }
+}
