@@ -48,7 +48,7 @@ pub(crate) async fn forgetting_an_abandoned_key_spares_what_comes_meanwhile(key:
 }
 
 pub(crate) async fn an_unreadable_record_is_left_alone_until_it_is_forgotten(key: Key) {
-    let damages: [fn(&[u8]) -> Vec<u8>; 3] = [
+    let damages: [fn(&[u8]) -> _; 3] = [
         |_| Vec::new(),
         |head| head[..head.len() / 2].to_vec(),
         |head| [&[200], &head[1..]].concat(),

@@ -67,7 +67,7 @@ impl FenceKit {
     }
 
     pub(super) async fn refuses(&self, entry: &FencedEntry) -> Verdict {
-        self.begin(entry.key).await?.is_refused(entry).await
+        self.begin(entry.key).await?.meets_refusal(entry).await
     }
 
     pub(super) async fn committed(&self, entry: &FencedEntry) -> Verdict<Option<Bytes>> {
@@ -93,7 +93,7 @@ impl Open {
         Ok(self)
     }
 
-    pub(super) async fn is_refused(mut self, entry: &FencedEntry) -> Verdict {
+    pub(super) async fn meets_refusal(mut self, entry: &FencedEntry) -> Verdict {
         let passed = self.execute(entry).await?;
         ensure(!passed, "the statement should raise an error")?;
         self.roll_back().await

@@ -48,7 +48,7 @@ async fn the_fence_admits_only_the_holder(fence: FenceKit) -> Verdict {
         let mut key = fence.kit.key_after(&[Start]).await?;
         let (former, begun_before) = (key.entry(0), fence.begin(key.id).await?);
         key.put(kind).await?;
-        begun_before.is_refused(&former).await?;
+        begun_before.meets_refusal(&former).await?;
         fence.refuses(&former).await?;
     }
     Ok(())
@@ -59,7 +59,7 @@ async fn the_fence_admits_an_id_once(fence: FenceKit) -> Verdict {
     let entry = key.entry(0);
     let (first, second) = (fence.passed(&entry).await?, fence.begin(key.id).await?);
     let copy = entry.clone();
-    let racing = start(async move { second.is_refused(&copy).await });
+    let racing = start(async move { second.meets_refusal(&copy).await });
     sleep(SLACK).await;
     first.commit().await?;
     racing.await?;
