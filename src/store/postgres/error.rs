@@ -17,6 +17,15 @@ pub(super) fn is_fenced_out(error: &sqlx::Error) -> bool {
     has_code(error, &["22P02"])
 }
 
+/// A lock was not had in time, or the wait for it was a deadlock.
+pub(super) fn is_lock_failure(error: &sqlx::Error) -> bool {
+    has_code(error, &["55P03", "40P01"])
+}
+
+pub(super) fn is_read_only(error: &sqlx::Error) -> bool {
+    has_code(error, &["25006"])
+}
+
 /// An earlier statement in the transaction failed. A `COMMIT` would roll back and report no error.
 pub(super) fn is_aborted(error: &sqlx::Error) -> bool {
     has_code(error, &["25P02"])
@@ -30,7 +39,8 @@ pub(super) fn is_missing_savepoint(error: &sqlx::Error) -> bool {
 /// The connection broke, the server ended it, or it leads to a primary that has been demoted.
 pub(super) fn is_disconnect(error: &sqlx::Error) -> bool {
     matches!(error, sqlx::Error::Io(_) | sqlx::Error::Protocol(_))
-        || has_code(error, &["08", "57P", "25P03", "25006"])
+        || has_code(error, &["08", "57P", "25P03"])
+        || is_read_only(error)
 }
 
 /// The role lacks a right, as one does whose credentials have been revoked.

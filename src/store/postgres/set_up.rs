@@ -9,7 +9,7 @@ use tower::BoxError;
 use super::{
     batched::Read,
     dial::Session,
-    error::{connect_error_kind, pooler_cure},
+    error::{connect_error_kind, is_disconnect, is_lock_failure, is_read_only, pooler_cure},
     fetch::BEGIN,
     migrations::{MIGRATIONS, Migration},
     peer::Peer,
@@ -28,11 +28,12 @@ const MIGRATION_TIMEOUT: Duration = Duration::from_mins(15);
 
 /// Instances take turns, since concurrent `CREATE TABLE`s collide in the catalogue. The lock's number
 /// spells `idempote`. Every request queues behind a migration that waits for a table, so that wait
-/// is short.
+/// is short. Reading the catalogue makes the session forget that a table was missing before the lock.
 const BEGIN_MIGRATING: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
     SET LOCAL idle_in_transaction_session_timeout = '5s'; \
     SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; \
-    SELECT pg_advisory_xact_lock(x'6964656d706f7465'::bigint); SET LOCAL lock_timeout = '2s'";
+    SELECT pg_advisory_xact_lock(x'6964656d706f7465'::bigint); SET LOCAL lock_timeout = '2s'; \
+    SELECT FROM pg_class LIMIT 0";
 
 const WRITABLE: &str = "
     SELECT bool_and(has_table_privilege(name, privilege))
@@ -91,6 +92,17 @@ impl SetUp<'_> {
                 .execute(&mut *transaction)
                 .await
             {
+                Err(error) if is_lock_failure(&error) => {
+                    let (number, name) = (next.number, self.name);
+                    let cause = format!(
+                        "migration {number} could not lock the table {name}, which a long \
+                         transaction is using: try again when that has ended"
+                    );
+                    return Err(Failure(Unreachable, cause.into()));
+                }
+                Err(error) if is_disconnect(&error) && !is_read_only(&error) => {
+                    return Err(error.into());
+                }
                 Err(sqlx::Error::Database(error)) => return Err(self.lacks(next, error.message())),
                 applied => applied?,
             };
