@@ -26,7 +26,7 @@ fn main() -> io::Result<()> {
     Ok(())
 }
 
-/// A chart is put in place, and a link to a page leads to its module.
+/// A chart is put in place. A link to a page leads to its module, and one to another file to its source.
 fn for_rustdoc(line: &str) -> io::Result<String> {
     let mut parts = line.split("](");
     let mut rewritten = parts.next().unwrap_or_default().to_owned();
@@ -34,9 +34,10 @@ fn for_rustdoc(line: &str) -> io::Result<String> {
         let (target, rest) = part.split_at(part.find([')', '#']).unwrap_or(0));
         let target = match target.rsplit_once('.') {
             _ if target.contains(':') => target.to_owned(),
+            _ if target.starts_with("../") => format!("{SOURCE}/{target}"),
             Some((_, "svg")) => return fs::read_to_string(Path::new("docs").join(target)),
             Some((page, "md")) => format!("crate::manual::{}", page.replace('-', "_")),
-            Some((_, "yaml" | "sql")) => format!("{SOURCE}/{target}"),
+            Some((_, "yaml")) => format!("{SOURCE}/{target}"),
             _ => target.to_owned(),
         };
         rewritten += &format!("]({target}{rest}");

@@ -2,10 +2,10 @@
 //!
 //! | To | Read |
 //! |---|---|
-//! | Set up a service | [`server`], [`stores`], [`layer_order`], [`errors`], [`testing`] |
-//! | Survive a crash | [`steps`], [`step_transactions`], [`transactions`], [`guarantees`] |
-//! | Protect other work | [`jobs`], [`grpc`], [`recipes`], [`requests`] |
-//! | Run it | [`operations`], [`overload`], [`cli`], [`security`], [`upgrading`] |
+//! | Set up a service | [`server`], [`stores`], [`layer_order`], [`requests`], [`testing`] |
+//! | Survive a crash | [`steps`], [`transactions`], [`guarantees`] |
+//! | Protect other work | [`jobs`], [`grpc`] |
+//! | Run it | [`operations`], [`cli`], [`security`] |
 //! | Call such an API | [`clients`], [`rust_client`] |
 
 /// A page's examples are tested when its features are on.
@@ -25,36 +25,28 @@ pages! {
     clients: "clients.md";
     comparison: "comparison.md";
     custom_stores: "custom-stores.md", "testkit";
-    encryption: "encryption.md", "encryption";
-    erasure: "erasure.md";
-    errors: "errors.md";
+    formats: "formats.md";
     grpc: "grpc.md", "grpc";
     guarantees: "guarantees.md";
     jobs: "jobs.md", "postgres";
     layer_order: "layer-order.md";
     operations: "operations.md", "metrics";
-    overload: "overload.md";
     performance: "performance.md";
-    poolers: "poolers.md", "postgres";
     postgres: "postgres.md", "postgres";
-    recipes: "recipes.md";
     redis: "redis.md", "redis";
     requests: "requests.md";
     rust_client: "rust-client.md", "client";
-    security: "security.md";
+    security: "security.md", "encryption";
     server: "server.md";
     sqlite: "sqlite.md", "sqlite";
     steps: "steps.md";
     stores: "stores.md";
     testing: "testing.md", "testkit";
-    tls: "tls.md";
-    transactions: "transactions.md", "postgres";
-    upgrading: "upgrading.md";
 }
 
 // `tests/drivers` tests this page's examples, since it has their drivers.
-#[cfg_attr(not(doctest), doc = include_str!(concat!(env!("OUT_DIR"), "/step-transactions.md")))]
-pub mod step_transactions {}
+#[cfg_attr(not(doctest), doc = include_str!(concat!(env!("OUT_DIR"), "/transactions.md")))]
+pub mod transactions {}
 
 #[cfg(all(doctest, feature = "axum"))]
 #[doc = include_str!("../README.md")]

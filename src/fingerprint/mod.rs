@@ -1,6 +1,6 @@
 //! Decides whether two requests are the same, and reads the bodies that a key can be in.
 //!
-//! The encoding is a stored format, laid out in `docs/requests.md`: any change to it needs a new
+//! The encoding is a stored format, laid out in `docs/formats.md`: any change to it needs a new
 //! version. Wherever parsers could disagree about a request, every byte counts.
 
 mod encoder;

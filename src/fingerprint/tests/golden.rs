@@ -1,5 +1,5 @@
 //! Stored records depend on these values, so they never change. They were computed from the
-//! encoding in `docs/requests.md` by a separate program.
+//! encoding in `docs/formats.md` by a separate program.
 
 use http::HeaderName;
 
