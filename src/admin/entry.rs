@@ -1,4 +1,4 @@
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 
@@ -43,7 +43,7 @@ impl Entry {
             expires_at: times.expires,
             route: record.route.as_ref().and_then(|route| route.text()),
             steps: found.steps.filter(|_| record.is_resumable),
-            record,
+            record: Arc::unwrap_or_clone(record),
             keyring: None,
         }))
     }

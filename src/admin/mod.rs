@@ -60,7 +60,7 @@ pub trait StoreAdmin: Store {
     async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
         let found = read(self, key).await?;
         let first = found.record.clone().unwrap_or_default();
-        apply(self, key, found, Operation::Forget(when, first.as_ref())).await
+        apply(self, key, found, Operation::Forget(when, first.as_deref())).await
     }
 
     /// Removes the response, the steps and the fingerprint of the record at `key`, and keeps the key

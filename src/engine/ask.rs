@@ -1,6 +1,6 @@
 //! Asks once what a key holds.
 
-use std::{mem, pin::pin};
+use std::{mem, pin::pin, sync::Arc};
 
 use tokio::time::{Instant, timeout};
 
@@ -29,7 +29,7 @@ pub(super) enum Asked {
         sent: Instant,
         steps: Option<Recorded>,
     },
-    Held(Record),
+    Held(Arc<Record>),
     /// This request's own claim met a store that is down or full. Only this permits an
     /// unprotected run.
     StoreFailed,
@@ -160,7 +160,7 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, needs_release: &mut bool) -> 
         Ok(Outcome::Refused(Some(record))) => {
             let is_settling = is_cautious && record.state() == KeyState::Abandoned;
             return Asked::Held(if is_settling {
-                record.into_running()
+                Arc::new(record.as_running())
             } else {
                 record
             });

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// What a key holds, or why the store did not say.
-pub(super) type Found = Result<Record, ErrorCode>;
+pub(super) type Found = Result<Arc<Record>, ErrorCode>;
 
 /// A key has a slot for as long as it has users.
 #[derive(Default)]
@@ -144,11 +144,11 @@ impl SlotState {
         self.leases.iter().any(|lease| Instant::now() < lease.until)
     }
 
-    /// The key's record, if its owner runs here under a lease that cannot have lapsed.
-    pub(super) fn running_here(&self) -> Option<Record> {
+    /// The key's owner, if that runs here under a lease that cannot have lapsed.
+    pub(super) fn running_here(&self) -> Option<&Claim> {
         let ends = |lease: &Lease| lease.until.min(lease.confirmed + lease.claim.lease());
         let is_certain = |lease: &&Lease| lease.is_running && Instant::now() < ends(lease);
-        Some(self.leases.iter().find(is_certain)?.claim.first_record())
+        Some(&self.leases.iter().find(is_certain)?.claim)
     }
 
     /// Whether anything has happened to the key since a request saw the answer numbered `seen`.

@@ -38,9 +38,9 @@ pub(super) async fn next<'a>(claimant: &'a Claimant, seen: &mut u64) -> Next<'a>
     loop {
         let (changed, not_before) = {
             let mut state = slot.state.lock();
-            if let Some(record) = state.running_here() {
+            if let Some(owner) = state.running_here() {
                 *seen = state.claims;
-                return Next::Known(Ok(record));
+                return Next::Known(Ok(Arc::new(owner.first_record())));
             }
             // A request that might take an abandoned claim over has to ask for itself, unless
             // one just like it has been refused.
@@ -100,9 +100,9 @@ impl<'a> SharedClaim<'a> {
     }
 
     /// Shares what the claim found.
-    pub(super) fn answer(mut self, number: u64, found: Result<&Record, ErrorCode>) {
+    pub(super) fn answer(mut self, number: u64, found: Result<&Arc<Record>, ErrorCode>) {
         let Claimant { slot, engine, .. } = self.claimant;
-        let is_final = found.is_ok_and(Record::has_ended);
+        let is_final = found.is_ok_and(|record| record.has_ended());
         self.answer = (!is_final || slot.users() > 1).then(|| LastAnswer {
             number,
             found: found.cloned(),

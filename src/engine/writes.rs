@@ -1,6 +1,7 @@
 //! The writes that settle an owner, and their retries.
 
 use std::{
+    sync::Arc,
     task::{Context, Waker},
     time::Duration,
 };
@@ -39,7 +40,7 @@ pub(super) enum LastWrite {
 }
 
 /// A write did not find the key its own. This is what the key holds.
-pub(super) struct Lost(pub(super) Option<Record>);
+pub(super) struct Lost(pub(super) Option<Arc<Record>>);
 
 impl LastWrite {
     fn call(&self) -> Call {

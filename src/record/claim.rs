@@ -224,9 +224,9 @@ impl Claim {
         matches!(&found.record, Ok(Some(record)) if record.holder() == Some(self.owner))
     }
 
-    pub(super) fn remember(&self, found: Found) {
-        let source = Source::Memory;
-        *self.request.remembered.lock() = Found { source, ..found };
+    pub(super) fn remember(&self, mut found: Found) {
+        found.source = Source::Memory;
+        *self.request.remembered.lock() = found;
     }
 
     pub(super) fn remembered(&self) -> Found {

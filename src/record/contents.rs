@@ -144,11 +144,11 @@ impl Record {
     }
 
     /// The record as it counts while its owner is known to be alive, whatever the lease says.
-    pub(crate) fn into_running(self) -> Self {
+    pub(crate) fn as_running(&self) -> Self {
         Self {
             state: State::Running,
             is_lapsed: false,
-            ..self
+            ..self.clone()
         }
     }
 }

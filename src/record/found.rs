@@ -1,6 +1,6 @@
 //! What a key was found to hold.
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 
@@ -18,7 +18,7 @@ pub(crate) struct Found {
     /// `None` for a key that is absent.
     pub(super) version: Option<Version>,
     /// `Ok(None)` for a key that is free or absent.
-    pub(crate) record: Result<Option<Record>, Unreadable>,
+    pub(crate) record: Result<Option<Arc<Record>>, Unreadable>,
     /// How many entries the row has.
     pub(super) entries: usize,
     /// Unless the row has entries that were not read.
@@ -78,7 +78,7 @@ impl Found {
             _ => old::decode(&row.head, row.times.as_ref()).map(|old| {
                 let (record, steps) = old?;
                 (found.steps, found.is_old) = (Some(steps), true);
-                Some(record)
+                Some(Arc::new(record))
             }),
         };
         found
@@ -98,7 +98,7 @@ impl Found {
                 Some(_) if record.is_resumable => {}
                 // A request transaction has committed, and its response is not yet in the head.
                 Some([entry]) if entry.name == RESPONSE && record.state == State::Running => {
-                    record.state = State::Done(entry.value.clone());
+                    Arc::make_mut(record).state = State::Done(entry.value.clone());
                 }
                 _ if record.has_ended() => {}
                 _ => found.record = Err(Unreadable::Damaged),
@@ -119,7 +119,7 @@ impl Found {
         Some((record.key.clone(), record.has_ended()))
     }
 
-    fn decode(&self, head: Bytes) -> Result<Record, Unreadable> {
+    fn decode(&self, head: Bytes) -> Result<Arc<Record>, Unreadable> {
         let mut record = layout::decode(head)?;
         // Work must not start as if it were new because its steps have been lost.
         if record.entries > self.entries && !record.has_ended() {
@@ -127,7 +127,7 @@ impl Found {
         }
         let is_live = |times: &Times| times.lease_ends > Some(times.now);
         record.is_lapsed = record.state == State::Running && !self.times.iter().all(is_live);
-        Ok(record)
+        Ok(Arc::new(record))
     }
 
     /// Whether the record's state depends on what a conflict leaves out: its times, or an entry that

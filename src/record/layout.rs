@@ -27,6 +27,9 @@ use crate::store::{
 pub(super) const FORMAT: u8 = 3;
 const FIELDS_OFFSET: usize = 5;
 
+/// Of a head without its texts and its response. Counting it exactly costs as much as writing it.
+const USUAL_LENGTH: usize = 80;
+
 /// Why a head is no record.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Unreadable {
@@ -46,8 +49,8 @@ struct Fields {
     route: Option<Bytes>,
     #[prost(uint32, tag = "5")]
     target: u32,
-    #[prost(bytes = "bytes", tag = "6")]
-    fingerprint: Bytes,
+    #[prost(bytes = "vec", tag = "6")]
+    fingerprint: Vec<u8>,
     #[prost(fixed32, optional, tag = "7")]
     key_id: Option<u32>,
     #[prost(uint32, tag = "8")]
@@ -105,8 +108,8 @@ pub(super) fn encode(record: &Record) -> Bytes {
         route,
         target: target.map_or(0, |target| target.get().into()),
         fingerprint: match record.state {
-            State::Erased => Bytes::new(),
-            _ => Bytes::copy_from_slice(record.fingerprint.as_bytes()),
+            State::Erased => Vec::new(),
+            _ => record.fingerprint.as_bytes().to_vec(),
         },
         key_id: record.key_id.map(|id| u32::from_le_bytes(id.0)),
         attempt: record.attempt,
@@ -121,14 +124,15 @@ pub(super) fn encode(record: &Record) -> Bytes {
         began_micros: record.began.map(to_micros),
         route_checksum,
     };
-    let length = fields.encoded_len();
-    let response_offset = FIELDS_OFFSET + prost::length_delimiter_len(length) + length;
-    let mut head = Vec::with_capacity(response_offset + response.len());
+    let texts = fields.key.len() + fields.route.as_ref().map_or(0, Bytes::len);
+    let mut head =
+        Vec::with_capacity(USUAL_LENGTH + texts + fields.last_step.len() + response.len());
     head.put_slice(&[FORMAT, 0, 0, 0, 0]);
     // It fails only for want of room, and a `Vec` grows.
     let _ = fields.encode_length_delimited(&mut head);
     let checksum = crc32fast::hash(&head[FIELDS_OFFSET..]);
     head[1..FIELDS_OFFSET].copy_from_slice(&checksum.to_be_bytes());
+    head.reserve_exact(response.len());
     head.put_slice(response);
     head.into()
 }

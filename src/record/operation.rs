@@ -1,6 +1,6 @@
 //! What can be asked of a record, and what comes of it.
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 
@@ -51,7 +51,7 @@ pub(crate) enum Outcome {
     /// Another operation took effect.
     Applied,
     /// It did not, and the key holds this record or none.
-    Refused(Option<Record>),
+    Refused(Option<Arc<Record>>),
 }
 
 /// When [`StoreAdmin::forget`](crate::store::StoreAdmin::forget) frees a key.

@@ -3,7 +3,7 @@
 //! Its tag is `rt`, a CRC-32 of the route's text, and the 16 bits of its target. The text is in a
 //! marker of its own, padded with zeros, under the SHA-256 of the tag's first six bytes.
 
-use std::num::NonZeroU16;
+use std::{num::NonZeroU16, sync::Arc};
 
 use bytes::{Buf, Bytes};
 use hashbrown::HashMap;
@@ -13,7 +13,6 @@ use sha2::{Digest, Sha256};
 use super::{Old, parse};
 use crate::{
     record::{
-        contents::Record,
         found::Found,
         route::{Name, Route},
     },
@@ -41,14 +40,10 @@ impl RouteNames {
         store: &(impl Store + ?Sized),
         mut found: Found,
     ) -> Result<Found, StoreError> {
-        let Ok(Some(Record {
-            route: Some(Route { name, .. }),
-            ..
-        })) = &mut found.record
-        else {
+        let Ok(Some(record)) = &mut found.record else {
             return Ok(found);
         };
-        let Name::Checksum(checksum) = *name else {
+        let Some(Name::Checksum(checksum)) = record.route.as_ref().map(|it| it.name.clone()) else {
             return Ok(found);
         };
         let known = self.0.lock().get(&checksum).cloned();
@@ -57,7 +52,9 @@ impl RouteNames {
             None => look_up(store, checksum).await?,
         };
         self.0.lock().insert(checksum, text.clone());
-        *name = text.map_or(Name::Checksum(checksum), Name::Text);
+        if let Some((route, text)) = Arc::make_mut(record).route.as_mut().zip(text) {
+            route.name = Name::Text(text);
+        }
         Ok(found)
     }
 }

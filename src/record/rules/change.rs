@@ -1,6 +1,6 @@
 //! The write that gives a key its next record.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
@@ -20,36 +20,35 @@ use crate::{
 /// does not fill the store.
 const FREE_FOR: Duration = Duration::from_mins(10);
 
+/// Both parts are large, and on the heap so that handing them on copies nothing.
 pub(in crate::record) struct Change {
     /// `None` frees the key.
-    pub(in crate::record) record: Option<Record>,
+    record: Option<Arc<Record>>,
     /// It has no head until [`finish`](Self::finish).
-    write: Write,
+    write: Box<Write>,
 }
 
 impl Change {
     /// Frees a key. Its row stays, under a new version, so that no claim sent earlier can land.
     pub(super) fn free() -> Self {
-        let (record, write) = (None, Write::free(FREE_FOR));
+        let (record, write) = (None, Box::new(Write::free(FREE_FOR)));
         Self { record, write }
     }
 
     /// A record with no lease, that expires when it would have.
-    pub(super) fn to(record: Record, purpose: Purpose) -> Self {
-        let write = Write::new(purpose, Bytes::new(), Expiry::Keep);
-        let record = Some(record);
-        Self { record, write }
+    pub(super) fn to(record: impl Into<Arc<Record>>, purpose: Purpose) -> Self {
+        Self {
+            record: Some(record.into()),
+            write: Box::new(Write::new(purpose, Bytes::new(), Expiry::Keep)),
+        }
     }
 
     /// A record that has ended, and so drops what only an open one needs.
     pub(super) fn ended(record: &Record, state: State) -> Self {
-        let ended = Record {
-            state,
-            previous: None,
-            ttl: Duration::ZERO,
-            last_step: Bytes::new(),
-            ..record.clone()
-        };
+        let mut ended = Arc::new(record.clone());
+        let fields = Arc::make_mut(&mut ended);
+        (fields.state, fields.previous) = (state, None);
+        (fields.ttl, fields.last_step) = (Duration::ZERO, Bytes::new());
         Self::to(ended, Purpose::Other)
     }
 
@@ -68,8 +67,8 @@ impl Change {
         self
     }
 
-    pub(super) fn clearing(mut self, clears: bool) -> Self {
-        self.write.clears = clears;
+    pub(super) fn clearing(mut self) -> Self {
+        self.write.clears = true;
         self
     }
 
@@ -85,7 +84,7 @@ impl Change {
     }
 
     /// The write, and what the key holds once that is acknowledged.
-    pub(in crate::record) fn finish(mut self, found: &Found) -> (Write, Found) {
+    pub(in crate::record) fn finish(mut self, found: &Found) -> (Box<Write>, Found) {
         if found.is_old {
             self = self.unless_entries_were_added(found);
         }
@@ -98,7 +97,7 @@ impl Change {
             write.appends.splice(..0, steps);
         }
         let entries = write.appends.len() + if write.clears { 0 } else { found.entries };
-        if let Some(record) = &mut record {
+        if let Some(record) = record.as_mut().map(Arc::make_mut) {
             (record.entries, record.is_lapsed) = (entries, false);
             write.head = layout::encode(record);
             (write.holder, write.expects_entries) = (record.holder(), record.is_resumable);

@@ -12,6 +12,8 @@ mod owner;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 pub(super) use change::Change;
 
 use super::{
@@ -60,6 +62,6 @@ pub(super) fn decide(found: &Found, operation: Operation<'_>) -> Result<Decision
     }
 }
 
-fn refused(record: Option<&Record>) -> Decision {
+fn refused(record: Option<&Arc<Record>>) -> Decision {
     Decision::Answer(Outcome::Refused(record.cloned()))
 }

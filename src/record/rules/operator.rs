@@ -1,7 +1,7 @@
 //! What an operator may do with a key. Each takes it from its holder, whose transaction may be
 //! committing, so each states how many entries it saw.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{Change, Decision, refused};
 use crate::record::{
@@ -14,7 +14,11 @@ use crate::record::{
     route::Route,
 };
 
-pub(super) fn resolve(found: &Found, record: Option<&Record>, resolution: &Resolution) -> Decision {
+pub(super) fn resolve(
+    found: &Found,
+    record: Option<&Arc<Record>>,
+    resolution: &Resolution,
+) -> Decision {
     let Some(record) = record else {
         return refused(None);
     };
@@ -30,7 +34,7 @@ pub(super) fn resolve(found: &Found, record: Option<&Record>, resolution: &Resol
     }
     let resolved = Record {
         owner: resolution.owner,
-        ..record.clone()
+        ..Record::clone(record)
     };
     Change::ended(&resolved, State::Done(resolution.response.clone()))
         .expires_in(record.ttl.clamp(Duration::from_millis(1), CENTURY))
@@ -38,7 +42,7 @@ pub(super) fn resolve(found: &Found, record: Option<&Record>, resolution: &Resol
         .then(Outcome::Applied)
 }
 
-pub(super) fn erase(found: &Found, record: Option<&Record>) -> Decision {
+pub(super) fn erase(found: &Found, record: Option<&Arc<Record>>) -> Decision {
     let Some(record) = record else {
         return refused(None);
     };
@@ -47,10 +51,10 @@ pub(super) fn erase(found: &Found, record: Option<&Record>) -> Decision {
         key_id: None,
         route: record.route.clone().map(Route::without_target),
         is_resumable: false,
-        ..record.clone()
+        ..Record::clone(record)
     };
     Change::ended(&erased, State::Erased)
-        .clearing(true)
+        .clearing()
         .unless_entries_were_added(found)
         .then(Outcome::Applied)
 }

@@ -1,6 +1,6 @@
 //! What an attempt may do with its key.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
@@ -18,7 +18,7 @@ use crate::{
 
 const LAPSED: Lease = Lease::For(Duration::ZERO);
 
-pub(super) fn claim(found: &Found, record: Option<&Record>, claim: &Claim) -> Decision {
+pub(super) fn claim(found: &Found, record: Option<&Arc<Record>>, claim: &Claim) -> Decision {
     let Some(record) = record else {
         let start = leased(claim.first_record(), claim, Purpose::Start);
         return start.then(Outcome::Acquired(1, Vec::new()));
@@ -30,7 +30,7 @@ pub(super) fn claim(found: &Found, record: Option<&Record>, claim: &Claim) -> De
     let Some(steps) = found.steps.clone() else {
         return Decision::Read;
     };
-    let mut next = record.clone();
+    let mut next = Record::clone(record);
     if !is_own {
         next.previous = Some(Previous {
             owner: record.holder(),
@@ -60,23 +60,27 @@ fn may_take_over(found: &Found, record: &Record, claim: &Claim) -> bool {
 }
 
 /// A lease that has lapsed can be renewed too, until another attempt takes over.
-pub(super) fn renew(record: Option<&Record>, claim: &Claim) -> Decision {
+pub(super) fn renew(record: Option<&Arc<Record>>, claim: &Claim) -> Decision {
     match record {
         Some(own) if is_held_by(own, claim) => {
-            leased(own.clone(), claim, Purpose::Renew).then(Outcome::Applied)
+            leased(Arc::clone(own), claim, Purpose::Renew).then(Outcome::Applied)
         }
         _ => refused(record),
     }
 }
 
 /// An attempt records its steps one at a time, so only the last can be a repeat.
-pub(super) fn record_step(record: Option<&Record>, claim: &Claim, step: &StepEntry) -> Decision {
+pub(super) fn record_step(
+    record: Option<&Arc<Record>>,
+    claim: &Claim,
+    step: &StepEntry,
+) -> Decision {
     let Some(own) = record.filter(|record| is_held_by(record, claim)) else {
         return refused(record);
     };
     let next = Record {
         last_step: step.name.clone(),
-        ..own.clone()
+        ..Record::clone(own)
     };
     let mut change = Change::to(next, Purpose::Other).lease(Lease::Keep);
     if own.last_step != step.name {
@@ -87,7 +91,7 @@ pub(super) fn record_step(record: Option<&Record>, claim: &Claim, step: &StepEnt
 
 pub(super) fn complete(
     found: &Found,
-    record: Option<&Record>,
+    record: Option<&Arc<Record>>,
     claim: &Claim,
     response: &Bytes,
 ) -> Decision {
@@ -105,13 +109,13 @@ pub(super) fn complete(
 /// The response is stored already, so a key that an operator has freed since stays free.
 pub(super) fn fold(
     found: &Found,
-    record: Option<&Record>,
+    record: Option<&Arc<Record>>,
     claim: &Claim,
     response: &Bytes,
 ) -> Decision {
     match complete(found, record, claim, response) {
         _ if record.is_none() && found.version.is_some() => refused(None),
-        Decision::Write(change, outcome) => change.clearing(true).then(outcome),
+        Decision::Write(change, outcome) => change.clearing().then(outcome),
         other => other,
     }
 }
@@ -120,12 +124,12 @@ pub(super) fn fold(
 fn done_again(found: &Found, own: &Record, claim: &Claim) -> Change {
     let again = Change::ended(own, own.state.clone());
     match found.entries {
-        1.. if !own.is_resumable => again.clearing(true).expires_in(claim.ttl()),
+        1.. if !own.is_resumable => again.clearing().expires_in(claim.ttl()),
         _ => again,
     }
 }
 
-pub(super) fn release(found: &Found, record: Option<&Record>, claim: &Claim) -> Decision {
+pub(super) fn release(found: &Found, record: Option<&Arc<Record>>, claim: &Claim) -> Decision {
     let change = match record {
         None => Change::free(),
         Some(own) if is_held_by(own, claim) => match own.previous {
@@ -137,7 +141,7 @@ pub(super) fn release(found: &Found, record: Option<&Record>, claim: &Claim) -> 
                     state: previous.owner.map_or(State::Suspended, |_| State::Running),
                     owner: previous.owner.unwrap_or(own.owner),
                     attempt: own.attempt.saturating_sub(1),
-                    ..own.clone()
+                    ..Record::clone(own)
                 };
                 lapsed(earlier, claim)
             }
@@ -145,7 +149,7 @@ pub(super) fn release(found: &Found, record: Option<&Record>, claim: &Claim) -> 
         },
         // A takeover of this record went unanswered. Under a new version it cannot land.
         Some(other) if found.source == Source::Memory => {
-            return (Change::to(other.clone(), Purpose::Other).lease(LAPSED))
+            return (Change::to(Arc::clone(other), Purpose::Other).lease(LAPSED))
                 .then(Outcome::Applied);
         }
         Some(_) => return refused(record),
@@ -158,7 +162,7 @@ pub(super) fn release(found: &Found, record: Option<&Record>, claim: &Claim) -> 
 }
 
 /// It leaves the record with no holder, so a renewal that is still on its way cannot revive it.
-pub(super) fn suspend(found: &Found, record: Option<&Record>, claim: &Claim) -> Decision {
+pub(super) fn suspend(found: &Found, record: Option<&Arc<Record>>, claim: &Claim) -> Decision {
     let Some(own) = record.filter(|record| record.owner == claim.owner()) else {
         return refused(record);
     };
@@ -184,7 +188,7 @@ fn is_done_by(record: &Record, claim: &Claim) -> bool {
 }
 
 /// The record outlasts its lease by a TTL, and is abandoned in between.
-fn leased(record: Record, claim: &Claim, purpose: Purpose) -> Change {
+fn leased(record: impl Into<Arc<Record>>, claim: &Claim, purpose: Purpose) -> Change {
     Change::to(record, purpose)
         .lease(Lease::For(claim.lease()))
         .expires_in(claim.lease() + claim.ttl())
@@ -195,7 +199,7 @@ fn suspended(own: &Record, claim: &Claim) -> Change {
     lapsed(
         Record {
             state,
-            ..own.clone()
+            ..Record::clone(own)
         },
         claim,
     )

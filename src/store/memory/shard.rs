@@ -1,7 +1,7 @@
 //! A part of the memory store's rows, under one lock. Each change is counted in the store's usage.
 
 use bytes::Bytes;
-use hashbrown::{HashMap, HashSet};
+use hashbrown::{HashMap, HashSet, hash_map::Entry};
 
 use super::usage::Usage;
 use crate::store::{
@@ -21,19 +21,26 @@ const OVERHEAD: usize =
 #[derive(Default)]
 pub(super) struct Shard {
     rows: HashMap<StorageKey, StoredRow>,
+    tally: Tally,
+}
+
+#[derive(Default)]
+struct Tally {
     /// The keys of the rows that are in a queue.
     queued: HashSet<StorageKey>,
     free_rows: usize,
 }
 
 /// Only what a sweep reads is in the hash table itself, much of which is empty.
+#[derive(Default)]
 pub(super) struct StoredRow {
     pub(super) expires: Micros,
     pub(super) contents: Box<Contents>,
 }
 
+#[derive(Default)]
 pub(super) struct Contents {
-    pub(super) version: Version,
+    version: u64,
     began: Micros,
     pub(super) lease_ends: Option<Micros>,
     /// Whose share it counts against, if the store limits that.
@@ -53,9 +60,12 @@ struct Extras {
 
 impl StoredRow {
     pub(super) fn row(&self, now: Micros) -> Row {
-        let Contents { version, head, .. } = &*self.contents;
-        let times = Some(self.times(now));
-        Row::new(*version, head.clone(), self.entries().len(), times)
+        let (head, times) = (self.contents.head.clone(), Some(self.times(now)));
+        Row::new(self.version(), head, self.entries().len(), times)
+    }
+
+    pub(super) fn version(&self) -> Version {
+        Version(self.contents.version)
     }
 
     pub(super) fn entries(&self) -> &[Bytes] {
@@ -82,8 +92,7 @@ impl StoredRow {
 }
 
 impl Extras {
-    fn after(before: Option<Box<Self>>, write: &Write) -> Option<Box<Self>> {
-        let kept = before.filter(|_| !write.clears);
+    fn after(kept: Option<Box<Self>>, write: &Write) -> Option<Box<Self>> {
         if kept.is_none() && write.appends.is_empty() && write.queue.is_none() {
             return None;
         }
@@ -106,7 +115,7 @@ impl Shard {
     }
 
     pub(super) fn queued(&self) -> &HashSet<StorageKey> {
-        &self.queued
+        &self.tally.queued
     }
 
     pub(super) fn live(&self, key: &StorageKey, now: Micros) -> Option<&StoredRow> {
@@ -122,36 +131,31 @@ impl Shard {
         now: Micros,
         usage: &Usage,
     ) -> Micros {
-        let before = self.rows.remove(key);
-        if let Some(before) = &before {
-            forget(key, before, &mut self.queued, &mut self.free_rows, usage);
-        }
-        let before = before.filter(|before| before.expires > now);
-        let times = before.as_ref().map(|before| before.times(now));
-        let times = write.times_after(times.as_ref(), to_time(now));
-        let row = StoredRow {
-            expires: to_micros(times.expires),
-            contents: Box::new(Contents {
-                version: write.version,
-                began: to_micros(times.began),
-                lease_ends: times.lease_ends.map(to_micros),
-                caller,
-                is_free: write.purpose == Purpose::Free,
-                head: write.head.clone(),
-                extras: Extras::after(before.and_then(|it| it.contents.extras), write),
-            }),
+        let place = self.rows.entry(*key);
+        let mut before = match &place {
+            Entry::Occupied(before) => Some(before.get()),
+            Entry::Vacant(_) => None,
         };
-        usage.resize(caller, 0, row.size());
-        self.free_rows += usize::from(row.contents.is_free);
-        self.queued.extend(write.queue.map(|_| *key));
-        let expires = row.expires;
-        self.rows.insert(*key, row);
-        expires
+        before.inspect(|before| self.tally.subtract(key, before, usage));
+        before.take_if(|before| before.expires <= now);
+        let times = write.times_after(before.map(|it| it.times(now)).as_ref(), to_time(now));
+        let keeps_entries = before.is_some() && !write.clears;
+
+        let row = place.or_default();
+        let contents = &mut *row.contents;
+        row.expires = to_micros(times.expires);
+        contents.began = to_micros(times.began);
+        contents.lease_ends = times.lease_ends.map(to_micros);
+        (contents.version, contents.caller) = (write.version.0, caller);
+        (contents.head, contents.is_free) = (write.head.clone(), write.purpose == Purpose::Free);
+        contents.extras = Extras::after(contents.extras.take().filter(|_| keeps_entries), write);
+        self.tally.add(key, row, usage);
+        row.expires
     }
 
     pub(super) fn remove_if(&mut self, usage: &Usage, is_due: impl Fn(&StoredRow) -> bool) {
         for (key, row) in self.rows.extract_if(|_, row| is_due(row)) {
-            forget(&key, &row, &mut self.queued, &mut self.free_rows, usage);
+            self.tally.subtract(&key, &row, usage);
         }
         if self.rows.len() < self.rows.capacity() / 8 {
             self.rows.shrink_to_fit();
@@ -159,23 +163,26 @@ impl Shard {
     }
 
     pub(super) fn remove_free_if(&mut self, usage: &Usage, is_due: impl Fn(&Contents) -> bool) {
-        if self.free_rows > 0 {
+        if self.tally.free_rows > 0 {
             self.remove_if(usage, |row| row.contents.is_free && is_due(&row.contents));
         }
     }
 }
 
-/// Takes a row that has been removed out of all that counts it.
-fn forget(
-    key: &StorageKey,
-    row: &StoredRow,
-    queued: &mut HashSet<StorageKey>,
-    free_rows: &mut usize,
-    usage: &Usage,
-) {
-    if row.queue().is_some() {
-        queued.remove(key);
+impl Tally {
+    fn add(&mut self, key: &StorageKey, row: &StoredRow, usage: &Usage) {
+        if row.queue().is_some() {
+            self.queued.insert(*key);
+        }
+        self.free_rows += usize::from(row.contents.is_free);
+        usage.resize(row.contents.caller, 0, row.size());
     }
-    *free_rows -= usize::from(row.contents.is_free);
-    usage.resize(row.contents.caller, row.size(), 0);
+
+    fn subtract(&mut self, key: &StorageKey, row: &StoredRow, usage: &Usage) {
+        if row.queue().is_some() {
+            self.queued.remove(key);
+        }
+        self.free_rows -= usize::from(row.contents.is_free);
+        usage.resize(row.contents.caller, row.size(), 0);
+    }
 }

@@ -82,7 +82,7 @@ impl Table {
         let now = self.now();
         let stored = shard.live(key, now);
         let has_other_entries = |seen| stored.map_or(0, |it| it.entries().len()) != seen;
-        if stored.map(|stored| stored.contents.version) != expected
+        if stored.map(StoredRow::version) != expected
             || write.entries_seen.is_some_and(has_other_entries)
         {
             return Ok(Written::Conflict(stored.map(|stored| stored.row(now))));
