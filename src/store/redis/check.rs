@@ -46,9 +46,10 @@ async fn try_commands(keyspace: &Keyspace) -> RedisResult<()> {
         "the `SET … NX GET`",
         connection.send(&expired_at_once).await,
     )?;
-    let conflicting: &[&[u8]] = &[b"no version", &layout::plan(&Write::free(TIMEOUT)), b""];
+    let plan = layout::plan(&Write::free(TIMEOUT));
+    let conflicting: &[&[u8]] = &[b"", b"no version", &plan, b"1", b""];
     let scripts: [(_, &[&[u8]]); 3] = [
-        (&script::READ, &[b"-1"]),
+        (&script::READ, &[script::MAYBE_HASH, b"-1"]),
         (&script::WRITE, conflicting),
         (&script::WRITE_WHEN_FULL, conflicting),
     ];

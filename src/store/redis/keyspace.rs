@@ -9,7 +9,7 @@ use super::{
     connection::Connection,
     error::{parse, refuses_writes, unexpected_reply},
     layout::{self, Stored},
-    script,
+    script::{self, MAYBE_HASH},
 };
 use crate::store::{Expiry, Purpose, Row, StorageKey, StoreError, Version, Write, Written};
 
@@ -45,9 +45,9 @@ impl Keyspace {
     ) -> Result<Option<Found>, StoreError> {
         let preview = (layout::LONGEST_HEADER + Row::PREVIEW).to_string();
         let arguments: &[&[u8]] = match extent {
-            Extent::Preview => &[preview.as_bytes()],
-            Extent::Head => &[b"-1"],
-            Extent::Whole => &[b"-1", b"entries"],
+            Extent::Preview => &[MAYBE_HASH, preview.as_bytes()],
+            Extent::Head => &[MAYBE_HASH, b"-1"],
+            Extent::Whole => &[MAYBE_HASH, b"-1", b"entries"],
         };
         let name = self.name(key);
         Found::parse(script::READ.run(&self.connection, &name, arguments).await)
@@ -77,16 +77,15 @@ impl Keyspace {
         write: &Write,
     ) -> Result<Written, StoreError> {
         let (name, resends_before) = (self.name(key), self.connection.resends());
-        if let Some(life) = life_of_new_string(expected, write) {
+        let mut digits = itoa::Buffer::new();
+        let life = match write.expiry {
+            Expiry::In(life) => digits.format(life.as_millis() as u64).as_bytes(),
+            Expiry::Keep => b"",
+        };
+        if let Some(duration) = life_of_new_string(expected, write) {
             let set = script::command(
-                &[b"SET", &name, &layout::first_value(write, life), b"NX"],
-                &[
-                    b"GET",
-                    b"PX",
-                    itoa::Buffer::new()
-                        .format(life.as_millis() as u64)
-                        .as_bytes(),
-                ],
+                &[b"SET", &name, &layout::first_value(write, duration)],
+                &[b"NX", b"GET", b"PX", life],
             );
             if let Some(written) = self.try_bare(set).await? {
                 return Ok(written);
@@ -97,8 +96,15 @@ impl Keyspace {
             Purpose::Start => &script::WRITE,
             _ => &script::WRITE_WHEN_FULL,
         };
+        let may_be_hash = write.expects_entries || write.clears;
         let (expected, plan) = (expected.map(|it| it.0.to_be_bytes()), layout::plan(write));
-        let mut arguments = vec![expected.as_slice().as_flattened(), &plan, &write.head];
+        let mut arguments = vec![
+            if may_be_hash { MAYBE_HASH } else { b"" },
+            expected.as_slice().as_flattened(),
+            &plan,
+            life,
+            &write.head,
+        ];
         arguments.extend(write.appends.iter().map(|entry| &entry[..]));
         match script.run(&self.connection, &name, &arguments).await {
             Ok(Value::Int(1)) => Ok(Written::Yes),
@@ -148,8 +154,10 @@ fn life_of_new_string(expected: Option<Version>, write: &Write) -> Option<Durati
 
 impl Found {
     fn parse(reply: RedisResult<Value>) -> Result<Option<Self>, StoreError> {
-        type Reply = (Vec<u8>, Vec<u8>, f64, f64, Vec<Vec<u8>>);
-        let Some((version, value, expiry, now, entries)) = parse::<Option<Reply>>(reply)? else {
+        type Reply = (Vec<u8>, Vec<u8>, f64, (f64, f64), Vec<Vec<u8>>);
+        let Some((version, value, expiry, (seconds, micros), entries)) =
+            parse::<Option<Reply>>(reply)?
+        else {
             return Ok(None);
         };
         let version = version.try_into().map_err(|_| unexpected_reply())?;
@@ -157,7 +165,7 @@ impl Found {
             stored: Stored::decode(value),
             version: Version(u64::from_be_bytes(version)),
             expiry,
-            now,
+            now: seconds * 1000.0 + (micros / 1000.0).floor(),
             entries: entries.into_iter().map(Bytes::from).collect(),
         }))
     }

@@ -18,7 +18,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::store::{Expiry, Lease, Queue, Queued, Row, Times, Version, Write, time::to_time};
+use crate::store::{Lease, Queue, Queued, Row, Times, Version, Write, time::to_time};
 
 const FORMAT: u8 = 3;
 const NO_LEASE: f64 = (1_u64 << 50) as f64;
@@ -141,7 +141,7 @@ pub(super) fn first_value(write: &Write, life: Duration) -> Vec<u8> {
     value
 }
 
-/// What `write.lua` needs to know of a write, but for its head and entries.
+/// What `write.lua` needs to know of a write, but for its expiry, head and entries.
 pub(super) fn plan(write: &Write) -> Vec<u8> {
     const KEEP: f64 = -1.0;
     const NONE: f64 = -2.0;
@@ -152,11 +152,8 @@ pub(super) fn plan(write: &Write) -> Vec<u8> {
         Lease::Keep => KEEP,
         Lease::None => NONE,
     });
-    plan.put_f64(match write.expiry {
-        Expiry::In(life) => millis(life),
-        Expiry::Keep => KEEP,
-    });
     plan.extend([write.purpose.begins(), write.clears, write.expects_entries].map(u8::from));
+    plan.put_u8(if write.queue.is_some() { 21 } else { 1 });
     put_queue(&mut plan, write.queue);
     plan
 }

@@ -21,6 +21,9 @@ macro_rules! script {
     }};
 }
 
+/// As the first argument of `READ` or `WRITE`, this says that the key may well be a hash.
+pub(super) const MAYBE_HASH: &[u8] = b"hash?";
+
 pub(super) static READ: Script = script!("", "find", "read");
 /// With no flags, a full server runs it and refuses only its first write. So it still replays.
 pub(super) static WRITE: Script = script!("", "find", "write");
