@@ -4,7 +4,13 @@ use tower_idempotency::{
     store::ConnectErrorKind::{self, Authentication, InvalidOptions, Unreachable, Unusable},
 };
 
-use crate::support::{assert_replays, bid, connect, keys, log_of, name, run_first};
+use crate::{
+    conformance::conforms,
+    support::{
+        assert_no_script_was_denied, assert_replays, connect, documented_rules, keys, log_of, name,
+        place, run_first,
+    },
+};
 
 const PASSWORD: &str = "s3cret/with@every:sign#+?";
 
@@ -83,16 +89,13 @@ async fn only_the_right_password_connects() {
     assert_refused(&url(""), Authentication, "needs a password").await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_user_needs_only_the_documented_commands() {
-    let rules = "on >s3cret ~idempotency:* +set +get +getrange +strlen +pttl +pexpire \
-                 +pexpiretime +del +scan +time +eval +evalsha +ping +info +select +cluster|slots";
-    let config = RedisConfig::new().line(format!("user app {rules}"));
+    let config = RedisConfig::new().line(format!("user app {}", documented_rules()));
     let redis = Redis::start_with(config.line("user reader on >s3cret ~* +@read"));
     let url = |user| format!("redis://{user}:s3cret@127.0.0.1:{}/2", redis.port());
-    let store = connect(&url("app")).await;
-    (tower_idempotency::store::testkit::check_admin(store.clone()).await).unwrap();
-    (tower_idempotency::store::testkit::check_resolve(store).await).unwrap();
+    conforms(connect(&url("app")).await).await;
+    assert_no_script_was_denied(&redis);
     let url = url("reader").replace("/2", "");
     assert_refused(&url, Unusable, "eval").await;
 }
@@ -104,7 +107,7 @@ async fn the_url_chooses_database_prefix_and_socket() {
     let redis = Redis::start_with(RedisConfig::new().line(format!("unixsocket {socket:?}")));
     let url = format!("valkey://localhost:{}/3?prefix=a%20b+:", redis.port());
     run_first(&connect(&url).await, "order").await;
-    let expected = format!("a b+:{}", bid("order").storage_key());
+    let expected = format!("a b+:{}", place("order"));
     assert_eq!(redis.cli(&["-n", "3", "KEYS", "*"]), expected);
 
     let store = connect(&format!("redis+unix://{}?db=3", socket.display())).await;

@@ -1,30 +1,79 @@
-use test_servers::{Proxy, Redis, RedisCluster};
+use redis::Commands;
+use test_servers::{Proxy, Redis, RedisCluster, RedisConfig};
 use tower_idempotency::{
-    Store,
-    store::{Bytes, ClaimOutcome, Filter, KeyState, Ownership, StoreAdmin, StoreErrorKind},
+    RedisStore, Store,
+    store::{Filter, KeyState, StoreAdmin, StoreErrorKind},
 };
 
-use crate::support::{RESPONSE, assert_replays, bid, connect, name, run_first, statistic};
+use crate::{
+    shop::Shop,
+    support::{
+        assert_replays, claim, completion, conflict, connect, name, place, put, raw, release,
+        renewal, resumable, row, run_first, start, statistic, step, suspension, takeover,
+    },
+};
 
 #[tokio::test]
-async fn a_claim_a_completion_and_a_replay_take_one_round_trip_each() {
+async fn each_kind_of_request_takes_its_round_trips_and_no_more() {
     let redis = Redis::start();
     let proxy = Proxy::start(redis.port());
     let client = redis::Client::open(proxy.reroute(&redis.url())).unwrap();
     // A borrowed connection has no heartbeat to disturb the count.
     let patient = redis::AsyncConnectionConfig::new().set_response_timeout(None);
     let connection = client.get_multiplexed_async_connection_with_config(&patient);
-    let store = tower_idempotency::RedisStore::from_connection(connection.await.unwrap());
-    let store = store.await.unwrap();
-    run_first(&store, "caches the script").await;
+    let store = RedisStore::from_connection(connection.await.unwrap());
+    let shop = Shop::new(store.await.unwrap());
+    shop.leave_running("/plain", "running").await;
+    shop.leave_running("/steps/1/9", "stepping").await;
+    shop.send("/refuse", "released").await;
+    shop.leave_running("/plain", "abandoned").await;
+    let (direct, mut lapse) = (connect(&redis.url()).await, suspension());
+    lapse.head = row(&direct, "abandoned").await.head;
+    put(&direct, "abandoned", &lapse).await.unwrap();
 
-    let (before, claim) = (proxy.round_trips(), bid("order"));
-    store.claim(&claim).await.unwrap();
-    assert_eq!(proxy.round_trips() - before, 1);
-    store.complete(&claim, RESPONSE).await.unwrap();
-    assert_eq!(proxy.round_trips() - before, 2);
-    store.claim(&bid("order")).await.unwrap();
-    assert_eq!(proxy.round_trips() - before, 3);
+    for (path, key, status, round_trips) in [
+        ("/plain", "order", 200, 2),
+        ("/plain", "order", 200, 1),
+        ("/plain", "running", 409, 2),
+        ("/plain", "released", 200, 3),
+        ("/plain", "abandoned", 200, 4),
+        ("/steps/3/9", "steps", 200, 5),
+        ("/steps/3/9", "steps", 200, 1),
+        ("/steps/1/9", "stepping", 409, 1),
+    ] {
+        let before = proxy.round_trips();
+        assert_eq!(shop.send(path, key).await, status);
+        assert_eq!(proxy.round_trips() - before, round_trips, "{key}");
+    }
+}
+
+#[tokio::test]
+async fn a_step_moves_and_logs_its_own_size_and_a_replay_reads_none() {
+    let redis = Redis::start_with(RedisConfig::new().append_only().line("appendfsync always"));
+    let shop = Shop::new(connect(&redis.url()).await);
+    let totals = || {
+        let [sent, received, logged] = [
+            "total_net_input_bytes:",
+            "total_net_output_bytes:",
+            "aof_current_size:",
+        ]
+        .map(|label| statistic(&redis, label));
+        [sent + received, logged]
+    };
+    let cost = async |steps: u32| {
+        // Asking moves bytes too.
+        let [first, before] = [totals(), totals()];
+        let path = format!("/steps/{steps}/10000");
+        assert_eq!(shop.send(&path, &steps.to_string()).await, 200);
+        let after = totals();
+        [0, 1].map(|at| (after[at] - before[at]).saturating_sub(before[at] - first[at]))
+    };
+    let (ten, hundred, replay) = (cost(10).await, cost(100).await, cost(100).await);
+    println!("bytes moved and logged: 10 steps {ten:?}, 100 steps {hundred:?}");
+    for (ten, hundred) in ten.into_iter().zip(hundred) {
+        assert!(ten > 100_000 && hundred <= 15 * ten, "{ten}, {hundred}");
+    }
+    assert!(replay[0] < 10_000 && replay[1] == 0, "{replay:?}");
 }
 
 #[tokio::test]
@@ -36,8 +85,12 @@ async fn a_replay_writes_nothing_and_runs_no_script() {
         ["rdb_changes_since_last_save:", "cmdstat_evalsha:calls="]
             .map(|label| statistic(&redis, label))
     };
+    let () = raw(&redis.url())
+        .set_ex(name("old"), b"\x01C", 3600)
+        .unwrap();
     let before = counts();
     assert_replays(&store, "order").await;
+    conflict(start(&store, "old").await);
     assert_eq!(counts(), before);
     assert!(!before.contains(&0));
 }
@@ -47,24 +100,31 @@ async fn a_full_server_refuses_only_new_keys() {
     let redis = Redis::start();
     let store = connect(&redis.url()).await;
     run_first(&store, "done").await;
-    let (finishing, releasing) = (bid("finishing"), bid("releasing"));
-    store.claim(&finishing).await.unwrap();
-    store.claim(&releasing).await.unwrap();
+    let finishing = claim();
+    put(&store, "finishing", &finishing).await.unwrap();
+    put(&store, "releasing", &claim()).await.unwrap();
     redis.cli(&["CONFIG", "SET", "maxmemory", "1"]);
 
-    let refusal = store.claim(&bid("new")).await.unwrap_err();
-    assert_eq!(refusal.kind(), StoreErrorKind::Full);
     assert_replays(&store, "done").await;
-    let resent = store.claim(&finishing).await.unwrap();
-    assert_eq!(resent, ClaimOutcome::acquired(1));
-    assert_eq!(store.renew(&finishing).await.unwrap(), Ownership::Held);
-    store.complete(&finishing, RESPONSE).await.unwrap();
+    let resent = conflict(store.write(&place("finishing"), None, &finishing).await);
+    assert_eq!(resent.version, finishing.version);
+    for write in [renewal(), step(), takeover(), completion()] {
+        put(&store, "finishing", &write).await.unwrap();
+    }
     assert_replays(&store, "finishing").await;
-    store.release(&releasing).await.unwrap();
+    let released = put(&store, "releasing", &release()).await.unwrap();
+    for key in ["new", "releasing"] {
+        for write in [claim(), resumable(claim())] {
+            let refusal = put(&store, key, &write).await.unwrap_err();
+            assert_eq!(refusal.kind(), StoreErrorKind::Full);
+        }
+    }
+    assert_eq!(row(&store, "releasing").await.version, released);
+    store.check_health().await.unwrap();
 
     redis.cli(&["CONFIG", "SET", "maxmemory", "0"]);
     run_first(&store, "new").await;
-    run_first(&store, "releasing").await;
+    put(&store, "releasing", &claim()).await.unwrap();
 }
 
 #[tokio::test]
@@ -78,14 +138,12 @@ async fn a_full_cluster_replays_and_lets_a_refused_claim_be_withdrawn() {
     assert_replays(&store, "done").await;
 
     // The cluster driver resends unseen, so the claim is not certain to have had no effect.
-    let refused = bid("new");
-    let refusal = store.claim(&refused).await.unwrap_err();
+    let refusal = start(&store, "new").await.unwrap_err();
     assert_eq!(refusal.kind(), StoreErrorKind::Unavailable);
-    store.release(&refused).await.unwrap();
-    assert_eq!(
-        store.claim(&refused).await.unwrap(),
-        ClaimOutcome::settled()
-    );
+    let shop = Shop::new(store.clone());
+    assert_eq!(shop.send("/plain", "new").await, 503);
+    shop.layer.drain().await;
+    conflict(start(&store, "new").await);
     let seconds = cluster.nodes[0].cli(&["-c", "TTL", &name("new")]);
     assert!((1..=600).contains(&seconds.parse().unwrap()));
 }
@@ -97,7 +155,7 @@ async fn a_primary_short_of_replicas_still_replays() {
     run_first(&store, "done").await;
     redis.cli(&["CONFIG", "SET", "min-replicas-to-write", "1"]);
     assert_replays(&store, "done").await;
-    let refusal = store.claim(&bid("new")).await.unwrap_err();
+    let refusal = start(&store, "new").await.unwrap_err();
     assert_eq!(refusal.kind(), StoreErrorKind::Unavailable);
 }
 
@@ -106,9 +164,11 @@ async fn a_listing_transfers_no_response_that_it_filters_out() {
     const MEBIBYTE: u64 = 1 << 20;
     let redis = Redis::start();
     let store = connect(&redis.url()).await;
-    let response = Bytes::from(vec![7; MEBIBYTE as usize]);
-    store.complete(&bid("large"), response).await.unwrap();
-    store.claim(&bid("running")).await.unwrap();
+    let shop = Shop::new(store.clone());
+    shop.send(&format!("/bytes/{}", MEBIBYTE / 2), "large")
+        .await;
+    assert!(row(&store, "large").await.head.len() as u64 > MEBIBYTE / 2);
+    shop.leave_running("/plain", "running").await;
 
     let before = statistic(&redis, "total_net_output_bytes:");
     let by_state = Filter::new().with_state(KeyState::Running);

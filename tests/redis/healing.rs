@@ -1,24 +1,28 @@
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use test_servers::{Proxy, ProxyMode, Redis, RedisCluster, RedisConfig, RedisSentinel, wait_until};
 use tower_idempotency::{
     RedisStore, Store,
-    store::{ClaimOutcome, Ownership, StoreErrorKind},
+    store::{StoreErrorKind, Written},
 };
 
-use crate::support::{RESPONSE, assert_replays, bid, connect, eventually, keys, name, run_first};
+use crate::support::{
+    RUNNING, assert_replays, claim, completion, conflict, connect, eventually, keys, name, place,
+    put, renewal, resumable, run_first, start, step,
+};
 
 #[tokio::test]
 async fn the_first_request_after_a_restart_succeeds() {
     let mut redis = Redis::start_with(RedisConfig::new().append_only());
     let store = connect(&redis.url()).await;
     run_first(&store, "done").await;
-    let running = bid("running");
-    store.claim(&running).await.unwrap();
+    let running = put(&store, "running", &claim()).await.ok();
 
     redis.kill();
     redis.restart();
-    assert_eq!(store.renew(&running).await.unwrap(), Ownership::Held);
+    let renewed = store.write(&place("running"), running, &renewal()).await;
+    assert_eq!(renewed.unwrap(), Written::Yes);
     assert_replays(&store, "done").await;
 }
 
@@ -27,7 +31,7 @@ async fn an_outage_is_an_error_and_ends_with_the_outage() {
     let mut redis = Redis::start();
     let store = connect(&redis.url()).await;
     redis.kill();
-    let error = store.claim(&bid("order")).await.unwrap_err();
+    let error = start(&store, "order").await.unwrap_err();
     assert_eq!(error.kind(), StoreErrorKind::Unavailable);
     redis.restart();
     run_first(&store, "order").await;
@@ -39,12 +43,12 @@ async fn a_script_flush_costs_no_request() {
     let store = connect(&redis.url()).await;
     run_first(&store, "before").await;
     assert_eq!(redis.cli(&["SCRIPT", "FLUSH"]), "OK");
-    store.complete(&bid("after"), RESPONSE).await.unwrap();
+    put(&store, "after", &completion()).await.unwrap();
     assert_replays(&store, "after").await;
 }
 
 #[tokio::test]
-async fn a_claim_whose_reply_was_cut_off_is_still_acquired() {
+async fn a_claim_whose_reply_was_cut_off_is_sent_again_and_finds_itself() {
     let redis = Redis::start();
     let proxy = Proxy::start(redis.port());
     let store = connect(&proxy.reroute(&redis.url())).await;
@@ -55,9 +59,23 @@ async fn a_claim_whose_reply_was_cut_off_is_still_acquired() {
         }
         proxy.set_mode(ProxyMode::Forward);
     };
-    let claim = bid("order");
-    let (outcome, ()) = tokio::join!(store.claim(&claim), cut_once_landed);
-    assert_eq!(outcome.unwrap(), ClaimOutcome::acquired(1));
+    let (key, claim) = (place("order"), claim());
+    let (written, ()) = tokio::join!(store.write(&key, None, &claim), cut_once_landed);
+    assert_eq!(conflict(written).version, claim.version);
+}
+
+#[tokio::test]
+async fn a_call_that_is_parked_while_it_connects_holds_up_no_other() {
+    let mut redis = Redis::start();
+    let store = connect(&redis.url()).await;
+    redis.kill();
+    start(&store, "order").await.unwrap_err();
+    redis.restart();
+    // Past the pause after a failed dial, and with no task run that could dial first.
+    std::thread::sleep(Duration::from_millis(150));
+    let mut parked = Box::pin(start(&store, "parked"));
+    assert!(parked.as_mut().now_or_never().is_none());
+    run_first(&store, "order").await;
 }
 
 #[tokio::test]
@@ -161,8 +179,9 @@ async fn a_cluster_is_followed_away_from_a_frozen_primary() {
 async fn a_claim_is_followed_through_each_step_of_a_slot_migration() {
     let cluster = RedisCluster::start();
     let store = connect(&cluster.url()).await;
-    let (claim, name) = (bid("order"), name("order"));
-    store.claim(&claim).await.unwrap();
+    let (key, name) = (place("order"), name("order"));
+    put(&store, "order", &resumable(claim())).await.unwrap();
+    let mut version = put(&store, "order", &step()).await.unwrap();
     let with_size = |size| {
         cluster
             .nodes
@@ -184,12 +203,14 @@ async fn a_claim_is_followed_through_each_step_of_a_slot_migration() {
         (source, format!("CLUSTER SETSLOT {slot} NODE {to}")),
     ] {
         assert_eq!(node.cli(&Vec::from_iter(step.split(' '))), "OK", "{step}");
-        let renewal = eventually(async || store.renew(&claim).await).await;
-        assert_eq!(renewal, Ownership::Held, "{step}");
-        let duplicate = eventually(async || store.claim(&bid("order")).await).await;
-        assert!(matches!(duplicate, ClaimOutcome::Held(_)), "{step}");
+        let renewal = renewal();
+        let renewed = eventually(async || store.write(&key, Some(version), &renewal).await).await;
+        assert_eq!(renewed, Written::Yes, "{step}");
+        version = renewal.version;
+        let duplicate = conflict(Ok(eventually(async || start(&store, "order").await).await));
+        assert_eq!((duplicate.head, duplicate.entries), (RUNNING, 1), "{step}");
     }
-    store.complete(&claim, RESPONSE).await.unwrap();
+    put(&store, "order", &completion()).await.unwrap();
     assert_replays(&store, "order").await;
     assert_eq!(target.cli(&["KEYS", "*"]), name);
 }

@@ -9,6 +9,8 @@ mod healing;
 mod layout;
 mod listing;
 mod managed;
+mod queues;
 mod replicas;
+mod shop;
 mod support;
 mod version_2;

@@ -1,26 +1,19 @@
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
-    time::Duration,
-};
+use std::time::Duration;
 
-use axum::{Router, body::Body, routing::post};
-use futures_util::future::join_all;
-use http::{Request, StatusCode};
+use futures_util::{FutureExt, future::join_all};
 use test_servers::{Proxy, Redis, RedisCluster, RedisConfig, RedisSentinel, wait_until};
-use tower::ServiceExt;
 use tower_idempotency::{
-    IdempotencyLayer, RedisStore, Scope, Store,
-    store::{Bytes, ClaimOutcome, Ownership, StepEntry, StoreErrorKind},
+    RedisStore, Store,
+    store::{Forget, StoreAdmin, StoreErrorKind, Written},
 };
 
 use crate::{
     conformance::conforms,
+    shop::Shop,
     support::{
-        DOCUMENTED_RULES, RESPONSE, assert_replays, bid, connect, eventually, keys, log_of, name,
-        run_first, statistic,
+        RUNNING, assert_replays, claim, completion, conflict, connect, documented_rules,
+        eventually, keys, log_of, name, place, put, release, renewal, resumable, run_first, start,
+        statistic, step, suspension, takeover,
     },
 };
 
@@ -74,42 +67,86 @@ async fn a_cluster_with_replicas_keeps_every_rule() {
 async fn no_write_is_reported_until_the_replica_has_it() {
     let (primary, replica) = pair();
     let store = waiting(&primary.url()).await;
-    let [completing, releasing] = ["completing", "releasing"].map(bid);
-    let [stepping, suspending] = ["stepping", "suspending"].map(|key| bid(key).resumable());
-    for claim in [&completing, &releasing, &stepping, &suspending] {
-        store.claim(claim).await.unwrap();
+    let writes = [
+        ("completing", completion()),
+        ("releasing", release()),
+        ("stepping", step()),
+        ("suspending", suspension()),
+    ];
+    for (key, _) in &writes {
+        put(&store, key, &claim()).await.unwrap();
     }
-    let (new, step) = (bid("new"), StepEntry::new("charge".into(), Bytes::new()));
+    let new = claim();
 
     replica.pause();
-    let kind = async || store.claim(&new).await.unwrap_err().kind();
-    assert_eq!(kind().await, StoreErrorKind::Unavailable);
-    // The second time each finds its own write on the primary, and must not take that for enough.
+    let kind = async |key, write| put(&store, key, write).await.unwrap_err().kind();
+    assert_eq!(kind("new", &new).await, StoreErrorKind::Unavailable);
+    let takeover = takeover();
+    // The second time each is on the primary already, and that must not be taken for enough.
     for _ in 0..2 {
-        assert_eq!(kind().await, StoreErrorKind::Refused);
-        assert!(store.complete(&completing, RESPONSE).await.is_err());
-        assert!(store.release(&releasing).await.is_err());
-        assert!(store.record_step(&stepping, step.clone()).await.is_err());
-        assert!(store.suspend(&suspending).await.is_err());
+        assert_eq!(kind("new", &new).await, StoreErrorKind::Refused);
+        for (key, write) in &writes {
+            assert_eq!(kind(key, write).await, StoreErrorKind::Unavailable);
+        }
+        assert_eq!(kind("suspending", &takeover).await, StoreErrorKind::Refused);
     }
     assert_replays(&store, "completing").await;
-    assert_eq!(store.renew(&stepping).await.unwrap(), Ownership::Held);
+    let outdated = Some(new.version);
+    let found = conflict(store.write(&place("stepping"), outdated, &takeover).await);
+    assert_eq!(found.head, RUNNING);
+    put(&store, "stepping", &renewal()).await.unwrap();
+    assert!(store.check_health().await.is_err());
 
     replica.resume();
-    let claimed = eventually(async || store.claim(&new).await).await;
-    assert_eq!(claimed, ClaimOutcome::acquired(1));
-    let completed = eventually(async || store.complete(&completing, RESPONSE).await).await;
-    let recorded = eventually(async || store.record_step(&stepping, step.clone()).await).await;
-    assert_eq!([completed, recorded], [Ownership::Held; 2]);
-    eventually(async || store.release(&releasing).await).await;
-    eventually(async || store.suspend(&suspending).await).await;
+    for (key, write) in writes.iter().chain([&("new", new.clone())]) {
+        eventually(async || put(&store, key, write).await).await;
+    }
+}
+
+#[tokio::test]
+async fn an_operators_write_waits_too() {
+    let (primary, replica) = pair();
+    let store = waiting(&primary.url()).await;
+    assert_eq!(Shop::new(store.clone()).send("/plain", "order").await, 200);
+    replica.pause();
+    assert!(store.forget(&place("order"), Forget::Always).await.is_err());
+}
+
+#[tokio::test]
+async fn a_replay_is_one_command_and_no_wait() {
+    let (primary, _replica) = pair();
+    let store = waiting(&primary.url()).await;
+    put(&store, "steps", &resumable(completion()))
+        .await
+        .unwrap();
+    let counts =
+        || ["wait", "evalsha"].map(|name| statistic(&primary, &format!("cmdstat_{name}:calls=")));
+    let [waits, scripts] = counts();
+    assert_replays(&store, "before-0").await;
+    assert_eq!(counts(), [waits, scripts]);
+    conflict(
+        store
+            .write(&place("steps"), None, &resumable(claim()))
+            .await,
+    );
+    assert_eq!(counts(), [waits, scripts + 1]);
+}
+
+#[tokio::test]
+async fn a_first_write_that_is_parked_holds_up_no_other() {
+    let cluster = RedisCluster::start_with_replicas(&RedisConfig::new());
+    let store = connect(&cluster.url()).await.wait_for_replicas(1);
+    let (key, write) = (place("parked"), completion());
+    let mut parked = store.write(&key, None, &write);
+    assert!(parked.as_mut().now_or_never().is_none());
+    run_first(&store, "order").await;
 }
 
 #[tokio::test]
 async fn every_one_of_the_replicas_asked_for_must_answer() {
     let (primary, _replica) = pair();
     let store = connect(&primary.url()).await.wait_for_replicas(2);
-    let error = store.claim(&bid("first")).await.unwrap_err().to_string();
+    let error = start(&store, "first").await.unwrap_err().to_string();
     assert!(error.ends_with("`wait_for_replicas` needs 2"), "{error}");
     let _second = replica_of(&primary);
     run_first(&store, "second").await;
@@ -118,34 +155,24 @@ async fn every_one_of_the_replicas_asked_for_must_answer() {
 #[tokio::test]
 async fn without_its_replica_a_new_key_gets_503_and_runs_once_on_its_retry() {
     let (primary, replica) = pair();
-    let starts = Arc::new(AtomicUsize::new(0));
-    let counter = Arc::clone(&starts);
-    let handler = async move || counter.fetch_add(1, Ordering::Relaxed).to_string();
     let store = waiting(&primary.url()).await;
-    let [layer, other] = [(); 2].map(|()| IdempotencyLayer::new(store.clone(), Scope::global()));
-    let send_to = async |layer: &IdempotencyLayer, key: &str| {
-        let app = Router::new().route("/", post(handler.clone()).layer(layer.clone()));
-        let request = Request::post("/").header("idempotency-key", key);
-        let response = app.oneshot(request.body(Body::empty()).unwrap());
-        response.await.unwrap().status()
-    };
-    let send = async |key| send_to(&layer, key).await;
-    assert_eq!(send("done").await, StatusCode::OK);
+    let [shop, other] = [(); 2].map(|()| Shop::new(store.clone()));
+    assert_eq!(shop.send("/plain", "done").await, 200);
 
     replica.pause();
-    assert_eq!(send("waited").await, StatusCode::SERVICE_UNAVAILABLE);
+    assert_eq!(shop.send("/plain", "waited").await, 503);
     let stored = primary.cli(&["DBSIZE"]);
-    assert_eq!(send("unwritten").await, StatusCode::SERVICE_UNAVAILABLE);
+    assert_eq!(shop.send("/plain", "unwritten").await, 503);
     assert_eq!(primary.cli(&["DBSIZE"]), stored);
-    assert_eq!(send("done").await, StatusCode::OK);
-    assert_eq!(starts.load(Ordering::Relaxed), 1);
+    assert_eq!(shop.send("/plain", "done").await, 200);
+    assert_eq!(shop.starts(), 1);
 
     replica.resume();
-    layer.drain().await;
+    shop.layer.drain().await;
     for key in ["waited", "unwritten", "waited", "unwritten"] {
-        assert_eq!(send_to(&other, key).await, StatusCode::OK);
+        assert_eq!(other.send("/plain", key).await, 200);
     }
-    assert_eq!(starts.load(Ordering::Relaxed), 3);
+    assert_eq!((shop.starts(), other.starts()), (1, 2));
 }
 
 #[tokio::test]
@@ -162,8 +189,7 @@ async fn the_connection_that_serves_replays_never_waits() {
         }
         assert!(statistic(&primary, "cmdstat_wait:calls=") - waits < 50);
     };
-    let claim = bid("new");
-    let (claimed, ()) = tokio::join!(store.claim(&claim), replay_meanwhile);
+    let (claimed, ()) = tokio::join!(start(&store, "new"), replay_meanwhile);
     assert!(claimed.is_err());
 }
 
@@ -172,9 +198,9 @@ async fn concurrent_writes_share_a_wait() {
     let (primary, _replica) = pair();
     let store = waiting(&primary.url()).await;
     let before = statistic(&primary, "cmdstat_wait:calls=");
-    let claims: Vec<_> = (0..200).map(|number| bid(&number.to_string())).collect();
-    for outcome in join_all(claims.iter().map(|claim| store.claim(claim))).await {
-        assert_eq!(outcome.unwrap(), ClaimOutcome::acquired(1));
+    let keys: Vec<_> = (0..200).map(|number| number.to_string()).collect();
+    for written in join_all(keys.iter().map(|key| start(&store, key))).await {
+        assert_eq!(written.unwrap(), Written::Yes);
     }
     let waits = statistic(&primary, "cmdstat_wait:calls=") - before;
     assert!((1..100).contains(&waits), "{waits}");
@@ -183,13 +209,11 @@ async fn concurrent_writes_share_a_wait() {
 #[tokio::test]
 async fn a_repeat_on_a_new_connection_still_waits_for_its_first_copy() {
     let (primary, replica) = pair();
-    let claim = bid("order");
-    let plain = connect(&primary.url()).await;
-    plain.claim(&claim).await.unwrap();
+    let (plain, completion) = (connect(&primary.url()).await, completion());
     let store = waiting(&primary.url()).await;
     replica.pause();
-    plain.complete(&claim, RESPONSE).await.unwrap();
-    assert!(store.complete(&claim, RESPONSE).await.is_err());
+    put(&plain, "order", &completion).await.unwrap();
+    assert!(put(&store, "order", &completion).await.is_err());
 }
 
 #[tokio::test]
@@ -214,7 +238,7 @@ async fn a_primary_that_sentinels_depose_starts_nothing_that_its_successor_lacks
     let new = &servers.nodes[1 - old];
     new.cli(&["REPLICAOF", "NO", "ONE"]);
     for key in keys("after") {
-        if store.claim(&bid(&key)).await.is_ok() {
+        if start(&store, &key).await.is_ok() {
             assert_eq!(new.cli(&["EXISTS", &name(&key)]), "1");
         }
     }
@@ -224,21 +248,18 @@ async fn a_primary_that_sentinels_depose_starts_nothing_that_its_successor_lacks
 #[tokio::test]
 async fn a_failover_can_lose_a_replayed_response_but_not_its_claim() {
     let (mut old, new) = pair();
-    let (store, owner) = (waiting(&old.url()).await, bid("order"));
-    store.claim(&owner).await.unwrap();
+    let store = waiting(&old.url()).await;
+    let claimed = put(&store, "order", &claim()).await.ok();
     new.cli(&["REPLICAOF", "NO", "ONE"]);
-    assert!(store.complete(&owner, RESPONSE).await.is_err());
+    assert!(put(&store, "order", &completion()).await.is_err());
     assert_replays(&store, "order").await;
 
     old.kill();
     let store = connect(&new.url()).await;
-    let retry = store.claim(&bid("order")).await.unwrap();
-    assert!(
-        matches!(&retry, ClaimOutcome::Held(record) if record.response().is_none()),
-        "{retry:?}"
-    );
+    assert_eq!(conflict(start(&store, "order").await).head, RUNNING);
     // An owner that is still alive was told of the failure, and writes again.
-    store.complete(&owner, RESPONSE).await.unwrap();
+    let again = store.write(&place("order"), claimed, &completion()).await;
+    assert_eq!(again.unwrap(), Written::Yes);
     assert_replays(&store, "order").await;
 }
 
@@ -255,7 +276,7 @@ async fn a_shard_without_its_replica_refuses_only_its_own_new_keys() {
 
     cluster.nodes[3].pause();
     for key in &stricken {
-        assert!(store.claim(&bid(key)).await.is_err());
+        assert!(start(&store, key).await.is_err());
     }
     for key in &others {
         run_first(&store, key).await;
@@ -268,15 +289,15 @@ async fn a_shard_without_its_replica_refuses_only_its_own_new_keys() {
 }
 
 #[tokio::test]
-async fn a_user_needs_two_more_commands_and_is_told_of_the_missing_one() {
-    let user = |name, more| format!("user {name} {DOCUMENTED_RULES} {more}");
-    let config = RedisConfig::new().line(user("app", "+wait +pexpireat"));
-    let primary = Redis::start_with(config.line(user("other", "+pexpireat")));
+async fn a_user_needs_one_more_command_and_is_told_of_it() {
+    let user = |name, more| format!("user {name} {} {more}", documented_rules());
+    let config = RedisConfig::new().line(user("app", "+wait"));
+    let primary = Redis::start_with(config.line(user("other", "")));
     let _replica = replica_of(&primary);
     let url = |user| format!("redis://{user}:s3cret@127.0.0.1:{}", primary.port());
     waiting(&url("app")).await;
     let store = connect(&url("other")).await.wait_for_replicas(1);
-    let error = store.claim(&bid("order")).await.unwrap_err();
+    let error = start(&store, "order").await.unwrap_err();
     assert!(error.to_string().contains("'wait'"), "{error}");
 }
 
@@ -286,7 +307,7 @@ async fn a_primary_with_replicas_is_warned_of_once_unless_the_option_is_set() {
         let log = log_of(async {
             let store = configure(connect(url).await);
             for key in keys("order") {
-                eventually(async || store.clone().claim(&bid(&key)).await).await;
+                eventually(async || start(&store.clone(), &key).await).await;
             }
         });
         log.await.matches("wait_for_replicas").count()

@@ -7,31 +7,115 @@ use std::{
 use test_servers::{Folder, Redis};
 use tower_idempotency::{
     RedisStore, Store,
-    store::{Bytes, Caller, Claim, ClaimOutcome, Fingerprint, Ownership, ScopedKey, StoreError},
+    store::{
+        Bytes, Caller, Expiry, Lease, Purpose, Row, ScopedKey, StorageKey, StoreError, Version,
+        Write, Written,
+    },
 };
 use tracing::instrument::WithSubscriber;
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 pub(crate) const RESPONSE: Bytes = Bytes::from_static(b"the response");
 
+pub(crate) const RUNNING: Bytes = Bytes::from_static(b"running");
+
 /// The access rules in the manual.
-pub(crate) const DOCUMENTED_RULES: &str = "on >s3cret ~idempotency:* +set +get +getrange +strlen \
-    +pttl +pexpire +pexpiretime +del +scan +time +eval +evalsha +ping +info +select +cluster|slots \
-    +asking";
+pub(crate) fn documented_rules() -> String {
+    let mut lines = include_str!("../../docs/redis.md").lines();
+    let rules = lines.find_map(|line| line.strip_prefix("user app "));
+    rules.unwrap().replace(">password", ">s3cret")
+}
 
 pub(crate) async fn connect(url: &str) -> RedisStore {
     RedisStore::connect(url).await.unwrap()
 }
 
-/// A claim with a new owner.
-pub(crate) fn bid(key: &str) -> Claim {
-    let key = ScopedKey::new("shop", Caller::User("ann"), key);
-    Claim::new(key, Fingerprint::new(1, [0xfe; 32]), HOUR, HOUR)
+/// Where the row of `key` is kept, by these tests and by the [shop](crate::shop).
+pub(crate) fn place(key: &str) -> StorageKey {
+    ScopedKey::new("shop", Caller::User("ann"), key).storage_key()
 }
 
 /// The Redis key of `key`, under the default prefix.
 pub(crate) fn name(key: &str) -> String {
-    format!("idempotency:{}", bid(key).storage_key())
+    format!("idempotency:{}", place(key))
+}
+
+fn leased(purpose: Purpose) -> Write {
+    let mut write = Write::new(purpose, RUNNING, Expiry::In(2 * HOUR));
+    write.lease = Lease::For(HOUR);
+    write
+}
+
+pub(crate) fn claim() -> Write {
+    leased(Purpose::Start)
+}
+
+pub(crate) fn takeover() -> Write {
+    leased(Purpose::TakeOver)
+}
+
+pub(crate) fn renewal() -> Write {
+    leased(Purpose::Renew)
+}
+
+pub(crate) fn step() -> Write {
+    let mut write = Write::new(Purpose::Other, RUNNING, Expiry::Keep);
+    write.lease = Lease::Keep;
+    write.appends.push("a result".into());
+    resumable(write)
+}
+
+pub(crate) fn suspension() -> Write {
+    let mut write = leased(Purpose::Other);
+    write.lease = Lease::For(Duration::ZERO);
+    write
+}
+
+pub(crate) fn completion() -> Write {
+    Write::new(Purpose::Other, RESPONSE, Expiry::In(HOUR))
+}
+
+pub(crate) fn release() -> Write {
+    let mut write = Write::new(Purpose::Free, "free".into(), Expiry::In(HOUR));
+    write.clears = true;
+    write
+}
+
+pub(crate) fn resumable(mut write: Write) -> Write {
+    write.expects_entries = true;
+    write
+}
+
+/// Claims a key that is expected to be new.
+pub(crate) async fn start(store: &RedisStore, key: &str) -> Result<Written, StoreError> {
+    store.write(&place(key), None, &claim()).await
+}
+
+/// Makes the write whatever is there, and gives its version.
+pub(crate) async fn put(
+    store: &RedisStore,
+    key: &str,
+    write: &Write,
+) -> Result<Version, StoreError> {
+    let key = place(key);
+    let mut expected = store.read(&key).await?.map(|(row, _)| row.version);
+    while let Written::Conflict(row) = store.write(&key, expected, write).await? {
+        expected = row.map(|row| row.version);
+    }
+    Ok(write.version)
+}
+
+pub(crate) async fn row(store: &RedisStore, key: &str) -> Row {
+    let key = place(key);
+    eventually(async || store.read(&key).await).await.unwrap().0
+}
+
+#[track_caller]
+pub(crate) fn conflict(written: Result<Written, StoreError>) -> Row {
+    match written {
+        Ok(Written::Conflict(Some(row))) => row,
+        other => panic!("no row was in the way: {other:?}"),
+    }
 }
 
 /// Enough keys to reach every primary of a cluster.
@@ -53,18 +137,20 @@ pub(crate) async fn eventually<T>(call: impl AsyncFn() -> Result<T, StoreError>)
 
 /// Claims a new key and stores [`RESPONSE`].
 pub(crate) async fn run_first(store: &RedisStore, key: &str) {
-    let claim = bid(key);
-    let outcome = eventually(async || store.claim(&claim).await).await;
-    assert_eq!(outcome, ClaimOutcome::acquired(1));
-    let ownership = eventually(async || store.complete(&claim, RESPONSE).await).await;
-    assert_eq!(ownership, Ownership::Held);
+    let (key, mut expected) = (place(key), None);
+    for write in [claim(), completion()] {
+        match eventually(async || store.write(&key, expected, &write).await).await {
+            Written::Yes => {}
+            // An earlier copy has landed.
+            other => assert_eq!(conflict(Ok(other)).version, write.version),
+        }
+        expected = Some(write.version);
+    }
 }
 
 pub(crate) async fn assert_replays(store: &RedisStore, key: &str) {
-    match eventually(async || store.claim(&bid(key)).await).await {
-        ClaimOutcome::Held(record) => assert_eq!(record.response(), Some(&RESPONSE)),
-        outcome => panic!("{key} is not replayed: {outcome:?}"),
-    }
+    let written = eventually(async || start(store, key).await).await;
+    assert_eq!(conflict(Ok(written)).head, RESPONSE, "{key}");
 }
 
 /// A connection of the test's own, for binary values.
@@ -78,6 +164,12 @@ pub(crate) fn statistic(redis: &Redis, label: &str) -> u64 {
     let rest = info.split_once(label).map_or("0", |(_, rest)| rest);
     let digits = rest.split(|character: char| !character.is_ascii_digit());
     digits.take(1).collect::<String>().parse().unwrap()
+}
+
+/// A script may carry on after a denial, which then shows only in the server's log.
+pub(crate) fn assert_no_script_was_denied(redis: &Redis) {
+    let denials = redis.cli(&["ACL", "LOG", "100"]);
+    assert!(!denials.contains("context\nlua"), "{denials}");
 }
 
 pub(crate) async fn log_of(work: impl Future) -> String {
