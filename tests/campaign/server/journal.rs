@@ -1,16 +1,22 @@
 use std::{
     fs::File,
-    io::{self, Write},
+    io::{self, Write as _},
     path::Path,
     sync::Arc,
 };
 
 use tower_idempotency::{
     Store,
-    store::{Bytes, Claim, ClaimOutcome, Ownership, StoreError, async_trait},
+    store::{
+        Abilities, Bytes, Cursor, Row, Rows, Scan, StorageKey, StoreError, Version, Write, Written,
+        async_trait,
+    },
 };
 
+use crate::operation::Operation;
+
 /// What this process did. Each line is one unbuffered write, so SIGKILL loses none.
+#[derive(Debug)]
 pub(crate) struct Journal(File);
 
 impl Journal {
@@ -29,6 +35,7 @@ impl Journal {
 }
 
 /// Notes each response that the store has acknowledged.
+#[derive(Debug)]
 pub(crate) struct JournaledStore {
     pub(crate) inner: Box<dyn Store>,
     pub(crate) journal: Arc<Journal>,
@@ -36,24 +43,34 @@ pub(crate) struct JournaledStore {
 
 #[async_trait]
 impl Store for JournaledStore {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.inner.claim(claim).await
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        self.inner.read(key).await
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.inner.renew(claim).await
-    }
-
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        let ownership = self.inner.complete(claim, response).await?;
-        if ownership == Ownership::Held {
-            self.journal
-                .append(&format!("stored {}", claim.key().key()));
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let written = self.inner.write(key, expected, write).await?;
+        if written == Written::Yes && Operation::of(write) == Operation::Complete {
+            let caller = write.caller.as_ref().expect("an owner's write has its key");
+            self.journal.append(&format!("stored {}", caller.key()));
         }
-        Ok(ownership)
+        Ok(written)
     }
 
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.inner.release(claim).await
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        self.inner.scan(scan, after, limit).await
+    }
+
+    fn abilities(&self) -> Abilities<'_> {
+        self.inner.abilities()
     }
 }

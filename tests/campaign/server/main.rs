@@ -1,6 +1,8 @@
 //! An application whose side effect is a line in a file, which outlives its process.
 
 mod journal;
+#[path = "../../support/operation.rs"]
+mod operation;
 
 use std::{error::Error, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 

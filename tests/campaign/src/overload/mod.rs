@@ -8,6 +8,7 @@ mod chart;
 mod flood;
 mod site;
 mod storm;
+mod watched;
 
 use std::{env, time::Duration};
 

@@ -1,15 +1,16 @@
 //! A store, near or far, and how much it can take.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
 use tower_idempotency::{
-    PostgresStore, RedisStore, SqliteStore, Store,
-    store::{Caller, Claim, Fingerprint, ScopedKey},
+    IdempotencyLayer, MemoryStore, PostgresStore, RedisStore, Scope, SqliteStore, Store,
+    store::{StorageKey, Version, Write, Written},
 };
 
+use super::{application::Handlers, watched::Watched};
 use crate::{backend::Backend, plan::StoreKind};
 
 /// Enough to keep a store busy, unless each row of a batch makes it wait.
@@ -140,21 +141,22 @@ impl Site {
 
     /// New keys a second that the store takes with no layer in front, from callers that keep it busy.
     pub(super) async fn capacity(&self, time: Duration) -> f64 {
-        let store = self.connect().await;
+        let (store, writes) = (self.connect().await, writes_of_one_request().await);
         // Once its connections are open and its callers are out of step.
         let start = Instant::now() + time.min(Duration::from_secs(4));
         let callers = (0..self.callers).map(|_| {
-            let store = Arc::clone(&store);
+            let (store, mut writes) = (Arc::clone(&store), writes.clone());
             tokio::spawn(async move {
                 let mut calls = 0_u32;
-                let mut count =
-                    || calls += u32::from((start..start + time).contains(&Instant::now()));
                 while Instant::now() < start + time {
-                    let claim = new_claim();
-                    store.claim(&claim).await.unwrap();
-                    count();
-                    store.complete(&claim, vec![0; 60].into()).await.unwrap();
-                    count();
+                    let (key, mut expected) = (StorageKey::from_bytes(rand::random()), None);
+                    for write in &mut writes {
+                        write.version = Version::random();
+                        let written = store.write(&key, expected, write).await;
+                        assert_eq!(written.unwrap(), Written::Yes);
+                        expected = Some(write.version);
+                        calls += u32::from((start..start + time).contains(&Instant::now()));
+                    }
                 }
                 calls
             })
@@ -165,12 +167,19 @@ impl Site {
     }
 }
 
-fn new_claim() -> Claim {
-    let key = ScopedKey::new(
-        "",
-        Caller::Global,
-        &format!("{:x}", rand::random::<u64>() >> 16),
-    );
-    let hour = Duration::from_hours(1);
-    Claim::new(key, Fingerprint::new(1, [0; 32]), hour, hour)
+/// A claim and its completion as the layer writes them, since a slow link counts their bytes.
+async fn writes_of_one_request() -> [Write; 2] {
+    let (sender, writes) = mpsc::channel();
+    let store = Watched {
+        inner: Arc::new(MemoryStore::new()),
+        watch: move |_: &StorageKey, write: Option<&Write>| sender.send(write.cloned()).unwrap(),
+    };
+    let layer = IdempotencyLayer::new(store, Scope::global());
+    Handlers::default()
+        .behind(layer.clone())
+        .send("10000", "")
+        .await;
+    layer.drain().await;
+    let writes: Vec<_> = writes.try_iter().flatten().collect();
+    writes.try_into().expect("two writes")
 }

@@ -11,54 +11,32 @@ use std::{
 use futures_util::future::join_all;
 use tokio::time::sleep;
 use tower_idempotency::{
-    IdempotencyLayer, Scope, Store,
-    store::{Bytes, Claim, ClaimOutcome, Ownership, StoreError, async_trait},
+    IdempotencyLayer, Scope,
+    store::{Caller, ScopedKey, StorageKey, Write},
 };
 
 use super::{
     application::{Answer, Handlers},
     site::Site,
+    watched::Watched,
 };
 
 const KEY: &str = "slow";
 const CONNECTIONS: usize = 64;
 
-/// Counts the calls for [`KEY`].
-struct Counting(Arc<dyn Store>, Arc<AtomicU32>);
-
-impl Counting {
-    fn count(&self, claim: &Claim) -> &dyn Store {
-        self.1
-            .fetch_add(u32::from(claim.key().key() == KEY), Relaxed);
-        &self.0
-    }
-}
-
-#[async_trait]
-impl Store for Counting {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.count(claim).claim(claim).await
-    }
-
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.count(claim).renew(claim).await
-    }
-
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        self.count(claim).complete(claim, response).await
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.count(claim).release(claim).await
-    }
-}
-
 pub(super) async fn run(site: &Site, waiters: usize, time: Duration) {
     let (name, handlers) = (site.name, Handlers::default());
+    let stormed = ScopedKey::new("", Caller::Global, KEY).storage_key();
     let mut processes = Vec::new();
     for _ in 0..2 {
         let calls = Arc::new(AtomicU32::new(0));
-        let store = Counting(site.connect().await, Arc::clone(&calls));
+        let counted = Arc::clone(&calls);
+        let store = Watched {
+            inner: site.connect().await,
+            watch: move |key: &StorageKey, _: Option<&Write>| {
+                counted.fetch_add(u32::from(*key == stormed), Relaxed);
+            },
+        };
         let layer = IdempotencyLayer::new(store, Scope::global());
         let patient = layer.clone().wait_for(Duration::from_mins(5));
         processes.push((handlers.behind(layer), handlers.behind(patient), calls));
@@ -111,5 +89,6 @@ pub(super) async fn run(site: &Site, waiters: usize, time: Duration) {
     }
     println!("{name}: {duplicates} duplicates, {others} other keys, {rates:.1?} calls a second");
     assert_eq!(handlers.keys_run_twice(), 0, "{name}");
-    assert!(rates.iter().all(|rate| *rate < 100.0), "{name}: {rates:?}");
+    let is_low = |rate: &f64| 0.0 < *rate && *rate < 100.0;
+    assert!(rates.iter().all(is_low), "{name}: {rates:?}");
 }
