@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use sqlx::postgres::PgPoolOptions;
 use test_servers::Postgres;
 use tower_idempotency::{
-    PostgresStore, Store,
+    PostgresStore,
     store::{Forget, StoreAdmin},
 };
 
@@ -97,10 +97,10 @@ async fn a_role_that_stays_without_rights_gets_the_servers_reason() {
     let key = claim("key");
     finish(&store, &key).await;
     SERVER.psql(&url, "REVOKE pg_write_all_data FROM demoted");
-    let forgetting = store.forget(key.storage_key(), Forget::Always).await;
+    let forgetting = store.forget(&key.storage_key, Forget::Always).await;
     for error in [
         forgetting.unwrap_err(),
-        store.claim(&key).await.unwrap_err(),
+        claim("key").start(&store).await.unwrap_err(),
     ] {
         assert!(error.to_string().contains("permission denied"), "{error}");
     }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use sqlx::{AssertSqlSafe, PgPool};
+use sqlx::PgPool;
 use test_servers::{PostgresPair, Proxy};
 use tokio::task::block_in_place;
 use tower::BoxError;
-use tower_idempotency::{IdempotencyLayer, PostgresStore, Scope, Steps, Store};
+use tower_idempotency::{IdempotencyLayer, PostgresStore, Scope, Steps, store::Written};
 
 use crate::{
-    select,
+    commit_step, select,
     sql::{HOUR, RESPONSE, assert_replays, claim, eventually},
     transaction::{Books, create, send},
 };
@@ -34,8 +34,8 @@ async fn nothing_acknowledged_is_lost_when_primaries_die_under_load() {
         tokio::spawn(async move {
             for key in (0..).map(|n| format!("{writer} {n}")) {
                 let claim = claim(&key);
-                if store.claim(&claim).await.is_ok()
-                    && store.complete(&claim, RESPONSE).await.is_ok()
+                if claim.start(&store).await.is_ok()
+                    && matches!(claim.complete(&store, RESPONSE).await, Ok(Written::Yes))
                 {
                     acknowledged.lock().push(key);
                 } else {
@@ -74,7 +74,7 @@ async fn connections_to_the_old_primary_come_back_read_only_are_replaced() {
     pair.primary.kill();
     pair.fail_over();
 
-    let error = books.store.claim(&claim("early")).await.unwrap_err();
+    let error = claim("early").start(&books.store).await.unwrap_err();
     assert!(error.to_string().contains("read-only"), "{error}");
     // Reads succeed there, and leave the pool full of connections that cannot write.
     let on_standby = || select(books.store.pool(), "SELECT pg_is_in_recovery()");
@@ -101,10 +101,7 @@ async fn a_standby_that_lags_is_not_asked_whether_a_step_committed() {
     let layer = layer.resumable().lock_timeout(HOUR).store_timeout(HOUR);
     let app = books.app(layer, async move |steps: Steps| {
         let step = steps.transaction("entry", async |step| {
-            let (mut transaction, result) = (primary.begin().await?, step.result(())?);
-            let record = sqlx::query(AssertSqlSafe(result.sql())).bind(result.parameter());
-            record.execute(&mut *transaction).await?;
-            transaction.commit().await?;
+            let result = commit_step(primary.begin().await?, &step, String::new()).await?;
             misled.set_upstream(standby);
             misled.cut();
             Ok::<_, BoxError>(result)

@@ -1,16 +1,23 @@
-use std::time::Duration;
+use std::{future::pending, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use test_servers::{Postgres, Proxy};
-use tokio::time::timeout;
+use tokio::{
+    sync::Notify,
+    task::yield_now,
+    time::{sleep, timeout},
+};
+use tower::BoxError;
 use tower_idempotency::{
-    OnAbandoned, PostgresStore, Store,
-    store::{ClaimOutcome, StoreAdmin, StoreErrorKind},
+    OnAbandoned, PostgresStore,
+    job::Jobs,
+    store::{Filter, KeyState, StoreAdmin, StoreErrorKind, Written},
 };
 
 use crate::{
-    SERVER, select,
-    sql::{HOUR, acquire, assert_replays, claim, claim_for, eventually, finish},
+    SERVER, let_leases_lapse, select,
+    sql::{HOUR, assert_replays, claim, eventually, finish},
+    store, store_behind,
 };
 
 #[tokio::test]
@@ -26,7 +33,7 @@ async fn records_outlive_a_crash_and_the_first_request_after_it_succeeds() {
     }
 
     server.stop();
-    let error = store.claim(&claim("0")).await.unwrap_err();
+    let error = claim("0").start(&store).await.unwrap_err();
     assert_eq!(error.kind(), StoreErrorKind::Unavailable);
     assert!(error.to_string().contains("refused"), "{error}");
 }
@@ -43,28 +50,63 @@ async fn cut_connections_are_replaced_without_an_error() {
     }
 }
 
-#[tokio::test]
-async fn an_operation_dropped_at_any_point_leaves_no_lock_and_no_open_transaction() {
-    let builder = PostgresStore::builder().max_connections(1);
-    let store = builder.connect(SERVER.create_database()).await.unwrap();
-    for polls in 1..40 {
-        let key = polls.to_string();
-        acquire(&store, &claim_for(&key, Duration::ZERO, HOUR)).await;
-        let takeover = claim(&key).with_on_abandoned(OnAbandoned::Rerun);
-        let (mut operation, mut left) = (store.claim(&takeover), polls);
-        std::future::poll_fn(|context| {
-            left -= 1;
-            match operation.as_mut().poll(context) {
-                _ if left == 0 => std::task::Poll::Ready(()),
-                poll => poll.map(drop),
-            }
-        })
-        .await;
-        drop(operation);
+fn jobs(store: &PostgresStore) -> Jobs {
+    let jobs = Jobs::new(store.clone(), "").on_abandoned(OnAbandoned::Rerun);
+    jobs.lock_timeout(HOUR).store_timeout(HOUR)
+}
 
-        store.release(&takeover).await.unwrap();
-        let entry = store.get(takeover.storage_key()).await.unwrap().unwrap();
-        assert_eq!(entry.record.attempt(), 1, "dropped after {polls} polls");
+/// Sends the claim of a job, and drops the job after `wait`, without polling it again.
+async fn drop_while_claiming(jobs: &Jobs, key: &str, wait: impl Future<Output = ()>) {
+    let mut job = Box::pin(jobs.run(key, [], |_| pending::<Result<(), BoxError>>()));
+    assert!(job.as_mut().now_or_never().is_none());
+    wait.await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_release_that_races_its_own_claim_always_wins() {
+    let store = store().await;
+    let jobs = jobs(&store);
+    for key in 0..300 {
+        let wait = async {
+            for _ in 0..key % 10 {
+                yield_now().await;
+            }
+        };
+        drop_while_claiming(&jobs, &key.to_string(), wait).await;
+    }
+    jobs.drain().await;
+    let page = store.list(&Filter::new(), None).await.unwrap();
+    assert!(page.entries.is_empty(), "{page:?}");
+}
+
+#[tokio::test]
+async fn a_takeover_dropped_at_any_point_is_undone_and_leaves_no_open_transaction() {
+    let proxy = Proxy::start(SERVER.port());
+    let store = store_behind(&proxy, &SERVER.create_database()).await;
+    proxy.delay_requests(Duration::from_millis(2));
+    for millis in 0..40 {
+        let (key, started) = (millis.to_string(), Notify::new());
+        let first = jobs(&store);
+        let crashes = first.run(&key, [], async |_| {
+            started.notify_one();
+            pending::<Result<(), BoxError>>().await
+        });
+        tokio::select! {
+            ran = crashes => panic!("{ran:?}"),
+            () = started.notified() => {}
+        }
+        let_leases_lapse(store.pool()).await;
+
+        let second = jobs(&store);
+        drop_while_claiming(&second, &key, sleep(Duration::from_millis(millis))).await;
+        second.drain().await;
+        let page = store
+            .list(&Filter::new().with_key(&key), None)
+            .await
+            .unwrap();
+        let record = &page.entries[0].record;
+        let found = (record.attempt(), record.state());
+        assert_eq!(found, (1, KeyState::Abandoned), "dropped after {millis} ms");
     }
     let open = "SELECT count(*) FROM pg_stat_activity \
         WHERE datname = current_database() AND state LIKE 'idle in transaction%'";
@@ -80,7 +122,7 @@ async fn operations_that_time_out_on_a_blocked_table_do_not_pile_up_connections(
     lock.execute(&mut *migration).await.unwrap();
     for _ in 0..10 {
         let brief = Duration::from_millis(50);
-        assert!(timeout(brief, store.claim(&claim("key"))).await.is_err());
+        assert!(timeout(brief, claim("key").start(&store)).await.is_err());
     }
     let waiting = "SELECT count(*) <= 2 FROM pg_stat_activity \
         WHERE datname = current_database() AND wait_event_type = 'Lock'";
@@ -88,8 +130,8 @@ async fn operations_that_time_out_on_a_blocked_table_do_not_pile_up_connections(
 
     migration.rollback().await.unwrap();
     eventually("the store recovers", async || {
-        let outcome = store.claim(&claim("another")).await;
-        outcome.is_ok_and(|outcome| outcome == ClaimOutcome::acquired(1))
+        let outcome = claim("another").start(&store).await;
+        outcome.is_ok_and(|outcome| outcome == Written::Yes)
     })
     .await;
 }

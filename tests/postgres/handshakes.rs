@@ -2,10 +2,9 @@ use std::time::Duration;
 
 use test_servers::{Postgres, Proxy};
 use tokio::time::timeout;
-use tower_idempotency::{
-    PostgresStore, Store,
-    store::{Caller, Claim, Fingerprint, ScopedKey},
-};
+use tower_idempotency::PostgresStore;
+
+use crate::sql::claim;
 
 #[tokio::test]
 async fn the_store_reconnects_though_every_handshake_outlasts_its_operation() {
@@ -15,14 +14,9 @@ async fn the_store_reconnects_though_every_handshake_outlasts_its_operation() {
     let store = store.unwrap();
     proxy.cut();
 
-    let (key, hour) = (
-        ScopedKey::new("", Caller::Global, "order"),
-        Duration::from_hours(1),
-    );
-    let claim = Claim::new(key, Fingerprint::new(1, [0; 32]), hour, hour);
     let mut answers = 0;
     for _ in 0..100 {
-        let answer = timeout(Duration::from_millis(500), store.claim(&claim)).await;
+        let answer = timeout(Duration::from_millis(500), claim("key").start(&store)).await;
         answers += usize::from(matches!(answer, Ok(Ok(_))));
         // The first answers could have come before the cut took effect.
         if answers == 10 {

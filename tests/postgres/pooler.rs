@@ -2,17 +2,19 @@
 
 use axum::{Router, http::StatusCode};
 use futures_util::{StreamExt, stream};
-use sqlx::{AssertSqlSafe, Executor, PgPool, postgres::PgPoolOptions};
+use sqlx::{Executor, PgPool, postgres::PgPoolOptions};
 use test_servers::{PgBouncer, PoolMode, Postgres, Proxy};
-use tower::BoxError;
 use tower_idempotency::{
     IdempotencyLayer, PostgresStore, Scope, Steps,
     store::{ConnectErrorKind, testkit},
 };
 
 use crate::{
-    SERVER, options, serializable_database,
+    SERVER, commit_step,
+    fence::assert_the_fence_conforms,
+    options, serializable_database,
     sql::{HOUR, assert_replays, claim, finish},
+    store_behind,
     transaction::{Books, create, send},
 };
 
@@ -63,8 +65,7 @@ async fn the_store_passes_the_conformance_suite_in_both_modes() {
         let url = pooler.reroute(&SERVER.create_database());
         let store = PostgresStore::connect(url).await.unwrap();
         testkit::check_store(store.clone()).await.unwrap();
-        testkit::check_admin(store.clone()).await.unwrap();
-        testkit::check_resolve(store).await.unwrap();
+        assert_the_fence_conforms(&store).await;
     };
     futures_util::future::join_all(MODES.map(conforms)).await;
 }
@@ -149,11 +150,8 @@ async fn steps_commit_once(pooler: &PgBouncer) {
             let mut transaction = pool.begin().await?;
             let insert =
                 sqlx::query_scalar("INSERT INTO entries DEFAULT VALUES RETURNING id::text");
-            let result = step.result::<String>(insert.fetch_one(&mut *transaction).await?)?;
-            let record = sqlx::query(AssertSqlSafe(result.sql())).bind(result.parameter());
-            record.execute(&mut *transaction).await?;
-            transaction.commit().await?;
-            Ok::<_, BoxError>(result)
+            let id = insert.fetch_one(&mut *transaction).await?;
+            commit_step(transaction, &step, id).await
         });
         entry
             .await
@@ -177,9 +175,8 @@ async fn a_replay_takes_four_round_trips_unless_the_pooler_keeps_named_statement
         if renames {
             proxy.edit_requests(rename);
         }
-        let url = proxy.reroute(&pooler.reroute(&SERVER.create_database())) + query;
-        let builder = PostgresStore::builder().max_connections(1);
-        let store = builder.purge_interval(HOUR).connect(url).await.unwrap();
+        let url = pooler.reroute(&SERVER.create_database()) + query;
+        let store = store_behind(&proxy, &url).await;
         // By then the first purge has had its turns.
         for key in ["a", "b", "c"] {
             finish(&store, &claim(key)).await;

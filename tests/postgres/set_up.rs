@@ -8,10 +8,10 @@ use tower_idempotency::{
 
 use crate::{
     SERVER, select, serializable_database,
-    sql::{assert_replays, claim, finish, winners},
+    sql::{assert_replays, claim, finish, request, winners},
 };
 
-fn as_role(url: &str, role: &str, grant: &str) -> String {
+pub(crate) fn as_role(url: &str, role: &str, grant: &str) -> String {
     let password = Postgres::PASSWORD;
     let sql = format!(
         "CREATE ROLE {role} LOGIN PASSWORD '{password}'; \
@@ -45,7 +45,7 @@ async fn the_published_schema_serves_a_role_that_cannot_create_tables() {
 #[tokio::test]
 async fn a_role_that_can_only_read_may_list_but_not_serve() {
     let url = SERVER.create_database();
-    finish(&PostgresStore::connect(&url).await.unwrap(), &claim("key")).await;
+    request(&PostgresStore::connect(&url).await.unwrap(), "key").await;
     let url = as_role(&url, "auditor", "SELECT");
 
     let error = PostgresStore::connect(&url).await.unwrap_err();

@@ -1,1 +1,1 @@
-#![doc = include_str!("../../../docs/step-transactions.md")]
+#![doc = include_str!("../../../docs/transactions.md")]

@@ -9,7 +9,7 @@ use super::{Books, answer, create, request, send, spawn};
 use crate::{execute, sql::eventually};
 
 /// Makes each commit wait for an advisory lock, and then fail if its entry's id is `failing`.
-async fn intercept_commits(books: &Books, failing: u32) {
+pub(super) async fn intercept_commits(books: &Books, failing: u32) {
     let trigger = format!(
         "CREATE FUNCTION at_commit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
             PERFORM pg_advisory_xact_lock(1);
@@ -52,6 +52,12 @@ async fn a_failed_commit_without_a_key_is_a_503() {
     assert_eq!(books.starts_and_entries().await, (1, 0));
 }
 
+/// Holds each [intercepted](intercept_commits) commit back until it ends.
+pub(super) async fn gate(books: &Books) -> sqlx::PgTransaction<'static> {
+    let gate = (books.pool).begin_with("BEGIN; SELECT pg_advisory_xact_lock(1)");
+    gate.await.unwrap()
+}
+
 /// A request whose `COMMIT` has reached the server through a proxy, and is held there.
 struct HeldCommit {
     books: Books,
@@ -67,10 +73,7 @@ impl HeldCommit {
         intercept_commits(&books, failing).await;
         let proxy = books.add_a_proxy().await;
         let app = books.app(books.layer().on_abandoned(OnAbandoned::Rerun), create);
-        let gate = books
-            .pool
-            .begin_with("BEGIN; SELECT pg_advisory_xact_lock(1)");
-        let gate = gate.await.unwrap();
+        let gate = gate(&books).await;
         let client = app.clone();
         let answer = tokio::spawn(async move { answer(&client, request(key)).await });
         waits_for(&books, "advisory").await;
@@ -84,7 +87,7 @@ impl HeldCommit {
     }
 }
 
-async fn waits_for(books: &Books, lock: &str) {
+pub(super) async fn waits_for(books: &Books, lock: &str) {
     let condition = format!("wait_event = '{lock}'");
     eventually(&condition, async || {
         books.sessions_where(&condition).await == 1

@@ -14,7 +14,7 @@ use tower_idempotency::{
 };
 
 use super::{Books, LEVELS, create, insert, run, send, spawn};
-use crate::{execute, select, sql::eventually};
+use crate::{let_leases_lapse, select, sql::eventually, until_all_are_renewed};
 
 /// An app whose handler adds an entry, and then waits for a permit.
 fn gated(books: &Books, layer: IdempotencyLayer) -> (Router, Arc<Semaphore>) {
@@ -32,14 +32,6 @@ async fn until_waiting(books: &Books, handlers: u32) {
     let inserted = "state = 'idle in transaction' AND query LIKE 'INSERT INTO entries%'";
     let waiting = async || books.sessions_where(inserted).await == handlers;
     eventually("the handlers have written", waiting).await;
-}
-
-async fn until_all_are_renewed(books: &Books) {
-    let latest = "SELECT max(lease_ends_at) FROM idempotency_records_leases";
-    let latest = select(&books.pool, latest).await;
-    let renewed = format!("SELECT min(lease_ends_at) > '{latest}' FROM idempotency_records_leases");
-    let renewed = async || select(&books.pool, &renewed).await == "true";
-    eventually("every lease is renewed", renewed).await;
 }
 
 #[tokio::test]
@@ -90,7 +82,7 @@ async fn a_hundred_requests_commit_on_a_pool_of_ten_beside_renewals_and_duplicat
             for duplicate in send_all().await {
                 assert_eq!(duplicate, "409 request_in_progress");
             }
-            until_all_are_renewed(&books).await;
+            until_all_are_renewed(&books.pool).await;
             gate.add_permits(100);
         });
         for (first, retry) in answers.iter().zip(send_all().await) {
@@ -114,8 +106,7 @@ async fn an_attempt_that_was_taken_over_rolls_back_and_answers_from_the_record()
         let ((old, old_gate), (new, new_gate)) = (gated(&books, layer()), gated(&books, layer()));
         let first = spawn(&old, "key");
         until_waiting(&books, 1).await;
-        let lapse = "UPDATE idempotency_records_leases SET lease_ends_at = now()";
-        execute(&books.pool, lapse).await;
+        let_leases_lapse(&books.pool).await;
         let second = spawn(&new, "key");
         until_waiting(&books, 2).await;
 

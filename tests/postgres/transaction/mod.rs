@@ -2,10 +2,13 @@
 
 mod commits;
 mod concurrency;
+mod folding;
 mod outcomes;
+mod rivals;
 mod roles;
 mod silence;
 mod wiring;
+mod wrapper;
 
 use std::sync::{
     Arc,
@@ -23,7 +26,10 @@ use axum::{
 use sqlx::PgPool;
 use test_servers::{PgBouncer, PoolMode, Proxy};
 use tower::ServiceExt;
-use tower_idempotency::{IdempotencyLayer, Isolation, PostgresStore, Scope, Transaction};
+use tower_idempotency::{
+    IdempotencyLayer, Isolation, PostgresStore, Scope, Transaction,
+    store::{Entry, Filter, StoreAdmin},
+};
 
 use crate::{SERVER, execute, select, sql::HOUR};
 
@@ -46,7 +52,7 @@ pub(crate) struct Books {
 }
 
 impl Books {
-    async fn new() -> Self {
+    pub(crate) async fn new() -> Self {
         Self::in_database(SERVER.create_database()).await
     }
 
@@ -108,6 +114,38 @@ impl Books {
     pub(crate) async fn starts_and_entries(&self) -> (u32, u32) {
         let entries = select(&self.pool, "SELECT count(*) FROM entries").await;
         (self.starts.load(SeqCst), entries.parse().unwrap())
+    }
+
+    /// Notes in `responses` each entry that the store gains, since a response does not stay one.
+    async fn note_responses(&self) {
+        let note = "CREATE TABLE responses ();
+            CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+                AS 'BEGIN INSERT INTO responses DEFAULT VALUES; RETURN NULL; END';
+            CREATE TRIGGER noted AFTER INSERT ON idempotency_records_entries
+                FOR EACH ROW EXECUTE FUNCTION note()";
+        execute(&self.pool, note).await;
+    }
+
+    /// Checks that one transaction wrote the only entry and the only [response](Self::note_responses).
+    async fn assert_committed_together(&self) {
+        let writers = "SELECT r.xmin = e.xmin FROM responses r, entries e";
+        assert_eq!(select(&self.pool, writers).await, "true");
+    }
+
+    /// How many committed responses have yet to be folded into their heads.
+    pub(crate) async fn unfolded(&self) -> u32 {
+        let count = select(
+            &self.pool,
+            "SELECT count(*) FROM idempotency_records_entries",
+        );
+        count.await.parse().unwrap()
+    }
+
+    /// What an operator sees of the only record.
+    async fn record(&self) -> Entry {
+        let page = self.store.list(&Filter::new(), None).await.unwrap();
+        let [entry] = page.entries.try_into().unwrap();
+        entry
     }
 
     async fn sessions_where(&self, condition: &str) -> u32 {

@@ -83,10 +83,10 @@ outcome!(a_grpc_success_commits: with_grpc_status("0") => ["200 ok", "200 ok rep
 async fn a_success_and_its_record_commit_as_one_transaction_at_every_level() {
     for level in LEVELS {
         let books = Books::new().await;
+        books.note_responses().await;
         let app = books.app(books.layer().transaction(level), create);
         assert_eq!(send(&app, "key").await, "201 1");
-        let writers = "SELECT r.xmin = e.xmin FROM idempotency_records r, entries e";
-        assert_eq!(select(&books.pool, writers).await, "true");
+        books.assert_committed_together().await;
         assert_eq!(send(&app, "key").await, "201 1 replayed");
         assert_eq!(books.starts_and_entries().await, (1, 1));
     }

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use axum::http::{Method, StatusCode};
 use tower_idempotency::{
-    IdempotencyLayer, Isolation, KeySource, MemoryStore, PostgresStore, Scope, Store, Transaction,
-    store::{Bytes, Claim, ClaimOutcome, Ownership, StoreError, Transactions, async_trait},
+    IdempotencyLayer, Isolation, KeySource, MemoryStore, Scope, Store, Transaction,
 };
 
-use super::{Books, answer, create, insert, request, send};
+use super::{Books, answer, create, insert, request, send, wrapper::Wrapper};
 use crate::{execute, select};
 
 const RECORDS: &str = "SELECT count(*) FROM idempotency_records";
@@ -61,7 +60,7 @@ async fn a_request_without_a_key_rolls_back_when_its_client_leaves() {
 #[tokio::test]
 async fn a_request_that_runs_unprotected_gets_the_transaction_and_no_record() {
     let books = Books::new().await;
-    execute(&books.pool, "DROP TABLE idempotency_records_leases").await;
+    execute(&books.pool, "DROP TABLE idempotency_records_entries").await;
     let app = books.app(
         books.layer().run_unprotected_when_store_is_down(true),
         create,
@@ -83,11 +82,11 @@ async fn a_handler_that_never_uses_the_transaction_takes_no_connection() {
 #[tokio::test]
 async fn two_clones_of_the_layer_make_one_transaction() {
     let books = Books::new().await;
+    books.note_responses().await;
     let layer = books.layer();
     let app = books.app(layer.clone(), create).layer(layer);
     assert_eq!(send(&app, "key").await, "201 1");
-    let writers = "SELECT r.xmin = e.xmin FROM idempotency_records r, entries e";
-    assert_eq!(select(&books.pool, writers).await, "true");
+    books.assert_committed_together().await;
     assert_eq!(answer(&app, request(None)).await, "201 2");
     assert_eq!(books.starts_and_entries().await, (2, 2));
 }
@@ -114,40 +113,14 @@ async fn a_store_behind_a_pointer_has_transactions() {
     assert_eq!(send(&books.app(layer, create), "key").await, "201 1");
 }
 
-/// Stands for an application's own wrapper, such as one that logs.
-struct Wrapper(PostgresStore);
-
-#[async_trait]
-impl Store for Wrapper {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.0.claim(claim).await
-    }
-
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.0.renew(claim).await
-    }
-
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        self.0.complete(claim, response).await
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.0.release(claim).await
-    }
-
-    fn transactions(&self) -> Option<Transactions> {
-        self.0.transactions()
-    }
-}
-
 #[tokio::test]
 async fn a_wrapper_can_forward_its_stores_transactions() {
     let books = Books::new().await;
-    let layer = IdempotencyLayer::new(Wrapper(books.store.clone()), Scope::global());
+    books.note_responses().await;
+    let layer = IdempotencyLayer::new(Wrapper::new(&books, |_| true), Scope::global());
     let app = books.app(layer.transaction(Isolation::default()), create);
     assert_eq!(send(&app, "key").await, "201 1");
-    let writers = "SELECT r.xmin = e.xmin FROM idempotency_records r, entries e";
-    assert_eq!(select(&books.pool, writers).await, "true");
+    books.assert_committed_together().await;
     assert_eq!(send(&app, "key").await, "201 1 replayed");
 }
 

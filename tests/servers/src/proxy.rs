@@ -48,6 +48,7 @@ struct Shared {
     cuts: watch::Sender<()>,
     silences: watch::Sender<()>,
     round_trips: AtomicU64,
+    bytes: AtomicU64,
     delay_micros: AtomicU64,
     /// Zero for no limit.
     bytes_per_second: AtomicU64,
@@ -66,6 +67,7 @@ impl Proxy {
             cuts: watch::Sender::new(()),
             silences: watch::Sender::new(()),
             round_trips: 0.into(),
+            bytes: 0.into(),
             delay_micros: 0.into(),
             bytes_per_second: 0.into(),
             edit: OnceLock::new(),
@@ -131,6 +133,11 @@ impl Proxy {
     pub fn round_trips(&self) -> u64 {
         self.shared.round_trips.load(Ordering::SeqCst)
     }
+
+    /// How many bytes the clients and the server have sent, together.
+    pub fn bytes(&self) -> u64 {
+        self.shared.bytes.load(Ordering::SeqCst)
+    }
 }
 
 impl Drop for Proxy {
@@ -186,6 +193,7 @@ async fn pass_requests(
         let (mut buffer, mut link_is_free) = (vec![0; 4 * 1024], Instant::now());
         while let length @ 1.. = client.read(&mut buffer).await? {
             unanswered.store(1, Ordering::SeqCst);
+            shared.bytes.fetch_add(length as u64, Ordering::SeqCst);
             if let Some(edit) = shared.edit.get() {
                 edit(&mut buffer[..length]);
             }
@@ -221,6 +229,7 @@ async fn pass_replies(
     while let length @ 1.. = server.read(&mut buffer).await? {
         let swallowed = swallows(&mode.borrow());
         (shared.round_trips).fetch_add(unanswered.swap(0, Ordering::SeqCst), Ordering::SeqCst);
+        shared.bytes.fetch_add(length as u64, Ordering::SeqCst);
         if swallowed {
             // After a gap in the stream, later replies would be taken for earlier ones.
             let _ = mode.wait_for(|mode| !swallows(mode)).await;

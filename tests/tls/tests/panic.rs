@@ -13,7 +13,7 @@ async fn the_application_panics_as_the_manual_says_until_it_installs_its_provide
     let symptom = message.trim().lines().next().unwrap();
     assert!(symptom.contains("CryptoProvider"), "{message}");
     assert!(
-        include_str!("../../../docs/tls.md").contains(symptom),
+        include_str!("../../../docs/stores.md").contains(symptom),
         "{symptom}"
     );
     assert!(

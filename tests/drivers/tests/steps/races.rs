@@ -1,13 +1,14 @@
 use std::time::Duration;
 
+use axum::http::Response;
 use test_servers::Proxy;
 use tower::BoxError;
 use tower_idempotency::{
     IdempotencyLayer, PostgresStore, Scope, StepError, StepResult, resolve,
-    store::{Filter, StoreAdmin},
+    store::{Entry, Forget, KeyState, StoreAdmin},
 };
 
-use crate::shop::{Shop, commit, send};
+use crate::shop::{Attempt, Shop, commit, send};
 
 type Ended = Result<StepResult<String>, BoxError>;
 
@@ -81,21 +82,32 @@ async fn a_statement_is_refused_once_its_attempt_has_ended() {
     }
 }
 
+/// Starts `rival` on a key that looks abandoned while its step is about to commit, and checks that
+/// it waits for that. Returns the step's attempt, which is still running, and the rival's outcome.
+async fn race_a_commit<T>(shop: &Shop, rival: impl AsyncFnOnce(Entry) -> T) -> (Attempt, T) {
+    let (first, mut outcome) = (shop.attempt().await, None);
+    let order = first.steps.transaction("order", async |step| -> Ended {
+        let (mut session, result) = (shop.write("first").await?, step.result("first".to_owned())?);
+        session.record(&result).await?;
+        shop.let_the_lease_lapse().await;
+        let (rivals, committed) = tokio::join!(rival(shop.record().await), async {
+            shop.until(SOMEBODY_WAITS).await;
+            session.execute("COMMIT").await
+        });
+        outcome = Some(rivals);
+        committed.map(|()| result)
+    });
+    // The step fails if the rival has removed its result by now.
+    let is_kept = order.await.is_ok();
+    assert_eq!(shop.entries().await == "1", is_kept);
+    assert_eq!(shop.orders().await, "first");
+    (first, outcome.unwrap())
+}
+
 #[tokio::test]
 async fn a_takeover_waits_for_a_commit_and_finds_its_result() {
     let test = async |shop: &Shop| {
-        let (first, mut retry) = (shop.attempt().await, None);
-        let order = first.steps.transaction("order", async |step| -> Ended {
-            let (mut session, result) =
-                (shop.write("first").await?, step.result("first".to_owned())?);
-            session.record(&result).await?;
-            shop.let_the_lease_lapse().await;
-            retry = Some(tokio::spawn(send(shop.layer())));
-            shop.until(SOMEBODY_WAITS).await;
-            session.execute("COMMIT").await.map(|()| result)
-        });
-        order.await.unwrap();
-        let second = retry.unwrap().await.unwrap().unwrap();
+        let (_first, second) = race_a_commit(shop, async |_| shop.attempt().await).await;
         assert_eq!(shop.order(&second, "second").await, "first");
         assert_eq!(shop.orders().await, "first");
     };
@@ -104,22 +116,40 @@ async fn a_takeover_waits_for_a_commit_and_finds_its_result() {
 
 #[tokio::test]
 async fn an_operators_answer_loses_to_a_commit_that_the_operator_did_not_see() {
-    let shop = Shop::open().await;
-    let (attempt, mut resolving) = (shop.attempt().await, None);
-    let order = attempt.steps.transaction("order", async |step| -> Ended {
-        let (mut session, result) = (shop.write("first").await?, step.result("first".to_owned())?);
-        session.record(&result).await?;
-        shop.let_the_lease_lapse().await;
-        let (store, answer) = (shop.store.clone(), axum::http::Response::new("no order"));
-        let seen = store.list(&Filter::new(), None).await?.entries.remove(0);
-        resolving = Some(tokio::spawn(
-            async move { resolve(&store, &seen, answer).await },
-        ));
-        shop.until(SOMEBODY_WAITS).await;
-        session.execute("COMMIT").await.map(|()| result)
-    });
-    order.await.unwrap();
-    assert!(!resolving.unwrap().await.unwrap().unwrap());
+    let test = async |shop: &Shop| {
+        let answer = async |seen| resolve(&shop.store, &seen, Response::new("no order")).await;
+        let (first, is_resolved) = race_a_commit(shop, answer).await;
+        assert!(!is_resolved.unwrap());
+        assert_eq!((first.end(201).await, shop.answer().await.0), (201, 201));
+    };
+    Shop::open().await.in_every_way(test).await;
+}
+
+#[tokio::test]
+async fn erasing_waits_for_a_commit_and_removes_its_result() {
+    let test = async |shop: &Shop| {
+        let erase = async |seen: Entry| shop.store.erase(&seen.key.storage_key()).await;
+        let (first, is_erased) = race_a_commit(shop, erase).await;
+        assert!(is_erased.unwrap());
+        first.end(201).await;
+        assert_eq!(shop.entries().await, "0");
+        assert!(shop.answer().await.1.contains("response_erased"));
+    };
+    Shop::open().await.in_every_way(test).await;
+}
+
+#[tokio::test]
+async fn forgetting_waits_for_a_commit_and_leaves_none_of_it_to_the_keys_next_request() {
+    let test = async |shop: &Shop| {
+        let abandoned = Forget::If(KeyState::Abandoned);
+        let forget =
+            async |seen: Entry| shop.store.forget(&seen.key.storage_key(), abandoned).await;
+        let (_first, is_forgotten) = race_a_commit(shop, forget).await;
+        assert!(is_forgotten.unwrap());
+        assert_eq!(shop.entries().await, "0");
+        assert_eq!(shop.order(&shop.attempt().await, "second").await, "second");
+    };
+    Shop::open().await.in_every_way(test).await;
 }
 
 #[tokio::test]
@@ -133,7 +163,7 @@ async fn a_step_conflicts_with_no_renewal_duplicate_or_other_step() {
                 if is_recorded {
                     session.record(&result).await?;
                 }
-                shop.execute("UPDATE idempotency_records_leases SET lease_ends_at = expires_at")
+                shop.execute("UPDATE idempotency_records SET lease_end = expires_at")
                     .await;
                 assert_eq!(shop.answer().await.0, 409);
                 attempt
@@ -170,7 +200,7 @@ async fn a_process_that_freezes_after_its_statement_loses_the_lock() {
         session.record(&result).await?;
         proxy.set_mode(test_servers::ProxyMode::Refuse);
         proxy.cut();
-        shop.until("SELECT max(lease_ends_at) < now() FROM idempotency_records_leases")
+        shop.until("SELECT max(lease_end) < now() FROM idempotency_records")
             .await;
         assert_eq!(shop.order(&shop.attempt().await, "second").await, "second");
         session.execute("COMMIT").await.map(|()| result)

@@ -3,15 +3,13 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 use test_servers::Proxy;
 use tower_idempotency::{
     IdempotencyLayer, Isolation, PostgresStore, Scope, StepError, Store,
-    store::{Filter, Forget, StoreAdmin},
+    store::{Forget, StoreAdmin},
 };
 
 use crate::shop::{SERVER, Shop, commit, send};
 
-const STEPS: &str = "SELECT count(*) FROM idempotency_records_steps";
-
 fn grant_in_the_manual() -> &'static str {
-    let manual = include_str!("../../../../docs/step-transactions.md");
+    let manual = include_str!("../../../../docs/transactions.md");
     let (_, grant) = manual.split_once("```sql").unwrap();
     grant.split_once("```").unwrap().0
 }
@@ -40,6 +38,8 @@ async fn the_manuals_grant_serves_another_role_with_another_search_path() {
             ("first".into(), 201)
         );
         for secret in [
+            "head FROM idempotency_records",
+            "value FROM idempotency_records_entries",
             "response FROM idempotency_records",
             "value FROM idempotency_records_steps",
         ] {
@@ -56,26 +56,22 @@ async fn steps_go_beside_the_records_whatever_their_schema_is_called() {
     let schema = r#""Odd. ""name""""#;
     shop.execute(&format!("CREATE SCHEMA {schema}; CREATE SCHEMA first"))
         .await;
-    let connect = async |path: &str| {
-        let database = shop.url.rsplit('/').next().unwrap();
-        shop.execute(&format!(
-            "ALTER DATABASE {database} SET search_path = {path}, public"
-        ))
-        .await;
-        PostgresStore::builder()
-            .table("keys")
-            .connect(&shop.url)
-            .await
-            .unwrap()
-    };
-    connect(schema).await;
-    shop.execute(&format!("DROP TABLE {schema}.keys_steps"))
-        .await;
-    let store = Arc::new(connect(&format!("first, {schema}")).await);
+    let database = shop.url.rsplit('/').next().unwrap();
+    shop.execute(&format!(
+        "ALTER DATABASE {database} SET search_path = first, {schema}, public"
+    ))
+    .await;
+    let first_version = &PostgresStore::builder().table("keys").migrations().unwrap()[0];
+    shop.execute(&format!(
+        "SET LOCAL search_path = {schema}; {first_version}"
+    ))
+    .await;
+    let store = PostgresStore::builder().table("keys").connect(&shop.url);
+    let store = Arc::new(store.await.unwrap());
     shop.order(&send(resumable(store)).await.unwrap(), "first")
         .await;
     assert_eq!(
-        shop.select(&format!("SELECT count(*) FROM {schema}.keys_steps"))
+        shop.select(&format!("SELECT count(*) FROM {schema}.keys_entries"))
             .await,
         "1"
     );
@@ -133,13 +129,7 @@ async fn forgetting_a_key_deletes_its_steps() {
     let attempt = shop.attempt().await;
     shop.order(&attempt, "first").await;
     attempt.end(201).await;
-    let entry = shop
-        .store
-        .list(&Filter::new(), None)
-        .await
-        .unwrap()
-        .entries
-        .remove(0);
+    let entry = shop.record().await;
     assert_eq!(entry.steps.unwrap().len(), 1);
     assert!(
         shop.store
@@ -147,26 +137,28 @@ async fn forgetting_a_key_deletes_its_steps() {
             .await
             .unwrap()
     );
-    assert_eq!(shop.select(STEPS).await, "0");
+    assert_eq!(shop.entries().await, "0");
 }
 
 #[tokio::test]
-async fn steps_are_purged_only_once_their_record_has_gone() {
+async fn steps_are_purged_only_with_their_record() {
     let shop = Shop::open().await;
     let builder = PostgresStore::builder().purge_interval(Duration::from_millis(10));
-    let attempt = send(resumable(builder.connect(&shop.url).await.unwrap()))
+    let layer = resumable(builder.connect(&shop.url).await.unwrap());
+    let attempt = send(layer.lock_timeout(Duration::from_hours(1)))
         .await
         .unwrap();
     shop.order(&attempt, "first").await;
     shop.execute(
-        "UPDATE idempotency_records_steps SET purge_after = now();
-         INSERT INTO idempotency_records_steps VALUES (now(), now(), 'orphan', '', '')",
+        "INSERT INTO idempotency_records (storage_key, format, claimed_at, expires_at) \
+         VALUES ('expired', 3, now(), now())",
     )
     .await;
-    shop.until(&format!("({STEPS} WHERE storage_key = 'orphan') = 0"))
+    shop.until("SELECT count(*) = 1 FROM idempotency_records")
         .await;
-    assert_eq!(shop.select(STEPS).await, "1");
-    shop.execute("UPDATE idempotency_records_leases SET expires_at = now()")
+    assert_eq!(shop.entries().await, "1");
+    shop.execute("UPDATE idempotency_records SET expires_at = now()")
         .await;
-    shop.until(&format!("({STEPS}) = 0")).await;
+    shop.until("SELECT count(*) = 0 FROM idempotency_records_entries")
+        .await;
 }

@@ -10,7 +10,10 @@ use sqlx::{AssertSqlSafe, PgPool};
 use test_servers::{PgBouncer, PoolMode, Postgres};
 use tokio::{sync::oneshot, task::JoinHandle};
 use tower::{BoxError, ServiceExt};
-use tower_idempotency::{IdempotencyLayer, PostgresStore, Scope, Step, StepResult, Steps};
+use tower_idempotency::{
+    IdempotencyLayer, PostgresStore, Scope, Step, StepResult, Steps,
+    store::{Entry, Filter, StoreAdmin},
+};
 
 use crate::session::{Driver, Session};
 
@@ -77,8 +80,8 @@ impl Shop {
                 println!("{driver:?}, {level}");
                 (self.driver, self.level) = (driver, level);
                 test(&self).await;
-                // The steps are left behind, as the first release's purge leaves them.
-                self.execute("DELETE FROM orders; DELETE FROM idempotency_records_leases; DELETE FROM idempotency_records").await;
+                self.execute("DELETE FROM orders; DELETE FROM idempotency_records")
+                    .await;
             }
         }
     }
@@ -105,8 +108,21 @@ impl Shop {
     }
 
     pub(crate) async fn let_the_lease_lapse(&self) {
-        self.execute("UPDATE idempotency_records_leases SET lease_ends_at = now()")
+        self.execute("UPDATE idempotency_records SET lease_end = now()")
             .await;
+    }
+
+    /// What an operator sees of the only record.
+    pub(crate) async fn record(&self) -> Entry {
+        let page = self.store.list(&Filter::new(), None).await.unwrap();
+        let [entry] = page.entries.try_into().unwrap();
+        entry
+    }
+
+    /// How many entries the store has, whatever their rows say.
+    pub(crate) async fn entries(&self) -> String {
+        self.select("SELECT count(*) FROM idempotency_records_entries")
+            .await
     }
 
     /// A transaction that has written an order, and so has its snapshot.

@@ -1,30 +1,18 @@
 #![allow(dead_code, reason = "each application uses a part")]
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use test_servers::{Certificates, Postgres, Redis, RedisConfig};
-use tower_idempotency::{
-    PostgresStore, RedisStore, Store,
-    store::{Bytes, Caller, Claim, ClaimOutcome, Fingerprint, ScopedKey},
-};
+use tower_idempotency::{PostgresStore, RedisStore, Store, job::Jobs};
 
 pub async fn assert_replays(store: impl Store) {
-    let claim = || {
-        let (key, hour) = (
-            ScopedKey::new("", Caller::Global, "order"),
-            Duration::from_hours(1),
-        );
-        Claim::new(key, Fingerprint::new(1, [0; 32]), hour, hour)
-    };
-    let (first, response) = (claim(), Bytes::from_static(b"paid"));
-    assert_eq!(
-        store.claim(&first).await.unwrap(),
-        ClaimOutcome::acquired(1)
-    );
-    store.complete(&first, response.clone()).await.unwrap();
-    match store.claim(&claim()).await.unwrap() {
-        ClaimOutcome::Held(record) => assert_eq!(record.response(), Some(&response)),
-        other => panic!("the retry got {other:?}"),
+    let jobs = Jobs::new(store, "").store_timeout(Duration::from_hours(1));
+    for (result, is_replay) in [("paid", false), ("paid twice", true)] {
+        let ran = jobs.run("order", [], async |_| {
+            Ok::<_, Infallible>(result.to_owned())
+        });
+        let ran = ran.await.unwrap();
+        assert_eq!((ran.replayed(), &*ran.into_value()), (is_replay, "paid"));
     }
 }
 
