@@ -75,7 +75,11 @@ async fn each_url_opens_a_healthy_store_that_replays_lists_and_erases() {
         let page = store.list(&Filter::new(), None).await.unwrap();
         assert_eq!((page.entries.len(), page.unreadable.len()), (1, 0));
         assert_eq!(store.erase_all(&Filter::new()).await.unwrap(), 1);
-        assert_eq!(store.transactions().is_some(), url == postgres.url());
+        assert_eq!(
+            store.abilities().transactions.is_some(),
+            url == postgres.url()
+        );
+        assert_eq!(store.abilities().fence.is_some(), url == postgres.url());
         assert_eq!(store.postgres().await.is_ok(), url == postgres.url());
     }
 }
@@ -83,11 +87,7 @@ async fn each_url_opens_a_healthy_store_that_replays_lists_and_erases() {
 #[tokio::test(start_paused = true)]
 async fn it_passes_the_conformance_kit() {
     let store = store::connect_lazy("memory:").unwrap();
-    assert!(store.keeps_steps());
-    testkit::check_store(store.clone()).await.unwrap();
-    testkit::check_admin(store.clone()).await.unwrap();
-    testkit::check_resolve(store.clone()).await.unwrap();
-    testkit::check_erase(store).await.unwrap();
+    testkit::check_store(store).await.unwrap();
 }
 
 #[test]
@@ -219,21 +219,16 @@ async fn transactions_and_steps_work_on_a_postgres_that_was_down_at_the_start() 
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_resumable_route_never_runs_on_a_lazy_store_that_turns_out_to_lack_steps() {
+async fn nothing_runs_on_a_lazy_store_that_turns_out_to_lack_a_table() {
     let postgres = Postgres::start_with_quick_logins();
     store::connect(postgres.url()).await.unwrap();
-    postgres.psql(&postgres.url(), "DROP TABLE idempotency_records_steps");
+    postgres.psql(&postgres.url(), "DROP TABLE idempotency_records_entries");
     let builder = AnyStore::builder().postgres(PostgresStore::builder().create_if_missing(false));
     let store = builder.connect_lazy(postgres.url()).unwrap();
-    let app = ordering(&store);
-    app.send(payment())
-        .await
-        .assert_error(503, "store_unavailable");
-    assert_eq!(app.starts(), 0);
-    App::charging(on(&store))
-        .send(payment())
-        .await
-        .assert_fresh("charge 1");
+    for app in [ordering(&store), App::charging(on(&store))] {
+        (app.send(payment()).await).assert_error(503, "store_unavailable");
+        assert_eq!(app.starts(), 0);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -4,6 +4,7 @@
 mod apalis;
 mod faults;
 mod layer;
+mod parked;
 mod records;
 mod running;
 mod steps;

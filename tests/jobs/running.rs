@@ -125,6 +125,16 @@ async fn a_result_that_is_too_large_is_returned_once_and_never_run_again() {
 }
 
 #[tokio::test]
+async fn a_store_with_small_rows_lowers_the_default_limit_of_a_result() {
+    for (length, redelivery) in [(998, None), (999, Some(ResponseNotStored))] {
+        let jobs = FaultyStore::default().with_max_row_bytes(3000).jobs();
+        let deliver = || jobs.run("k", "", async |_| Ok("x".repeat(length)));
+        value(deliver().await);
+        assert_eq!(deliver().await.err().and_then(|it| it.code()), redelivery);
+    }
+}
+
+#[tokio::test]
 async fn a_result_that_does_not_serialise_is_returned_once_and_never_run_again() {
     let (jobs, starts) = (jobs(), Starts::default());
     let job = async |_| Ok(HashMap::from([((1, 2), starts.start())]));

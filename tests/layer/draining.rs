@@ -42,13 +42,7 @@ async fn writes_that_failed_together_do_not_return_together() {
     let requests = (0..50).map(|key| app.send(keyed(&key.to_string()).with("")));
     futures_util::future::join_all(requests).await;
 
-    let completions = || {
-        store
-            .calls()
-            .iter()
-            .filter(|it| **it == Operation::Complete)
-            .count()
-    };
+    let completions = || store.count(Operation::Complete);
     let (mut before, mut most) = (completions(), 0);
     for _ in 0..300 {
         sleep(SECOND / 100).await;

@@ -1,14 +1,11 @@
 //! The stored form of a response, which every later version must read.
 
-use std::sync::Arc;
-
 use axum::{body::Body, response::Response};
-use bytes::Bytes;
 use http_body::Frame;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{
-    Idempotency, IdempotencyLayer, MemoryStore, OnAbandoned, Scope, Store, StoredResponse,
-    store::{Claim, Entry, Filter, Fingerprint, StoreAdmin},
+    Idempotency, IdempotencyLayer, MemoryStore, OnAbandoned, Scope, StoredResponse,
+    store::{Entry, Filter, Fingerprint, StoreAdmin},
 };
 
 use crate::support::*;
@@ -34,18 +31,8 @@ fn created() -> Response {
 }
 
 /// An app whose key `k` holds this, and which would run if anything let it.
-async fn holding(like: &Entry, fingerprint: Fingerprint, response: Option<Bytes>) -> App {
-    let store = Arc::new(MemoryStore::new());
-    let claim = Claim::new(
-        like.key.clone(),
-        fingerprint,
-        std::time::Duration::ZERO,
-        600 * SECOND,
-    );
-    store.claim(&claim).await.unwrap();
-    if let Some(response) = response {
-        store.complete(&claim, response).await.unwrap();
-    }
+async fn holding(record: Forged) -> App {
+    let store = record.store().await;
     let layer = IdempotencyLayer::new(store, Scope::global()).on_abandoned(OnAbandoned::Rerun);
     App::charging(layer.run_unprotected_when_store_is_down(true))
 }
@@ -95,17 +82,14 @@ async fn downstream_key_never_changes() {
 #[tokio::test]
 async fn record_with_any_byte_changed_or_missing_gives_503_and_no_run() {
     let entry = entry_after(created).await;
-    let (fingerprint, sound) = (
-        *entry.record.fingerprint(),
-        entry.record.response().unwrap(),
-    );
-    let app = holding(&entry, fingerprint, Some(sound.clone())).await;
+    let sound = entry.record.response().unwrap();
+    let app = holding(Forged::like(&entry).with_response(sound)).await;
     app.send(payment()).await.assert_replay("ok");
     for index in 0..sound.len() {
         let mut changed = sound.to_vec();
         changed[index] ^= 0x40;
         for damaged in [changed.into(), sound.slice(..index)] {
-            let app = holding(&entry, fingerprint, Some(damaged)).await;
+            let app = holding(Forged::like(&entry).with_response(&damaged)).await;
             for request in [payment(), keyed("k").with("other")] {
                 app.send(request)
                     .await
@@ -119,8 +103,10 @@ async fn record_with_any_byte_changed_or_missing_gives_503_and_no_run() {
 #[tokio::test]
 async fn fingerprint_from_a_newer_version_gives_503_and_no_run() {
     let entry = entry_after(created).await;
-    for response in [None, entry.record.response().cloned()] {
-        let app = holding(&entry, Fingerprint::new(2, [0; 32]), response).await;
+    let open = Forged::new(&entry.key, Fingerprint::new(2, [0; 32]));
+    let done = open.clone().with_response(entry.record.response().unwrap());
+    for record in [open, done] {
+        let app = holding(record).await;
         app.send(payment())
             .await
             .assert_error(503, "store_unavailable");

@@ -1,4 +1,4 @@
-//! The limits on request bodies and on requests in progress.
+//! The limits on bodies and on requests in progress.
 
 use std::{
     pin::Pin,
@@ -91,4 +91,30 @@ async fn route_limit_is_not_used_up_by_other_routes() {
     busy.begin(keyed("a").with("")).await;
     let limited = App::charging(shared.max_in_flight(1));
     limited.send(payment()).await.assert_fresh("charge 1");
+}
+
+#[tokio::test]
+async fn store_with_small_rows_lowers_the_default_limit_of_a_response() {
+    for (max_row_bytes, chosen, limit) in [
+        (3000, None, 1000),
+        (3000, Some(2000), 2000),
+        (usize::MAX, None, 1 << 20),
+    ] {
+        for length in [limit, limit + 1] {
+            let store = FaultyStore::default().with_max_row_bytes(max_row_bytes);
+            let layer =
+                (chosen.into_iter()).fold(store.layer(), |it, max| it.max_response_body(max));
+            let (app, page) = (
+                App::new(layer, move |_, _| async move { "x".repeat(length) }),
+                "x".repeat(length),
+            );
+            app.send(payment()).await.assert_fresh(&page);
+            let retry = app.send(payment()).await;
+            if length == limit {
+                retry.assert_replay(&page);
+            } else {
+                retry.assert_error(500, "response_not_stored");
+            }
+        }
+    }
 }

@@ -16,14 +16,7 @@ const MILLI: Duration = Duration::from_millis(1);
 /// A store that takes a call every 5 ms, and so 100 new keys a second.
 fn slow_store() -> FaultyStore {
     let store = FaultyStore::default();
-    for operation in [
-        Operation::Claim,
-        Operation::Renew,
-        Operation::Complete,
-        Operation::Release,
-    ] {
-        store.set(operation, Fault::Queue(5 * MILLI));
-    }
+    store.set_for_all(Fault::Queue(5 * MILLI));
     store
 }
 
@@ -43,10 +36,6 @@ async fn flood(app: &App, seconds: u32) -> Vec<(Answer, Duration)> {
         .into_iter()
         .map(Result::unwrap)
         .collect()
-}
-
-fn count(store: &FaultyStore, operation: Operation) -> usize {
-    store.calls().iter().filter(|it| **it == operation).count()
 }
 
 fn spawn_many(app: &App, count: usize, body: &'static str) -> Vec<JoinHandle<Answer>> {
@@ -71,8 +60,8 @@ async fn claim_that_is_refused_for_load_was_never_sent_and_leaves_nothing_to_dra
     let layer = store.layer();
     let app = App::charging(layer.clone());
     flood(&app, 3).await;
-    assert_eq!(count(&store, Operation::Claim), app.starts());
-    assert_eq!(count(&store, Operation::Release), 0);
+    assert_eq!(store.count(Operation::Claim), app.starts());
+    assert_eq!(store.count(Operation::Release), 0);
     timeout(MILLI, layer.drain()).await.unwrap();
 }
 
@@ -143,7 +132,7 @@ async fn overload_does_not_make_a_route_run_unprotected() {
     let store = slow_store();
     let app = App::charging(store.layer().run_unprotected_when_store_is_down(true));
     flood(&app, 3).await;
-    assert_eq!(app.starts(), count(&store, Operation::Complete));
+    assert_eq!(app.starts(), store.count(Operation::Complete));
 }
 
 #[tokio::test(start_paused = true)]
@@ -156,7 +145,7 @@ async fn queued_claim_whose_client_left_is_never_sent() {
         settle_down().await;
         app.begin(payment()).await.abort();
     });
-    assert_eq!((app.starts(), count(&store, Operation::Claim)), (100, 100));
+    assert_eq!((app.starts(), store.count(Operation::Claim)), (100, 100));
 }
 
 #[tokio::test(start_paused = true)]
@@ -193,7 +182,7 @@ async fn duplicates_of_a_key_that_runs_elsewhere_cost_under_a_hundred_calls_a_se
         join_all((0..connections).map(repeat)).await;
         let rate = store.calls().len() as f64 / start.elapsed().as_secs_f64();
         assert!(rate < 100.0, "{rate} with {connections} connections");
-        assert!(count(&store, Operation::Release) <= count(&store, Operation::Claim));
+        assert_eq!(store.count(Operation::Release), 0);
     }
 }
 
@@ -266,19 +255,16 @@ async fn process_does_not_take_over_its_own_lapsed_lease() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn release_of_a_refused_claim_is_sent_once_and_does_not_hold_up_drain() {
-    for fault in [Fault::Fail, Fault::Stall] {
-        let store = FaultyStore::default();
-        App::slow(store.other_process(), 600 * SECOND)
-            .begin(payment())
-            .await;
-        store.set(Operation::Release, fault);
-        let layer = store.layer();
-        App::charging(layer.clone()).send(payment()).await;
-        timeout(MILLI, layer.drain()).await.unwrap();
-        sleep(60 * SECOND).await;
-        assert_eq!(store.calls(), [Operation::Claim, Operation::Release]);
-    }
+async fn refused_claim_needs_no_release_and_does_not_hold_up_drain() {
+    let store = FaultyStore::default();
+    App::slow(store.other_process(), 600 * SECOND)
+        .begin(payment())
+        .await;
+    let layer = store.layer();
+    App::charging(layer.clone()).send(payment()).await;
+    timeout(MILLI, layer.drain()).await.unwrap();
+    sleep(60 * SECOND).await;
+    assert_eq!(store.calls(), [Operation::Claim]);
 }
 
 #[tokio::test(start_paused = true)]

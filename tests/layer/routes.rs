@@ -4,8 +4,8 @@ use axum::{Router, extract::Request, routing::any};
 use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_idempotency::{
-    IdempotencyLayer, MemoryStore, Scope, Store, resolve,
-    store::{Claim, Entry, Filter, Fingerprint, StoreAdmin},
+    IdempotencyLayer, MemoryStore, Scope, resolve,
+    store::{Caller, Fingerprint, ScopedKey},
 };
 
 use crate::support::*;
@@ -28,11 +28,6 @@ fn shop(store: &MemoryStore) -> Router {
 async fn send(app: &Router, method: &str, uri: &str, body: &'static str) -> Answer {
     let request = keyed("k").method(method).uri(uri).with(body);
     Answer::read(app.clone().oneshot(request).await.unwrap()).await
-}
-
-async fn entries(store: &MemoryStore) -> Vec<Entry> {
-    let all = Filter::new().with_page_size(std::num::NonZeroUsize::MAX);
-    store.list(&all, None).await.unwrap().entries
 }
 
 async fn route_after(uri: &str) -> String {
@@ -97,22 +92,10 @@ async fn a_422_says_which_part_differs_and_nothing_of_the_first_request() {
 
 #[tokio::test]
 async fn a_422_for_a_record_without_a_route_does_not_guess() {
-    let store = MemoryStore::new();
-    let key =
-        tower_idempotency::store::ScopedKey::new("", tower_idempotency::store::Caller::Global, "k");
-    // One token in 65,536 looks as if it had a route.
-    let claims = std::iter::repeat_with(|| {
-        Claim::new(
-            key.clone(),
-            Fingerprint::new(1, [0; 32]),
-            99 * SECOND,
-            SECOND,
-        )
-    });
-    let claim = { claims }
-        .find(|claim| claim.owner().as_bytes()[8] != b'r')
-        .unwrap();
-    store.claim(&claim).await.unwrap();
+    let key = ScopedKey::new("", Caller::Global, "k");
+    let store = Forged::new(&key, Fingerprint::new(1, [0; 32]))
+        .store()
+        .await;
     assert!(!detail(&send(&shop(&store), "POST", "/", "").await).contains("differs from"));
     assert_eq!(entries(&store).await[0].route, None);
 }
@@ -129,7 +112,7 @@ async fn a_route_lasts_as_long_as_its_record_and_then_goes_too() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_ten_thousand_paths_are_named_in_ten_minutes() {
+async fn every_record_has_its_route_however_many_paths_there_are() {
     let store = MemoryStore::new();
     let app = App::charging(IdempotencyLayer::new(store.clone(), Scope::global()));
     let send = async |n: u32| {
@@ -139,14 +122,12 @@ async fn only_ten_thousand_paths_are_named_in_ten_minutes() {
     for n in 0..10_005 {
         send(n).await;
     }
-    sleep(600 * SECOND).await;
-    send(20_000).await;
     let named = entries(&store)
         .await
         .into_iter()
         .filter_map(|entry| Some((entry.route?, entry.key)));
     let checked = named.inspect(|(route, key)| assert_eq!(*route, format!("POST /{}", key.key())));
-    assert_eq!(checked.count(), 10_001);
+    assert_eq!(checked.count(), 10_005);
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,10 +3,7 @@
 use axum::extract::Request;
 use http::StatusCode;
 use tokio::time::sleep;
-use tower_idempotency::{
-    IdempotencyLayer, MemoryStore, Scope,
-    store::{Filter, StoreAdmin},
-};
+use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
 
 use crate::support::*;
 
@@ -142,7 +139,7 @@ async fn released_keys_never_cost_a_new_key_its_room_or_a_record_its_life() {
         assert_eq!(answer.status, 201);
         assert!(store.used_bytes() < SHARE + 1000);
     }
-    let page = store.list(&Filter::new(), None).await.unwrap();
-    assert_eq!(page.entries.len(), 20);
-    assert!(page.entries.iter().all(|entry| entry.route.is_some()));
+    let entries = entries(&store).await;
+    assert_eq!(entries.len(), 20);
+    assert!(entries.iter().all(|entry| entry.route.is_some()));
 }

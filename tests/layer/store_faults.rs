@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 use tokio::time::{Instant, sleep};
-use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
+use tower_idempotency::{IdempotencyLayer, MemoryStore, OnAbandoned, Scope};
 
 use crate::support::*;
 
@@ -34,6 +34,75 @@ async fn claim_that_lands_after_its_release_does_not_block_the_key() {
     store.heal();
     sleep(5 * SECOND).await;
     app.send(payment()).await.assert_fresh("charge 1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn claim_of_a_released_key_that_lands_late_does_not_block_it() {
+    let store = FaultyStore::default();
+    let throttled = App::new(store.layer(), async |_, _| StatusCode::TOO_MANY_REQUESTS);
+    throttled.send(payment()).await;
+    // It takes two writes, and the second is the late one.
+    store.set(Operation::Claim, Fault::Delay(3 * SECOND));
+    let app = App::charging(store.layer());
+    (app.send(payment()).await).assert_error(503, "store_unavailable");
+    store.heal();
+    sleep(5 * SECOND).await;
+    app.send(payment()).await.assert_fresh("charge 1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn takeover_that_goes_unanswered_leaves_the_key_to_its_owner() {
+    for fault in [Fault::LoseReply, Fault::Delay(3 * SECOND)] {
+        let store = FaultyStore::default();
+        store.set(Operation::Renew, Fault::Fail);
+        let first = App::slow(store.layer(), 100 * SECOND)
+            .begin(payment())
+            .await;
+        sleep(40 * SECOND).await;
+
+        let link = store.another_link();
+        let rival = App::charging(link.layer().on_abandoned(OnAbandoned::Rerun));
+        // Its first write only finds the record.
+        link.set(Operation::Claim, Fault::Delay(3 * SECOND));
+        let retry = rival.begin(payment()).await;
+        link.set(Operation::Claim, fault);
+        retry.await.unwrap().assert_error(503, "store_unavailable");
+        assert_eq!(link.count(Operation::Claim), 2);
+        link.heal();
+        first.await.unwrap().assert_fresh("charge 1");
+        rival.send(payment()).await.assert_replay("charge 1");
+        assert_eq!(rival.starts(), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn write_that_the_store_sent_twice_is_made_again_and_changes_nothing() {
+    let store = FaultyStore::default();
+    store.set_for_all(Fault::Resend);
+    let app = App::slow(store.layer(), 7 * SECOND);
+    app.send(payment()).await.assert_fresh("charge 1");
+    {
+        use Operation::*;
+        assert_eq!(
+            store.calls(),
+            [Claim, Claim, Renew, Renew, Complete, Complete]
+        );
+    }
+    app.send(payment()).await.assert_replay("charge 1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn renewal_that_overtakes_the_completion_does_not_defeat_it() {
+    let store = FaultyStore::default();
+    store.set(Operation::Complete, Fault::Delay(2 * SECOND));
+    let app = App::slow(store.layer(), 5 * SECOND);
+    app.send(payment()).await.assert_fresh("charge 1");
+    {
+        use Operation::*;
+        assert_eq!(store.calls(), [Claim, Complete, Renew, Complete]);
+    }
+    let other = App::charging(store.other_process());
+    other.send(payment()).await.assert_replay("charge 1");
 }
 
 #[tokio::test(start_paused = true)]
@@ -129,6 +198,24 @@ async fn failed_renewals_cause_no_second_run() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn renewals_that_land_after_their_timeout_keep_the_lease() {
+    for delay in [SECOND * 11 / 2, 8 * SECOND] {
+        let store = FaultyStore::default();
+        store.set(Operation::Renew, Fault::Delay(delay));
+        let first = App::slow(store.layer(), 100 * SECOND)
+            .begin(payment())
+            .await;
+        let rival = App::charging(store.other_process().on_abandoned(OnAbandoned::Rerun));
+        for _ in 0..99 {
+            sleep(SECOND).await;
+            (rival.send(payment()).await).assert_error(409, "request_in_progress");
+        }
+        first.await.unwrap().assert_fresh("charge 1");
+        rival.send(payment()).await.assert_replay("charge 1");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn route_can_choose_to_run_unprotected() {
     for fault in Fault::ALL {
         let store = FaultyStore::default();
@@ -152,11 +239,7 @@ async fn long_outage_stops_sending_claims_rather_than_queue_releases_without_end
             503
         );
     }
-    let claims = store
-        .calls()
-        .into_iter()
-        .filter(|call| *call == Operation::Claim);
-    assert_eq!(claims.count(), 10_000);
+    assert_eq!(store.count(Operation::Claim), 10_000);
     store.heal();
     sleep(2 * SECOND).await;
     app.send(payment()).await.assert_fresh("charge 1");
@@ -187,11 +270,7 @@ async fn backlog_does_not_make_an_unprotected_route_run_a_completed_key() {
             201
         );
     }
-    let releases = store
-        .calls()
-        .into_iter()
-        .filter(|call| *call == Operation::Release);
-    assert_eq!(releases.count(), 10_000);
+    assert_eq!(store.count(Operation::Release), 10_000);
     store.heal();
     app.send(payment()).await.assert_replay("charge 1");
 }

@@ -35,7 +35,7 @@ fn deploys() -> [Option<Keyring>; 6] {
 }
 
 /// Each client suspends new keys, and retries earlier ones, on either instance.
-async fn walk_through(store: impl Store + StoreAdmin + Clone) {
+async fn walk_through(store: impl Store + Clone) {
     let charges = Charges::default();
     let instance = |keyring| {
         let layer = layer_with(store.clone(), keyring);

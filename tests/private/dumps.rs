@@ -10,7 +10,7 @@ use tower_idempotency::{
     Isolation, Keyring, MemoryStore, PostgresStore, RedisStore, SqliteStore, Steps, Store,
     Transaction,
     job::Jobs,
-    store::{Caller, Filter, StoreAdmin},
+    store::{Caller, Filter, Scan, StoreAdmin},
 };
 
 use crate::{shop::*, support::*};
@@ -64,24 +64,14 @@ fn dump_of_tables(url: &str) -> Vec<u8> {
     dump.stdout
 }
 
-async fn all_records_of(store: &MemoryStore) -> Vec<u8> {
-    let (mut dump, mut cursor) = (Vec::new(), None);
-    loop {
-        let page = store.list(&Filter::new(), cursor.as_ref()).await.unwrap();
-        for entry in page.entries {
-            dump.extend([entry.key.as_bytes(), entry.record.fingerprint().as_bytes()].concat());
-            dump.extend(entry.record.response().into_iter().flatten());
-            dump.extend(
-                entry
-                    .steps
-                    .into_iter()
-                    .flatten()
-                    .flat_map(|step| step.value),
-            );
-        }
-        let Some(next) = page.next else { return dump };
-        cursor = Some(next);
+async fn all_rows_of(store: &MemoryStore) -> Vec<u8> {
+    let mut dump = Vec::new();
+    for (key, _) in store.scan(Scan::All, None, 100).await.unwrap().rows {
+        let (row, entries) = store.read(&key).await.unwrap().unwrap();
+        dump.extend(row.head);
+        dump.extend(entries.concat());
     }
+    dump
 }
 
 #[tokio::test]
@@ -89,7 +79,7 @@ async fn the_memory_store_holds_no_secret() {
     assert_only_clear_dumps_tell(async |keyring| {
         let store = MemoryStore::new();
         fill(&store, keyring).await;
-        all_records_of(&store).await
+        all_rows_of(&store).await
     })
     .await;
 }
@@ -173,20 +163,20 @@ async fn erasing_leaves_neither_secret_nor_digest_in_the_tables_of_postgres() {
 }
 
 #[tokio::test]
-async fn an_owners_token_holds_no_digest_of_the_path_once_encrypted_or_erased() {
-    let postgres = Postgres::start();
-    let store = PostgresStore::connect(postgres.url()).await.unwrap();
-    let digests = || {
-        let sql = "SELECT count(*) FROM idempotency_records WHERE substr(owner, 15) <> '\\x0000'";
-        postgres.psql(&postgres.url(), sql)
+async fn a_record_holds_no_digest_of_the_path_once_encrypted_or_erased() {
+    let store = MemoryStore::new();
+    let digests = async || {
+        let rows = store.scan(Scan::All, None, 100).await.unwrap().rows;
+        let targets = (rows.iter()).map(|(_, row)| forged::Fields::in_head(&row.head).target);
+        targets.filter(|target| *target != 0).count()
     };
     let encrypting = layer_with(store.clone(), Some(Keyring::new(OLD)));
     echo(encrypting).send(order("encrypted")).await;
-    assert_eq!(digests(), "0");
+    assert_eq!(digests().await, 0);
     echo(layer_with(store.clone(), None))
         .send(order("clear"))
         .await;
-    assert_eq!(digests(), "1");
+    assert_eq!(digests().await, 1);
     store.erase_all(&Filter::new()).await.unwrap();
-    assert_eq!(digests(), "0");
+    assert_eq!(digests().await, 0);
 }

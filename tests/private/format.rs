@@ -1,15 +1,15 @@
 //! The encrypted form, which every later version must read. libsodium and Python's `hmac` made the
 //! golden bytes, from the description in the manual.
 
-use std::{convert::Infallible, time::Duration};
+use std::convert::Infallible;
 
 use tower_idempotency::{
-    Keyring, MemoryStore, StepError, Store, StoredStep,
+    Keyring, MemoryStore, StepError, StoredStep,
     job::{Jobs, StoredResult},
-    store::{Caller, Claim, Fingerprint, ScopedKey, StepEntry},
+    store::{Caller, Fingerprint, ScopedKey},
 };
 
-use crate::{shop::entry, support::SECOND};
+use crate::{shop::entry, support::Forged};
 
 const KEY_ID: &str = "21e6f448";
 const FINGERPRINT: &str = "8121e6f448a1e0e71f854d506adcd988596c49ea522cca5d33213ee81dbf405196";
@@ -26,10 +26,10 @@ fn jobs(store: &MemoryStore) -> Jobs {
     Jobs::new(store.clone(), "shipping").encrypt(keyring())
 }
 
-fn golden_claim() -> Claim {
+fn golden_record() -> Forged {
     let fingerprint = Fingerprint::from_bytes(&hex::decode(FINGERPRINT).unwrap()).unwrap();
     let key = ScopedKey::new("shipping", Caller::Job, "order-7");
-    Claim::new(key, fingerprint, Duration::ZERO, 99 * SECOND)
+    Forged::new(&key, fingerprint)
 }
 
 async fn ship(store: &MemoryStore) -> (String, bool) {
@@ -66,9 +66,8 @@ async fn a_new_record_has_the_golden_fingerprint_and_a_nonce_of_its_own() {
 
 #[tokio::test]
 async fn the_golden_result_replays() {
-    let store = MemoryStore::new();
-    let result = hex::decode(RESULT).unwrap().into();
-    store.complete(&golden_claim(), result).await.unwrap();
+    let result = hex::decode(RESULT).unwrap();
+    let store = golden_record().with_response(&result).store().await;
     assert_eq!(ship(&store).await, ("shipped".into(), true));
 
     let entry = entry(&store, "order-7").await;
@@ -80,10 +79,8 @@ async fn the_golden_result_replays() {
 
 #[tokio::test]
 async fn the_golden_step_is_skipped() {
-    let (store, claim) = (MemoryStore::new(), golden_claim().resumable());
-    let step = StepEntry::new("=label".into(), hex::decode(STEP).unwrap().into());
-    store.claim(&claim).await.unwrap();
-    store.record_step(&claim, step).await.unwrap();
+    let step = hex::decode(STEP).unwrap();
+    let store = golden_record().with_step(b"=label", &step).store().await;
     let seen = entry(&store, "order-7").await.with_keyring(&keyring());
     assert_eq!(
         StoredStep::from_entry(&seen).unwrap()[0].result,

@@ -1,22 +1,18 @@
 //! What is refused, and with which code.
 
-use std::time::Duration;
-
 use http::{Request, Response};
 use tower_idempotency::{
-    Keyring, MemoryStore, OnAbandoned, Store,
-    store::{Caller, Claim, Entry, Fingerprint, ScopedKey, StepEntry},
+    Keyring, MemoryStore, OnAbandoned,
+    store::{Entry, Fingerprint},
 };
 
-use crate::{shop::*, support::*};
+use crate::{
+    shop::*,
+    support::{forged::alterations, *},
+};
 
 fn encrypting(store: &MemoryStore) -> tower_idempotency::IdempotencyLayer {
     layer_with(store.clone(), Some(Keyring::new(OLD)))
-}
-
-fn claim_like(entry: &Entry) -> Claim {
-    let (key, fingerprint) = (entry.key.clone(), *entry.record.fingerprint());
-    Claim::new(key, fingerprint, Duration::ZERO, 99 * SECOND)
 }
 
 async fn completed(key: &str) -> Entry {
@@ -25,45 +21,30 @@ async fn completed(key: &str) -> Entry {
     entry(&store, key).await
 }
 
-/// The answer to the order `key`, where `claim` has stored `envelope`. Nothing may run.
-async fn answer_to(key: &str, claim: Claim, envelope: &[u8]) -> Answer {
-    let store = MemoryStore::new();
-    store
-        .complete(&claim, envelope.to_vec().into())
-        .await
-        .unwrap();
+/// The answer to the order `key`, where `record` has the response `envelope`. Nothing may run.
+async fn answer_to(key: &str, record: Forged, envelope: &[u8]) -> Answer {
+    let store = record.with_response(envelope).store().await;
     let app = echo(encrypting(&store));
     let answer = app.send(order(key)).await;
     assert_eq!(app.starts(), 0);
     answer
 }
 
-/// `bytes` with each bit flipped in turn, cut at each length, and one byte longer.
-fn alterations(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    let flipped = (0..8 * bytes.len()).map(|bit| {
-        let mut altered = bytes.to_vec();
-        altered[bit / 8] ^= 1 << (bit % 8);
-        altered
-    });
-    let cut = (0..bytes.len()).map(|length| bytes[..length].to_vec());
-    flipped.chain(cut).chain([[bytes, &[0]].concat()])
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_response_or_its_fingerprint_with_any_bit_changed_gives_503() {
     let entry = completed("k").await;
     let envelope = entry.record.response().unwrap();
-    answer_to("k", claim_like(&entry), envelope)
+    answer_to("k", Forged::like(&entry), envelope)
         .await
         .assert_replay(SECRET);
     for altered in alterations(envelope) {
-        let answer = answer_to("k", claim_like(&entry), &altered).await;
+        let answer = answer_to("k", Forged::like(&entry), &altered).await;
         answer.assert_error(503, "store_unavailable");
     }
     let fingerprints = alterations(entry.record.fingerprint().as_bytes());
     for altered in fingerprints.filter_map(|it| Fingerprint::from_bytes(&it).ok()) {
-        let claim = Claim::new(entry.key.clone(), altered, SECOND, SECOND);
-        (answer_to("k", claim, envelope).await).assert_error(503, "store_unavailable");
+        let record = Forged::new(&entry.key, altered);
+        (answer_to("k", record, envelope).await).assert_error(503, "store_unavailable");
     }
 }
 
@@ -71,10 +52,9 @@ async fn a_response_or_its_fingerprint_with_any_bit_changed_gives_503() {
 async fn an_envelope_that_is_moved_to_another_key_gives_503() {
     let (source, target) = (completed("source").await, completed("target").await);
     let envelope = source.record.response().unwrap();
-    let key = ScopedKey::new("", Caller::User("ann"), "target");
-    let with_its_fingerprint = Claim::new(key, *source.record.fingerprint(), SECOND, SECOND);
-    for claim in [claim_like(&target), with_its_fingerprint] {
-        (answer_to("target", claim, envelope).await).assert_error(503, "store_unavailable");
+    let with_its_fingerprint = Forged::new(&target.key, *source.record.fingerprint());
+    for record in [Forged::like(&target), with_its_fingerprint] {
+        (answer_to("target", record, envelope).await).assert_error(503, "store_unavailable");
     }
 }
 
@@ -85,7 +65,7 @@ async fn a_keyed_record_takes_no_envelope_in_clear() {
     let (key, fingerprint) = (entry.key.storage_key(), entry.record.fingerprint());
     let checksum = crc32fast::hash(&[key.as_bytes(), fingerprint.as_bytes(), forged].concat());
     let envelope = [&forged[..], &checksum.to_be_bytes()].concat();
-    (answer_to("k", claim_like(&entry), &envelope).await).assert_error(503, "store_unavailable");
+    (answer_to("k", Forged::like(&entry), &envelope).await).assert_error(503, "store_unavailable");
 }
 
 #[tokio::test(start_paused = true)]
@@ -95,11 +75,14 @@ async fn a_step_that_is_altered_or_renamed_gives_503() {
     first.send(failing_order("k")).await;
     let entry = entry(&store, "k").await;
     let sound = &entry.steps.as_ref().unwrap()[0];
-    let altered = alterations(&sound.value).map(|it| StepEntry::new(sound.name.clone(), it.into()));
-    for step in altered.chain([StepEntry::new("=receipt".into(), sound.value.clone())]) {
-        let (store, claim) = (MemoryStore::new(), claim_like(&entry).resumable());
-        store.claim(&claim).await.unwrap();
-        store.record_step(&claim, step).await.unwrap();
+    let with_step = |name: &[u8], value: &[u8]| Forged::like(&entry).with_step(name, value);
+    let unaltered = with_step(&sound.name, &sound.value).store().await;
+    let app = Charges::default().checkout(encrypting(&unaltered));
+    app.send(order("k")).await.assert_fresh(SECRET);
+
+    let altered = alterations(&sound.value).map(|value| with_step(&sound.name, &value));
+    for record in altered.chain([with_step(b"=receipt", &sound.value)]) {
+        let store = record.store().await;
         let app = Charges::default().checkout(encrypting(&store));
         (app.send(order("k")).await).assert_error(503, "store_unavailable");
         assert_eq!(app.starts(), 0);

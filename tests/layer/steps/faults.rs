@@ -57,6 +57,19 @@ async fn a_step_outlasts_a_brief_outage() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_step_that_is_written_again_is_recorded_once() {
+    for fault in [Fault::Resend, Fault::LoseReply] {
+        let (store, started) = (FaultyStore::default(), Started::default());
+        store.set(Operation::Step, fault);
+        let first = started.checkout(store.layer()).begin(payment()).await;
+        store.heal();
+        first.await.unwrap().assert_fresh("1 Done(2)");
+        assert!(store.count(Operation::Step) > 3);
+        assert_eq!(only_entry(&store.memory).await.steps.unwrap().len(), 3);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_once_step_whose_start_is_not_recorded_does_not_run() {
     let (store, started) = (FaultyStore::default(), Started::default());
     started
@@ -192,8 +205,8 @@ async fn a_stream_whose_step_was_not_recorded_breaks_off_and_is_not_stored() {
 }
 
 /// An attempt is cut off for a minute before `rest`. Meanwhile another runs `rest` and is suspended,
-/// and then a late copy of the first one's claim takes the key back. Gives the first one's answer.
-async fn after_regaining_the_key<F, Fut>(store: &FaultyStore, started: &Started, rest: F) -> Answer
+/// and then a late copy of the first one's claim arrives. Gives the first one's answer.
+async fn after_a_late_claim<F, Fut>(store: &FaultyStore, started: &Started, rest: F) -> Answer
 where
     F: Fn(Steps, Started) -> Fut + Copy + Send + Sync + 'static,
     Fut: Future<Output = Result<String, Failure>> + Send + 'static,
@@ -216,9 +229,9 @@ where
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_attempt_that_regains_its_key_does_not_repeat_anothers_once_step() {
+async fn a_late_claim_does_not_let_its_attempt_repeat_anothers_once_step() {
     let (store, started) = (FaultyStore::default(), Started::default());
-    let answer = after_regaining_the_key(&store, &started, async |steps, started| {
+    let answer = after_a_late_claim(&store, &started, async |steps, started| {
         Ok(format!("{:?}", started.once(&steps, "receipt").await?))
     });
     let answer = answer.await;
@@ -227,12 +240,12 @@ async fn an_attempt_that_regains_its_key_does_not_repeat_anothers_once_step() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_attempt_that_regains_its_key_never_goes_on_with_a_result_that_is_not_recorded() {
+async fn a_late_claim_does_not_let_its_attempt_go_on_with_a_result_that_is_not_recorded() {
     let (store, started) = (FaultyStore::default(), Started::default());
-    let answer = after_regaining_the_key(&store, &started, async |steps, started| {
+    let answer = after_a_late_claim(&store, &started, async |steps, started| {
         Ok(started.run(&steps, "charge").await?.to_string())
     });
     answer.await.assert_error(503, "store_unavailable");
     let retry = started.checkout(store.layer()).send(payment()).await;
-    retry.assert_fresh("1 Done(3)");
+    retry.assert_fresh("1 Done(2)");
 }

@@ -1,12 +1,7 @@
 //! The stored form of steps, and their keys, which every later version must keep.
 
-use std::time::Duration;
-
 use sha2::{Digest, Sha256};
-use tower_idempotency::{
-    Scope, Store, StoredStep,
-    store::{Claim, StepEntry},
-};
+use tower_idempotency::{Scope, StoredStep};
 
 use super::*;
 
@@ -52,14 +47,14 @@ async fn each_kind_of_step_has_its_golden_bytes() {
             value,
         ]
         .concat();
-        StepEntry::new(
-            name.into(),
-            [value, &crc32fast::hash(&covered).to_be_bytes()]
-                .concat()
-                .into(),
-        )
+        let checksum = crc32fast::hash(&covered).to_be_bytes();
+        [name.to_vec(), [value, &checksum].concat()]
     });
-    assert_eq!(entry.steps.unwrap(), expected);
+    let stored = entry.steps.unwrap().into_iter();
+    assert_eq!(
+        Vec::from_iter(stored.map(|step| [step.name, step.value])),
+        expected
+    );
 }
 
 #[tokio::test]
@@ -88,20 +83,7 @@ async fn a_step_with_any_byte_changed_gives_503_and_no_run() {
         let mut name = bytes.clone();
         name.get_mut(index).into_iter().for_each(|byte| *byte ^= 3);
         let value = name.split_off(sound.name.len());
-        let store = MemoryStore::new();
-        let claim = Claim::new(
-            entry.key.clone(),
-            *entry.record.fingerprint(),
-            Duration::ZERO,
-            99 * SECOND,
-        )
-        .resumable();
-        store.claim(&claim).await.unwrap();
-        store
-            .record_step(&claim, StepEntry::new(name.into(), value.into()))
-            .await
-            .unwrap();
-
+        let store = Forged::like(&entry).with_step(&name, &value).store().await;
         let app =
             Started::default().checkout(IdempotencyLayer::new(store.clone(), Scope::global()));
         let answer = app.send(payment()).await;

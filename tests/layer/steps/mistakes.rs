@@ -1,9 +1,6 @@
 use axum::{Router, routing::post};
 use tower::ServiceExt;
-use tower_idempotency::{
-    ErrorCode, Scope, Store,
-    store::{Bytes, Claim, ClaimOutcome, Ownership, StoreError, async_trait},
-};
+use tower_idempotency::ErrorCode;
 
 use super::*;
 
@@ -109,6 +106,19 @@ async fn results_past_max_response_body_together_are_not_recorded_and_give_503()
 }
 
 #[tokio::test]
+async fn a_store_with_small_rows_lowers_the_default_limit_of_the_results() {
+    // A result is JSON, so it has two quotes more.
+    for (length, status) in [(998, 200), (999, 503)] {
+        let store = FaultyStore::default().with_max_row_bytes(3000);
+        let app = Started::default().app(store.layer(), move |_, steps, _| async move {
+            let page = steps.run("page", async |_| Ok("x".repeat(length)));
+            page.await.map(drop)
+        });
+        assert_eq!(app.send(payment()).await.status, status);
+    }
+}
+
+#[tokio::test]
 async fn a_result_that_would_not_decode_is_not_recorded() {
     let store = FaultyStore::default();
     let app = Started::default().app(store.layer(), async |_, steps, _| {
@@ -175,62 +185,4 @@ async fn the_extractor_on_another_route_names_the_fix_and_frees_the_key() {
     let send = async |layer| Answer::read(route(layer).oneshot(payment()).await.unwrap()).await;
     assert_mistake(&send(layer.clone()).await, "IdempotencyLayer::resumable");
     send(layer.resumable()).await.assert_fresh("ran");
-}
-
-/// A wrapper written for the first release, which drops a claim's steps.
-struct Old {
-    memory: MemoryStore,
-    says_it_keeps_steps: bool,
-}
-
-#[async_trait]
-impl Store for Old {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        Ok(match self.memory.claim(claim).await? {
-            ClaimOutcome::Acquired { attempt, .. } => ClaimOutcome::acquired(attempt),
-            other => other,
-        })
-    }
-
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.memory.renew(claim).await
-    }
-
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        self.memory.complete(claim, response).await
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.memory.release(claim).await
-    }
-
-    fn keeps_steps(&self) -> bool {
-        self.says_it_keeps_steps
-    }
-}
-
-fn on_old_store(says_it_keeps_steps: bool) -> IdempotencyLayer {
-    let memory = MemoryStore::new();
-    IdempotencyLayer::new(
-        Old {
-            memory,
-            says_it_keeps_steps,
-        },
-        Scope::global(),
-    )
-}
-
-#[test]
-#[should_panic(expected = "needs a store that keeps steps")]
-fn a_store_without_steps_is_refused_at_set_up() {
-    drop(on_old_store(false).resumable());
-}
-
-#[tokio::test]
-async fn nothing_runs_on_a_store_that_leaves_the_steps_out() {
-    let app = Started::default().checkout(on_old_store(true));
-    app.send(payment())
-        .await
-        .assert_error(503, "store_unavailable");
-    assert_eq!(app.starts(), 0);
 }

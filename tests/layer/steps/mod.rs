@@ -1,5 +1,6 @@
 //! Resumable routes. "Once" is a count of a step's starts.
 
+mod damage;
 mod faults;
 mod format;
 mod mistakes;

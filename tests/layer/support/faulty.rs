@@ -4,18 +4,13 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tower_idempotency::{
     IdempotencyLayer, MemoryStore, Scope, Store,
-    store::{Claim, ClaimOutcome, Ownership, Record, StepEntry, StoreError, async_trait},
+    store::{
+        Abilities, Cursor, Row, Rows, Scan, StorageKey, StoreError, Version, Write, Written,
+        async_trait,
+    },
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Operation {
-    Claim,
-    Renew,
-    Complete,
-    Release,
-    Step,
-    Suspend,
-}
+use super::Operation;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Fault {
@@ -27,6 +22,8 @@ pub(crate) enum Fault {
     StallFor(&'static str),
     /// Takes effect, then fails.
     LoseReply,
+    /// Is sent twice, and gives the second answer. The fault ends with that.
+    Resend,
     /// Takes effect after this long, whether or not the caller still waits.
     Delay(Duration),
     /// Takes effect at once, and answers after this long.
@@ -39,17 +36,33 @@ impl Fault {
     pub(crate) const ALL: [Self; 3] = [Self::Fail, Self::Stall, Self::LoseReply];
 }
 
-/// One process's link to a memory store.
-#[derive(Clone, Default)]
+/// One process's link to a memory store. A read counts as a claim, which alone needs one here.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct FaultyStore {
     pub(crate) memory: MemoryStore,
+    max_row_bytes: Option<usize>,
     faults: Arc<Mutex<HashMap<Operation, Fault>>>,
     calls: Arc<Mutex<Vec<Operation>>>,
-    last_claim: Arc<Mutex<Option<Claim>>>,
+    last_claim: Arc<Mutex<Option<Sent>>>,
     connection: Arc<tokio::sync::Mutex<()>>,
 }
 
+#[derive(Clone, Debug)]
+struct Sent(StorageKey, Option<Version>, Write);
+
+impl Sent {
+    async fn deliver(self, store: MemoryStore) -> Result<Written, StoreError> {
+        store.write(&self.0, self.1, &self.2).await
+    }
+}
+
 impl FaultyStore {
+    /// It only says so, and takes a row of any size.
+    pub(crate) fn with_max_row_bytes(mut self, bytes: usize) -> Self {
+        self.max_row_bytes = Some(bytes);
+        self
+    }
+
     pub(crate) fn layer(&self) -> IdempotencyLayer {
         IdempotencyLayer::new(self.clone(), Scope::global())
     }
@@ -72,11 +85,15 @@ impl FaultyStore {
         self.faults.lock().insert(operation, fault);
     }
 
-    pub(crate) fn cut_off(&self) {
+    pub(crate) fn set_for_all(&self, fault: Fault) {
         use Operation::*;
         for operation in [Claim, Renew, Complete, Release, Step, Suspend] {
-            self.set(operation, Fault::Fail);
+            self.set(operation, fault);
         }
+    }
+
+    pub(crate) fn cut_off(&self) {
+        self.set_for_all(Fault::Fail);
     }
 
     pub(crate) fn heal(&self) {
@@ -87,32 +104,41 @@ impl FaultyStore {
         self.calls.lock().clone()
     }
 
+    pub(crate) fn count(&self, operation: Operation) -> usize {
+        let calls = self.calls.lock();
+        calls.iter().filter(|call| **call == operation).count()
+    }
+
     /// Delivers a copy of the latest claim, as a driver that resent it would.
     pub(crate) async fn deliver_claim_again(&self) {
         let claim = self.last_claim.lock().clone().unwrap();
-        self.memory.claim(&claim).await.unwrap();
+        claim.deliver(self.memory.clone()).await.unwrap();
     }
 
+    /// `key` is the client's.
     async fn call<T: Send + 'static, F>(
         &self,
         operation: Operation,
-        claim: &Claim,
-        call: impl FnOnce(MemoryStore, Claim) -> F,
+        key: &str,
+        send: impl Fn(MemoryStore) -> F,
     ) -> Result<T, StoreError>
     where
         F: Future<Output = Result<T, StoreError>> + Send + 'static,
     {
         self.calls.lock().push(operation);
-        let call = call(self.memory.clone(), claim.clone());
+        let call = send(self.memory.clone());
         let fault = self.faults.lock().get(&operation).copied();
         match fault {
             None => return call.await,
             Some(Fault::Fail) => {}
-            Some(Fault::StallFor(shard)) if !claim.key().key().starts_with(shard) => {
-                return call.await;
-            }
+            Some(Fault::StallFor(shard)) if !key.starts_with(shard) => return call.await,
             Some(Fault::Stall | Fault::StallFor(_)) => std::future::pending().await,
             Some(Fault::LoseReply) => drop(call.await),
+            Some(Fault::Resend) => {
+                self.faults.lock().remove(&operation);
+                drop(call.await);
+                return send(self.memory.clone()).await;
+            }
             Some(Fault::SlowReply(delay)) => {
                 let reply = call.await;
                 tokio::time::sleep(delay).await;
@@ -137,38 +163,38 @@ impl FaultyStore {
 
 #[async_trait]
 impl Store for FaultyStore {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        *self.last_claim.lock() = Some(claim.clone());
-        let call = async |store: MemoryStore, claim| store.claim(&claim).await;
-        self.call(Operation::Claim, claim, call).await
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        let key = *key;
+        let read = |store: MemoryStore| async move { store.read(&key).await };
+        self.call(Operation::Claim, "", read).await
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        let call = async |store: MemoryStore, claim| store.renew(&claim).await;
-        self.call(Operation::Renew, claim, call).await
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let (operation, sent) = (Operation::of(write), Sent(*key, expected, write.clone()));
+        if operation == Operation::Claim {
+            *self.last_claim.lock() = Some(sent.clone());
+        }
+        let key = write.caller.as_ref().map_or("", |caller| caller.key());
+        (self.call(operation, key, |store| sent.clone().deliver(store))).await
     }
 
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        let call = async move |store: MemoryStore, claim| store.complete(&claim, response).await;
-        self.call(Operation::Complete, claim, call).await
+    async fn scan(
+        &self,
+        scan: Scan,
+        after: Option<&Cursor>,
+        limit: usize,
+    ) -> Result<Rows, StoreError> {
+        self.memory.scan(scan, after, limit).await
     }
 
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        let call = async |store: MemoryStore, claim| store.release(&claim).await;
-        self.call(Operation::Release, claim, call).await
-    }
-
-    fn keeps_steps(&self) -> bool {
-        self.memory.keeps_steps()
-    }
-
-    async fn record_step(&self, claim: &Claim, step: StepEntry) -> Result<Ownership, StoreError> {
-        let call = async move |store: MemoryStore, claim| store.record_step(&claim, step).await;
-        self.call(Operation::Step, claim, call).await
-    }
-
-    async fn suspend(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
-        let call = async |store: MemoryStore, claim| store.suspend(&claim).await;
-        self.call(Operation::Suspend, claim, call).await
+    fn abilities(&self) -> Abilities<'_> {
+        let mut abilities = self.memory.abilities();
+        abilities.max_row_bytes = self.max_row_bytes;
+        abilities
     }
 }

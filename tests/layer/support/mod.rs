@@ -1,8 +1,14 @@
 //! Requests, answers and handlers that the tests share.
 
 mod faulty;
+#[path = "../../support/forged.rs"]
+pub(crate) mod forged;
+#[path = "../../support/operation.rs"]
+mod operation;
 
-pub(crate) use faulty::{Fault, FaultyStore, Operation};
+pub(crate) use faulty::{Fault, FaultyStore};
+pub(crate) use forged::Forged;
+pub(crate) use operation::Operation;
 
 use std::{
     convert::Infallible,
@@ -27,7 +33,10 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use tokio::{sync::mpsc, task::JoinHandle};
 use tower::{BoxError, ServiceExt};
-use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
+use tower_idempotency::{
+    IdempotencyLayer, MemoryStore, Scope,
+    store::{Entry, Filter, StoreAdmin},
+};
 
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
 
@@ -57,6 +66,19 @@ pub(crate) fn payment() -> Request {
 /// Under paused time, returns once every other task has gone as far as it can.
 pub(crate) async fn settle_down() {
     tokio::time::sleep(Duration::from_millis(1)).await;
+}
+
+/// Every page of the store's listing.
+pub(crate) async fn entries(store: &MemoryStore) -> Vec<Entry> {
+    let (mut entries, mut cursor) = (Vec::new(), None);
+    loop {
+        let page = store.list(&Filter::new(), cursor.as_ref()).await.unwrap();
+        entries.extend(page.entries);
+        let Some(next) = page.next else {
+            return entries;
+        };
+        cursor = Some(next);
+    }
 }
 
 /// Counts a handler's starts.
