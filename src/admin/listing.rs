@@ -14,6 +14,9 @@ const READS_AT_ONCE: usize = 64;
 /// More rows in one scan would hold up the store's other callers.
 const MOST_ROWS: usize = 10_000;
 
+/// A page ends after this many, even if they found nothing, so that its caller hears of progress.
+const MOST_SCANS: usize = 20;
+
 /// One page of a listing.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -35,29 +38,49 @@ pub(super) async fn list(
         Some(KeyState::Running | KeyState::Abandoned) => Scan::Leased,
         _ => Scan::All,
     };
-    let limit = filter.page_size().min(MOST_ROWS);
-    let (scanned, routes) = (
-        store.scan(scan, cursor, limit).await?,
-        RouteNames::default(),
-    );
-    let loads: Vec<_> = (scanned.rows.into_iter())
-        .filter(|(_, row)| may_match(filter, row))
-        .map(|(key, row)| load(store, key, row, &routes))
-        .collect();
-    let mut loaded = stream::iter(loads).buffered(READS_AT_ONCE);
-    let mut page = Page {
-        next: scanned.next,
-        ..Page::default()
-    };
-    while let Some((key, entry)) = loaded.next().await {
-        let is_wanted = |entry: &Entry| filter.matches(&entry.key, entry.record.state());
-        match entry {
-            Ok(entry) => page.entries.extend(entry.filter(is_wanted)),
-            Err(error) if error.kind() == StoreErrorKind::Unreadable => page.unreadable.push(key),
-            Err(error) => return Err(error),
+    let (mut page, routes) = (Page::default(), RouteNames::default());
+    page.next = cursor.cloned();
+    let size = filter.page_size().min(MOST_ROWS);
+    for _ in 0..MOST_SCANS {
+        let room = size - page.len();
+        let scanned = store.scan(scan, page.next.as_ref(), room).await?;
+        page.next = scanned.next;
+        let loads: Vec<_> = (scanned.rows.into_iter())
+            .filter(|(_, row)| may_match(filter, row))
+            .map(|(key, row)| load(store, key, row, &routes))
+            .collect();
+        let mut loaded = stream::iter(loads).buffered(READS_AT_ONCE);
+        while let Some((key, entry)) = loaded.next().await {
+            page.add(filter, key, entry)?;
+        }
+        // Filling the rest would take ever smaller scans.
+        if page.next.is_none() || page.len() > size / 2 {
+            break;
         }
     }
     Ok(page)
+}
+
+impl Page {
+    fn len(&self) -> usize {
+        self.entries.len() + self.unreadable.len()
+    }
+
+    /// Lists what was found at `key` if it matches. Only an unreadable record is no error.
+    fn add(
+        &mut self,
+        filter: &Filter,
+        key: StorageKey,
+        found: Result<Option<Entry>, StoreError>,
+    ) -> Result<(), StoreError> {
+        let is_wanted = |entry: &Entry| filter.matches(&entry.key, entry.record.state());
+        match found {
+            Ok(entry) => self.entries.extend(entry.filter(is_wanted)),
+            Err(error) if error.kind() == StoreErrorKind::Unreadable => self.unreadable.push(key),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
 }
 
 /// Spares a listing the responses and steps of the records that it leaves out.

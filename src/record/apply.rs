@@ -8,7 +8,7 @@ use super::{
     operation::{Action, Operation, Outcome},
     rules::{Decision, decide},
 };
-use crate::store::{StorageKey, Store, StoreError, Written};
+use crate::store::{Purpose, StorageKey, Store, StoreError, Written};
 
 /// Each conflict is another's write, so only a broken store could keep a caller this long.
 const MOST_ROUNDS: usize = 100;
@@ -52,9 +52,12 @@ pub(crate) async fn apply(
         };
         if let Some(claim) = claim {
             write.caller = Some(claim.key().clone());
-            // If this goes unanswered, a release must cancel it.
-            if write.purpose.starts_work() {
-                claim.remember(found.clone());
+            match write.purpose {
+                // If it goes unanswered, a release must cancel it.
+                Purpose::Start | Purpose::TakeOver => claim.remember(found.clone()),
+                // It may land though its answer comes too late, and so must the next one.
+                Purpose::Renew => claim.remember(written.clone()),
+                _ => {}
             }
         }
         match store.write(key, found.version, &write).await {

@@ -148,10 +148,11 @@ pub(super) fn decode_start(mut head: Bytes) -> Result<(Record, u64), Unreadable>
     let response = split_off_response(&mut head).ok_or(Unreadable::Damaged)?;
     let fields = Fields::decode_length_delimited(head).or(Err(Unreadable::Damaged))?;
     let state = match StoredState::try_from(fields.state).or(Err(Unreadable::Newer))? {
+        StoredState::Done => State::Done(response),
+        _ if !response.is_empty() => return Err(Unreadable::Damaged),
         StoredState::Running => State::Running,
         StoredState::Suspended => State::Suspended,
         StoredState::Held => State::Held,
-        StoredState::Done => State::Done(response),
         StoredState::Erased => State::Erased,
     };
     let name = (fields.route.map(Name::Text)).or(fields.route_checksum.map(Name::Checksum));

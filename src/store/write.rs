@@ -50,8 +50,8 @@ pub struct Write {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Purpose {
-    /// It begins a record, and lets work start. Only this may find the store
-    /// [full](super::StoreError::full): whatever has started must be able to finish.
+    /// It begins a record, and lets work start. A store with a limit of its own refuses only this
+    /// as [full](super::StoreError::full): whatever has started must be able to finish.
     Start,
     /// It lets work start for a record that is there already.
     TakeOver,

@@ -24,7 +24,9 @@ fn fields(columns: OldColumns, times: Option<&Times>) -> Option<Old> {
         return None;
     }
     let (attempt, fingerprint) = match (columns.attempt, columns.fingerprint) {
-        (None, None) if columns.response.is_none() => return Some(Old::Marker(settled)),
+        (None, None) if columns.response.is_none() && !settled.is_empty() => {
+            return Some(Old::Marker(settled));
+        }
         (attempt, fingerprint) => (attempt?, fingerprint?),
     };
     let (steps, _) = columns.steps.as_chunks();

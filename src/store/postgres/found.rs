@@ -67,10 +67,14 @@ impl Found {
             response: bytes(15)?,
             steps: list(columns, 16)?,
         };
-        Ok(Some(Self {
-            row: old.into_row(times),
-            layout: began.map_or(Layout::Marker, |_| Layout::Other),
-        }))
+        let layout = match (began, old.settled_owners.as_deref()) {
+            (Some(_), _) => Layout::Other,
+            // The lease of an old binary's claim that lost its race.
+            (None, None | Some([])) => return Ok(None),
+            (None, Some(_)) => Layout::Marker,
+        };
+        let row = old.into_row(times);
+        Ok(Some(Self { row, layout }))
     }
 }
 
