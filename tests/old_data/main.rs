@@ -56,19 +56,19 @@ macro_rules! on_store {
     )*};
 }
 
-on_store!(map: crate::sites::map::Map, "map.txt", [v2 = 2], []);
+on_store!(map: crate::sites::map::Map, "map.txt", [v2 = 2, v3 = 3], []);
 
 #[cfg(feature = "redis")]
-on_store!(redis: crate::sites::redis::Server, "redis.txt", [v1 = 1, v2 = 2], []);
+on_store!(redis: crate::sites::redis::Server, "redis.txt", [v1 = 1, v2 = 2, v3 = 3], []);
 
 #[cfg(feature = "postgres")]
 on_store!(
-    postgres: crate::sites::postgres::Database, "postgres.sql", [v1 = 1, v2 = 2],
+    postgres: crate::sites::postgres::Database, "postgres.sql", [v1 = 1, v2 = 2, v3 = 3],
     [operators::purge_deletes_what_has_expired_and_nothing_else]
 );
 
 #[cfg(feature = "sqlite")]
 on_store!(
-    sqlite: crate::sites::sqlite::File, "sqlite.db", [v1 = 1, v2 = 2],
+    sqlite: crate::sites::sqlite::File, "sqlite.db", [v1 = 1, v2 = 2, v3 = 3],
     [operators::purge_deletes_what_has_expired_and_nothing_else]
 );
