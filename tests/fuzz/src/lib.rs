@@ -1,5 +1,5 @@
 //! The library's private parsers, compiled from their source so that it needs no hooks for tests.
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, unexpected_cfgs, unused_imports)]
 
 #[path = "../../../src/fingerprint/mod.rs"]
 mod fingerprint;
@@ -10,9 +10,12 @@ mod protocol {
     pub(crate) mod header;
     pub(crate) mod key;
 }
+mod record {
+    pub(crate) use tower_idempotency::store::Fingerprint;
+}
 
 use http::{Request, header::CONTENT_TYPE, request::Parts};
-use tower_idempotency::store::{self, Fingerprint};
+use tower_idempotency::store::Fingerprint;
 
 pub use fingerprint::FingerprintRules;
 pub use key_source::KeySource;
