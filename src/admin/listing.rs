@@ -85,12 +85,12 @@ impl Page {
 
 /// Spares a listing the responses and steps of the records that it leaves out.
 fn may_match(filter: &Filter, row: &Row) -> bool {
-    let Some((key, has_ended)) = Found::preview(row.head.clone()) else {
+    let Some(record) = Found::preview(row) else {
         return true;
     };
-    let state = filter.state().filter(|_| !has_ended);
+    let state = filter.state().filter(|_| !record.has_ended());
     let state = state.unwrap_or(KeyState::Completed);
-    ScopedKey::from_bytes(&key).map_or(true, |key| filter.matches(&key, state))
+    ScopedKey::from_bytes(&record.key).map_or(true, |key| filter.matches(&key, state))
 }
 
 async fn load(

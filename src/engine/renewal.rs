@@ -49,8 +49,14 @@ fn renew_due(shared: &Arc<Shared>, schedule: Schedule) -> bool {
         for lease in &mut slot.state.lock().leases {
             let is_held = lease.renewal == Some(schedule) && now < lease.until;
             any |= is_held;
-            // Most work ends before its lease needs a renewal.
-            let is_due = now >= lease.confirmed + schedule.lease / RENEWALS_PER_LEASE / 2;
+            // Most work ends before its lease needs a renewal. And each changes the row's version,
+            // so a write that is slower than the pause between two would never land.
+            let rest = if lease.claim.is_crowded_out() {
+                schedule.lease / 2
+            } else {
+                schedule.lease / RENEWALS_PER_LEASE / 2
+            };
+            let is_due = now >= lease.confirmed + rest;
             if is_held && is_due && !mem::replace(&mut lease.is_renewal_queued, true) {
                 let call = if lease.did_renewal_fail {
                     Call::RenewAgain

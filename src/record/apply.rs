@@ -60,7 +60,13 @@ pub(crate) async fn apply(
                 _ => {}
             }
         }
-        match store.write(key, found.version, &write).await {
+        let answer = store.write(key, found.version, &write).await;
+        if let (Some(claim), Ok(answer)) = (claim, &answer)
+            && matches!(write.purpose, Purpose::Other | Purpose::Free)
+        {
+            claim.set_crowded_out(*answer != Written::Yes);
+        }
+        match answer {
             Ok(Written::Yes) => {
                 if let Some(claim) = claim.filter(|claim| claim.holds(&written)) {
                     claim.remember(written);

@@ -1,4 +1,10 @@
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 
@@ -69,6 +75,7 @@ struct Request {
     keyring: Option<Keyring>,
     /// What the attempt last wrote, or else what its latest claim expected.
     remembered: Mutex<Found>,
+    is_crowded_out: AtomicBool,
 }
 
 impl Claim {
@@ -97,6 +104,7 @@ impl Claim {
                 route,
                 keyring: keyring.cloned(),
                 remembered: Mutex::new(Found::absent(Source::Memory)),
+                is_crowded_out: AtomicBool::new(false),
             }),
             owner: Holder(rand::random()),
             terms: Terms {
@@ -133,6 +141,7 @@ impl Claim {
             route: self.request.route.clone(),
             keyring: self.request.keyring.clone(),
             remembered: Mutex::new(self.remembered()),
+            is_crowded_out: AtomicBool::new(false),
             ..*self.request
         });
         Some(Self { request, ..*self })
@@ -218,6 +227,15 @@ impl Claim {
             bytes: entry.encode(),
             max_idle: max_idle.min(Duration::from_hours(24)),
         }
+    }
+
+    /// Whether a step or a last write has met a conflict, as a renewal causes, and has yet to land.
+    pub(crate) fn is_crowded_out(&self) -> bool {
+        self.request.is_crowded_out.load(Relaxed)
+    }
+
+    pub(super) fn set_crowded_out(&self, is_crowded_out: bool) {
+        self.request.is_crowded_out.store(is_crowded_out, Relaxed);
     }
 
     pub(super) fn holds(&self, found: &Found) -> bool {

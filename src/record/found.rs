@@ -113,10 +113,12 @@ impl Found {
             .then(|| Self::in_row(Some(row), Source::Conflict))
     }
 
-    /// The key in the start of a head, and whether its record has ended.
-    pub(crate) fn preview(head: Bytes) -> Option<(Bytes, bool)> {
-        let (record, _) = layout::decode_start(head).ok()?;
-        Some((record.key.clone(), record.has_ended()))
+    /// The record in a scanned row, as far as its key and whether it has ended.
+    pub(crate) fn preview(row: &Row) -> Option<Record> {
+        match row.head.first()? {
+            &FORMAT => Some(layout::decode_start(row.head.clone()).ok()?.0),
+            _ => old::decode_start(&row.head, row.times.as_ref()),
+        }
     }
 
     fn decode(&self, head: Bytes) -> Result<Arc<Record>, Unreadable> {

@@ -27,7 +27,7 @@ pub trait Store: Debug + Send + Sync + 'static {
     async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError>;
 
     /// Makes the write if the key is at the version `expected`, or for `None` is absent, and has as
-    /// many entries as the write [has seen](Write::entries_seen). Otherwise it changes nothing, and
+    /// many entries as the write [allows](Write::allows_entries). Otherwise it changes nothing, and
     /// returns what is there.
     async fn write(
         &self,

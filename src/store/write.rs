@@ -41,8 +41,11 @@ pub struct Write {
     /// Whose transaction the [fence](super::Fence) admits from now on. A store with no fence ignores it.
     pub holder: Option<Holder>,
     /// A second condition: the row has this many entries. Only a [fence](super::Fence) adds an entry
-    /// under the same version, so a store with none may ignore it.
+    /// under the same version, so a store with none may ignore this and the next.
     pub entries_seen: Option<usize>,
+    /// A third condition: the row has at least this many entries, and so has not lost a commit that
+    /// the write relies on. Unlike the second it needs no wait for the fence.
+    pub least_entries: usize,
 }
 
 /// What a [`Write`] is for. Only the first two may be [refused](super::StoreError::refused), and a
@@ -126,6 +129,7 @@ impl Write {
             caller: None,
             holder: None,
             entries_seen: None,
+            least_entries: 0,
         }
     }
 
@@ -154,6 +158,12 @@ impl Write {
                 Expiry::In(life) => now + life,
             },
         }
+    }
+
+    /// Whether a row with this many entries meets its conditions.
+    #[must_use]
+    pub fn allows_entries(&self, entries: usize) -> bool {
+        entries >= self.least_entries && self.entries_seen.is_none_or(|seen| seen == entries)
     }
 
     /// The length of its head and its entries together.
@@ -190,6 +200,7 @@ impl fmt::Debug for Write {
             .field("queue", &self.queue)
             .field("holder", &self.holder)
             .field("entries_seen", &self.entries_seen)
+            .field("least_entries", &self.least_entries)
             .finish_non_exhaustive()
     }
 }

@@ -3,14 +3,21 @@
 use bytes::Bytes;
 use prost::Message;
 
-use super::{Fields, Old, Progress};
+use super::{Extent, Fields, Old, Progress};
 use crate::{
     record::{layout::Unreadable, step::StepEntry},
     store::{Times, old_columns::OldColumns},
 };
 
-pub(super) fn parse(encoded: Bytes, times: Option<&Times>) -> Result<Old, Unreadable> {
-    let columns = OldColumns::decode(encoded).or(Err(Unreadable::Damaged))?;
+pub(super) fn parse(
+    encoded: Bytes,
+    times: Option<&Times>,
+    extent: Extent,
+) -> Result<Old, Unreadable> {
+    let mut columns = OldColumns::default();
+    if columns.merge(encoded).is_err() && extent == Extent::Whole {
+        return Err(Unreadable::Damaged);
+    }
     match columns.format {
         1 | 2 => fields(columns, times).ok_or(Unreadable::Damaged),
         4.. => Err(Unreadable::Newer),

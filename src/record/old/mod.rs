@@ -45,6 +45,13 @@ struct Fields {
     progress: Progress,
 }
 
+/// How much of a head there is.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    Whole,
+    Start,
+}
+
 enum Progress {
     /// The lease, unless the row came without its times.
     Open(Option<Times>),
@@ -56,17 +63,25 @@ pub(super) fn decode(
     head: &Bytes,
     times: Option<&Times>,
 ) -> Result<Option<(Record, Vec<StepEntry>)>, Unreadable> {
-    match parse(head, times)? {
+    match parse(head, times, Extent::Whole)? {
         Old::Record(fields) => fields.into_record().map(Some).ok_or(Unreadable::Damaged),
         Old::Marker(_) => Ok(None),
     }
 }
 
-fn parse(head: &Bytes, times: Option<&Times>) -> Result<Old, Unreadable> {
+/// The record in a head that may be cut off after its key.
+pub(super) fn decode_start(head: &Bytes, times: Option<&Times>) -> Option<Record> {
+    match parse(head, times, Extent::Start).ok()? {
+        Old::Record(fields) => Some(fields.into_record()?.0),
+        Old::Marker(_) => None,
+    }
+}
+
+fn parse(head: &Bytes, times: Option<&Times>, extent: Extent) -> Result<Old, Unreadable> {
     match head.first() {
-        Some(&OldColumns::FIRST_BYTE) => columns::parse(head.slice(1..), times),
+        Some(&OldColumns::FIRST_BYTE) => columns::parse(head.slice(1..), times, extent),
         Some(3..) => Err(Unreadable::Newer),
-        _ => value::parse(head, times).ok_or(Unreadable::Damaged),
+        _ => value::parse(head, times, extent).ok_or(Unreadable::Damaged),
     }
 }
 

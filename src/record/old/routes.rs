@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::{Old, parse};
+use super::{Extent, Old, parse};
 use crate::{
     record::{
         found::Found,
@@ -65,7 +65,8 @@ async fn look_up(
 ) -> Result<Option<Bytes>, StoreError> {
     let key = Sha256::digest([MARK, &checksum.to_be_bytes()].concat());
     let row = store.read(&StorageKey::from_bytes(key.into())).await?;
-    let Some(Ok(Old::Marker(mut text))) = row.map(|(row, _)| parse(&row.head, row.times.as_ref()))
+    let Some(Ok(Old::Marker(mut text))) =
+        row.map(|(row, _)| parse(&row.head, row.times.as_ref(), Extent::Whole))
     else {
         return Ok(None);
     };

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
-use super::{Fields, Old, Progress};
+use super::{Extent, Fields, Old, Progress};
 use crate::store::{Times, time::to_time};
 
 const MARKER: &[u8] = b"\x01Released";
@@ -30,8 +30,8 @@ const FINGERPRINT_OFFSET: usize = 34;
 const KEY_OFFSET: usize = 79;
 
 /// A value's lengths leave no room for the adapter's twelve bytes, so at most one reading fits.
-pub(super) fn parse(value: &Bytes, times: Option<&Times>) -> Option<Old> {
-    parse_exactly(value, times).or_else(|| parse_adapters(value, times))
+pub(super) fn parse(value: &Bytes, times: Option<&Times>, extent: Extent) -> Option<Old> {
+    parse_exactly(value, times, extent).or_else(|| parse_adapters(value, times))
 }
 
 fn parse_adapters(value: &Bytes, times: Option<&Times>) -> Option<Old> {
@@ -45,10 +45,10 @@ fn parse_adapters(value: &Bytes, times: Option<&Times>) -> Option<Old> {
     if inner.is_empty() || times.is_some_and(|times| expires <= times.now) {
         return Some(Old::Marker(Bytes::new()));
     }
-    parse_exactly(&value.slice(..inner.len()), times.as_ref())
+    parse_exactly(&value.slice(..inner.len()), times.as_ref(), Extent::Whole)
 }
 
-fn parse_exactly(value: &Bytes, times: Option<&Times>) -> Option<Old> {
+fn parse_exactly(value: &Bytes, times: Option<&Times>, extent: Extent) -> Option<Old> {
     let are_owners = |bytes: &[u8]| !bytes.is_empty() && bytes.len().is_multiple_of(16);
     if let Some(settled) = value.strip_prefix(MARKER) {
         return are_owners(settled).then(|| Old::Marker(value.slice(MARKER.len()..)));
@@ -82,7 +82,9 @@ fn parse_exactly(value: &Bytes, times: Option<&Times>) -> Option<Old> {
         steps: Vec::new(),
         progress: match kind {
             b'O' if are_owners(tail) => Progress::Open(times.map(with_lease)),
-            b'C' if tail.len() as u64 == measure => Progress::Completed(value.slice_ref(tail)),
+            b'C' if tail.len() as u64 == measure || extent == Extent::Start => {
+                Progress::Completed(value.slice_ref(tail))
+            }
             _ => return None,
         },
     }))

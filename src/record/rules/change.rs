@@ -72,6 +72,12 @@ impl Change {
         self
     }
 
+    /// The head takes over what the row's one entry holds, unless a failover has lost that.
+    pub(super) fn in_place_of_its_entry(mut self) -> Self {
+        self.write.least_entries = 1;
+        self.clearing()
+    }
+
     /// A transaction's commit adds an entry and changes no version. So a write that would be wrong
     /// after such a commit also states how many entries it saw.
     pub(super) fn unless_entries_were_added(mut self, found: &Found) -> Self {

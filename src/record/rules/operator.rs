@@ -59,8 +59,8 @@ pub(super) fn erase(found: &Found, record: Option<&Arc<Record>>) -> Decision {
         .then(Outcome::Applied)
 }
 
-/// `first` is the record that the operator's first read gave. After a conflict the key may hold that
-/// of its next request, which must stay.
+/// `first` is the record that the operator's first read gave. After a conflict the key may hold a later
+/// attempt of it, or the record of its next request, which must stay.
 pub(super) fn forget(
     found: &Found,
     when: Forget,
@@ -68,7 +68,7 @@ pub(super) fn forget(
 ) -> Result<Decision, Unreadable> {
     let may_free = match &found.record {
         Ok(Some(record)) => {
-            first.is_some_and(|first| first.owner == record.owner)
+            first.is_some_and(|it| it.owner == record.owner || it.attempt < record.attempt)
                 && when.allows(Some(record.state()))
         }
         Ok(None) => found.source == Source::OwnWrite,

@@ -106,27 +106,36 @@ pub(super) fn complete(
     change.then(Outcome::Applied)
 }
 
-/// The response is stored already, so a key that an operator has freed since stays free.
+/// It only moves the entry. If that has been lost, so have the writes that committed with it, and if
+/// an operator has freed the key, that stays free.
 pub(super) fn fold(
     found: &Found,
     record: Option<&Arc<Record>>,
     claim: &Claim,
     response: &Bytes,
 ) -> Decision {
-    match complete(found, record, claim, response) {
-        _ if record.is_none() && found.version.is_some() => refused(None),
-        Decision::Write(change, outcome) => change.clearing().then(outcome),
-        other => other,
+    let change = match record {
+        Some(own) if is_held_by(own, claim) && found.source == Source::Memory => {
+            folded(own, response, claim)
+        }
+        Some(own) if is_done_by(own, claim) => done_again(found, own, claim),
+        _ => return refused(record),
+    };
+    change.then(Outcome::Applied)
+}
+
+/// Writes an owner's response again, or folds it if it is still an entry.
+fn done_again(found: &Found, own: &Record, claim: &Claim) -> Change {
+    match own.response() {
+        Some(response) if found.entries > 0 && !own.is_resumable => folded(own, response, claim),
+        _ => Change::ended(own, own.state.clone()),
     }
 }
 
-/// Writes an owner's response again. If that is still an entry, this folds it into the head.
-fn done_again(found: &Found, own: &Record, claim: &Claim) -> Change {
-    let again = Change::ended(own, own.state.clone());
-    match found.entries {
-        1.. if !own.is_resumable => again.clearing().expires_in(claim.ttl()),
-        _ => again,
-    }
+fn folded(own: &Record, response: &Bytes, claim: &Claim) -> Change {
+    Change::ended(own, State::Done(response.clone()))
+        .expires_in(claim.ttl())
+        .in_place_of_its_entry()
 }
 
 pub(super) fn release(found: &Found, record: Option<&Arc<Record>>, claim: &Claim) -> Decision {

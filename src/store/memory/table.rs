@@ -81,9 +81,8 @@ impl Table {
         let mut shard = self.shard(key).lock();
         let now = self.now();
         let stored = shard.live(key, now);
-        let has_other_entries = |seen| stored.map_or(0, |it| it.entries().len()) != seen;
         if stored.map(StoredRow::version) != expected
-            || write.entries_seen.is_some_and(has_other_entries)
+            || !write.allows_entries(stored.map_or(0, |stored| stored.entries().len()))
         {
             return Ok(Written::Conflict(stored.map(|stored| stored.row(now))));
         }

@@ -120,6 +120,7 @@ impl Batched for Update {
             .bind(array(calls, |call| call.2.lease == Lease::Keep))
             .bind(Vec::from_iter(cleared.map(|call| *call.0.as_bytes())))
             .bind(sharing == Sharing::Exclusive)
+            .bind(array(calls, |call| call.2.least_entries as i64))
     }
 }
 

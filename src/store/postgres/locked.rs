@@ -52,9 +52,7 @@ impl Locked {
         let found = Found::decode(&read.await?)?;
         let row = found.as_ref().map(|found| &found.row);
         let entries = row.map_or(0, |row| row.entries);
-        if row.map(|row| row.version) != self.expected
-            || self.write.entries_seen.is_some_and(|seen| seen != entries)
-        {
+        if row.map(|row| row.version) != self.expected || !self.write.allows_entries(entries) {
             return Ok(Some(Written::Conflict(found.map(|found| found.row))));
         }
         let is_written = match found.filter(|found| found.layout != Layout::Marker) {

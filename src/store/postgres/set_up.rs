@@ -44,11 +44,10 @@ const WRITABLE: &str = "
 const DURABLE: &str =
     "SELECT 'off' NOT IN (current_setting('fsync'), current_setting('synchronous_commit'))";
 
-/// The schema of the records as an identifier, and their table's whole name as a literal.
+/// The schema of the records, as an identifier.
 const LOCATE: &str = r#"
-    SELECT relnamespace::regnamespace::text,
-        quote_literal(relnamespace::regnamespace::text || '.' || quote_ident(relname))
-    FROM pg_class WHERE oid = '"idempotency_records"'::regclass"#;
+    SELECT relnamespace::regnamespace::text FROM pg_class
+    WHERE oid = '"idempotency_records"'::regclass"#;
 
 const HAS_NAMESAKE: &str = r#"
     SELECT EXISTS (SELECT FROM pg_class ours JOIN pg_class other USING (relname, relkind)
@@ -121,7 +120,7 @@ impl SetUp<'_> {
         if !first.is_applied(self.table, connection).await? {
             return Ok(Some((first, self.table.clone())));
         }
-        let (table, _) = self.locate(connection).await?;
+        let table = self.locate(connection).await?;
         for migration in later {
             if !migration.is_applied(&table, connection).await? {
                 return Ok(Some((migration, table)));
@@ -143,12 +142,10 @@ impl SetUp<'_> {
         Failure(Unusable, cause.into())
     }
 
-    /// The table with its schema named, because a handler may change its search path, and its whole
-    /// name as a literal.
-    async fn locate(&self, connection: &mut PgConnection) -> sqlx::Result<(Table, String)> {
-        let locate = sqlx::query_as::<_, (String, String)>(self.table.statement(LOCATE));
-        let (schema, literal) = locate.fetch_one(connection).await?;
-        Ok((self.table.in_schema(&schema), literal))
+    /// The table with its schema named, because a handler may change its search path.
+    async fn locate(&self, connection: &mut PgConnection) -> sqlx::Result<Table> {
+        let schema = sqlx::query_scalar::<_, String>(self.table.statement(LOCATE));
+        Ok(self.table.in_schema(&schema.fetch_one(connection).await?))
     }
 
     async fn prepare(
@@ -159,11 +156,11 @@ impl SetUp<'_> {
         if peer != Peer::Server {
             self.check_unambiguous(connection).await?;
         }
-        let (table, literal) = self.locate(connection).await?;
+        let table = self.locate(connection).await?;
         if self.may_create {
             self.check_writable(&table, connection).await?;
         }
-        let sql = Statements::new(&table, &literal);
+        let sql = Statements::new(&table);
         // It names every column that is read, so it fails on a table that is somebody else's.
         let probe = Read::Head(StorageKey::from_bytes([0; 32])).alone(&sql);
         probe.execute(connection).await?;

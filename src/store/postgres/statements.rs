@@ -106,12 +106,17 @@ const COMMITTED: &str = r#"
 const DESCRIBE: &str = "
     SELECT pg_backend_pid(), quote_literal(current_setting('role')),
         current_setting('transaction_read_only') = 'off'
-            AND has_table_privilege(to_regclass({records}), 'UPDATE') IS NOT FALSE";
+            AND has_table_privilege(to_regclass({records}), 'UPDATE') IS NOT FALSE
+            AND has_table_privilege(to_regclass({entries}), 'INSERT') IS NOT FALSE";
 
 /// The first setting is local to the request transaction, so it is gone if the handler ended that.
 pub(super) const IS_OPEN_AND_ROLE: &str = "
     SELECT current_setting('tower_idempotency.open', true) IS NOT DISTINCT FROM 'on',
         current_setting('role')";
+
+/// For the fence, on a connection of the application's. A plan that was made for an empty table would
+/// read all of it in a burst.
+pub(super) const USE_INDEXES: &str = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off";
 
 /// In milliseconds, and zero for a server process that is running a statement.
 pub(super) const IDLE_TIME: &str = "
@@ -177,8 +182,7 @@ pub(super) struct Statements {
 }
 
 impl Statements {
-    /// `literal` is the name of the table of records, quoted as text.
-    pub(super) fn new(table: &Table, literal: &str) -> Self {
+    pub(super) fn new(table: &Table) -> Self {
         let fill = |sql: &str, parts: &[(&str, &str)]| {
             let common = [
                 ("{columns}", COLUMNS),
@@ -192,6 +196,7 @@ impl Statements {
             let defaults = [
                 ("{head}", "r.head"),
                 ("{response}", "r.response"),
+                ("{step}", "value"),
                 ("{with_markers}", "false"),
             ];
             let parts = common.iter().chain(parts).chain(&defaults);
@@ -199,14 +204,19 @@ impl Statements {
         };
         let statement = |sql| fill(sql, &[]);
         let preview = |column| format!("substr({column}, 1, {})", Row::PREVIEW);
-        let (head, response) = (&*preview("r.head"), &*preview("r.response"));
+        let [head, response, step] = ["r.head", "r.response", "value"].map(preview);
         let scan = |wanted| {
-            let parts = [
-                ("{wanted}", wanted),
-                ("{head}", head),
-                ("{response}", response),
+            let cut = [
+                ("{head}", &*head),
+                ("{response}", &response),
+                ("{step}", &step),
             ];
-            fill(SCAN, &parts)
+            fill(&SCAN.replace("{wanted}", wanted), &cut)
+        };
+        // The schema's name is the server's, and may hold any character.
+        let literal = |name| {
+            let name = hex::encode(table.rename(name));
+            format!("convert_from(decode('{name}', 'hex'), 'UTF8')")
         };
         Self {
             insert: statement(include_str!("sql/insert.sql")),
@@ -223,7 +233,9 @@ impl Statements {
             adopt: statement(ADOPT),
             fence: table.rename(FENCE),
             committed: statement(COMMITTED),
-            describe: DESCRIBE.replace("{records}", literal),
+            describe: DESCRIBE
+                .replace("{records}", &literal(r#""idempotency_records""#))
+                .replace("{entries}", &literal(r#""idempotency_records_entries""#)),
             stage: statement(STAGE),
             purge: statement(PURGE),
         }

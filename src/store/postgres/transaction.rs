@@ -31,7 +31,7 @@ use super::{
     error::{is_aborted, is_disconnect, is_fenced_out, is_missing_savepoint},
     pooled::Pooled,
     source::{Source, Sql, parameter},
-    statements::IS_OPEN_AND_ROLE,
+    statements::{IS_OPEN_AND_ROLE, USE_INDEXES},
 };
 use crate::store::{
     FencedEntry, StoreError, Transactions,
@@ -159,7 +159,10 @@ impl PostgresTransaction {
     async fn stage_in(&self, open: &mut Open, entry: Option<&FencedEntry>) -> sqlx::Result<Staged> {
         // The handler may have taken a role that cannot write records. Rights are checked before a
         // statement starts, so the write cannot itself change back.
-        let ask = format!("{IS_OPEN_AND_ROLE}; SET LOCAL role = {}", open.role);
+        let ask = format!(
+            "{IS_OPEN_AND_ROLE}; {USE_INDEXES}; SET LOCAL role = {}",
+            open.role
+        );
         let ask = entry.map_or(IS_OPEN_AND_ROLE, |_| &ask);
         let found = sqlx::raw_sql(AssertSqlSafe(ask)).fetch_one(&mut *open.connection);
         let (is_open, handlers_role) = <(bool, String)>::from_row(&found.await?)?;

@@ -214,6 +214,35 @@ async fn folding_does_not_bring_back_a_response_that_was_forgotten() {
     assert_eq!(link.state().await, None);
 }
 
+#[tokio::test(start_paused = true)]
+async fn folding_stores_no_response_whose_commit_was_lost() {
+    let link = Link::default();
+    let owner = link.started(Kind::Transaction).await;
+    assert!(!link.applies(&owner, Action::Fold(RESPONSE)).await);
+    assert_eq!(link.state().await, Some((KeyState::Running, 1)));
+    pass(LEASE + TTL).await;
+    assert!(!link.applies(&owner, Action::Fold(RESPONSE)).await);
+    assert_eq!(link.state().await, None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn folding_moves_a_committed_response_into_the_head() {
+    for is_renewed_unseen in [false, true] {
+        let link = Link::default();
+        let owner = link.started(Kind::Transaction).await;
+        link.commit(committed_response()).await;
+        if is_renewed_unseen {
+            link.tamper(|write| write.version = Version::random()).await;
+        }
+        assert!(link.applies(&owner, Action::Fold(RESPONSE)).await);
+        assert_eq!(link.row().await.unwrap().0.entries, 0);
+        assert_eq!(
+            link.entry().await.unwrap().record.response(),
+            Some(&RESPONSE)
+        );
+    }
+}
+
 // Releasing and forgetting write a free row, and never delete.
 
 #[tokio::test(start_paused = true)]

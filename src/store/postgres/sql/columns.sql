@@ -11,7 +11,7 @@
     r.attempt::bigint, r.fingerprint, r.owner, l.settled_owners, r.scoped_key, {response},
     CASE WHEN r.format = 2 THEN ARRAY (
         SELECT unnest(ARRAY[name, value]) FROM (
-            SELECT name, value FROM "idempotency_records_steps"
+            SELECT name, {step} AS value FROM "idempotency_records_steps"
             WHERE storage_key = given.storage_key ORDER BY recorded_at, name
         ) AS steps
     ) END

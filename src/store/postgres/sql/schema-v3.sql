@@ -21,4 +21,4 @@ CREATE TABLE "idempotency_records_entries" (
     storage_key bytea NOT NULL REFERENCES "idempotency_records" ON DELETE CASCADE,
     value       bytea NOT NULL,
     PRIMARY KEY (storage_key, id)
-);
+) WITH (vacuum_truncate = false);        -- often empty, and truncating it would block claims

@@ -4,8 +4,10 @@
 -- So a row that loses its holder is locked in that way, and no other. One that goes from holder to
 -- holder is skipped, unless $16 says that the caller has that lock already.
 WITH given AS (
-    SELECT * FROM unnest($1::bytea[], $4::bigint[], $12::bigint[])
-        AS given (storage_key, holder, expected)
+    SELECT * FROM unnest($1::bytea[], $4::bigint[], $12::bigint[], $17::bigint[])
+        AS given (storage_key, holder, expected, least_entries)
+    WHERE least_entries = 0 OR least_entries <=
+        (SELECT count(*) FROM "idempotency_records_entries" WHERE storage_key = given.storage_key)
     {as_one_row}
 ), locked AS (
     SELECT given.storage_key FROM given, LATERAL (
