@@ -15,7 +15,7 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{CommitOnError, ReleaseKey, Transaction};
 
 use super::{Books, LEVELS, answer, create, insert, request, run, send, spawn};
-use crate::select;
+use crate::{select, sql::eventually};
 
 /// Sends one key twice to a handler that adds an entry and then answers with `respond`.
 async fn twice<R: IntoResponse + 'static>(respond: fn() -> R) -> ([String; 2], (u32, u32)) {
@@ -26,6 +26,11 @@ async fn twice<R: IntoResponse + 'static>(respond: fn() -> R) -> ([String; 2], (
         respond()
     });
     let first = send(&app, "key").await;
+    // Through a pooler the fold is a transaction too.
+    eventually("nothing is left to fold", async || {
+        books.unfolded().await == 0
+    })
+    .await;
     books.assert_no_open_transaction().await;
     let answers = [first, send(&app, "key").await];
     (answers, books.starts_and_entries().await)
