@@ -155,9 +155,7 @@ async fn any_change_to_a_head_gives_503() {
             .chain(spliced)
             .filter(|head| head != sound)
         {
-            // Nothing reads past the fields of a record that has no response.
-            let is_unread = head.starts_with(sound) && sample.entry.record.response().is_none();
-            assert!(sample.assert_is_safe(head, entries()).await || is_unread);
+            assert!(sample.assert_is_safe(head, entries()).await);
         }
     }
 }
