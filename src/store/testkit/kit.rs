@@ -12,7 +12,7 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::violations::Violation;
+use super::{transaction::Begin, violations::Violation};
 use crate::store::{
     Cursor, Row, Rows, Scan, StorageKey, Store, StoreError, StoreErrorKind, Version, Write, Written,
 };
@@ -23,17 +23,30 @@ const SENDS: usize = 10;
 const RESEND_PAUSE: Duration = Duration::from_millis(50);
 const CALLS_SHOWN: usize = 12;
 
-/// The error says what was wrong.
-pub(super) type Verdict<T = ()> = Result<T, String>;
+pub(super) type Verdict<T = ()> = Result<T, Stop>;
 
-pub(super) fn ensure(holds: bool, fault: impl Into<String>) -> Verdict {
+/// Why a check ends before its last line.
+pub(super) enum Stop {
+    Fault(String),
+    /// A row with a short life is gone, and may be. Any call can be delayed until then.
+    Expired,
+}
+
+impl<T: Into<String>> From<T> for Stop {
+    fn from(fault: T) -> Self {
+        Self::Fault(fault.into())
+    }
+}
+
+pub(super) fn ensure(holds: bool, fault: impl Into<Stop>) -> Verdict {
     if holds { Ok(()) } else { Err(fault.into()) }
 }
 
-/// What one run of a rule works with.
+/// What one run of a check works with.
 #[derive(Clone)]
 pub(super) struct Kit {
     pub(super) store: Arc<dyn Store>,
+    pub(super) begin: Option<Begin>,
     started: Instant,
     log: Arc<Mutex<Log>>,
 }
@@ -45,9 +58,10 @@ struct Log {
 }
 
 impl Kit {
-    pub(super) fn new(store: Arc<dyn Store>) -> Self {
+    pub(super) fn new(store: Arc<dyn Store>, begin: Option<Begin>) -> Self {
         Self {
             store,
+            begin,
             started: Instant::now(),
             log: Arc::default(),
         }
@@ -106,7 +120,7 @@ impl Kit {
             match self.call_once(key, call, send(), &show).await? {
                 Ok(answer) => return Ok(answer),
                 Err(error) if is_unavailable(&error) && sends < SENDS => sends += 1,
-                Err(error) => return Err(format!("the call failed: {error}")),
+                Err(error) => return Err(format!("the call failed: {error}").into()),
             }
             sleep(RESEND_PAUSE).await;
         }
@@ -127,19 +141,21 @@ impl Kit {
             Err(_) => call.to_owned(),
         };
         self.log.lock().calls.push((key, line));
-        answer.map_err(|_| format!("the call had no answer in {PATIENCE:?}"))
+        answer.map_err(|_| format!("the call had no answer in {PATIENCE:?}").into())
     }
 
     pub(super) fn has_resent_a_write(&self) -> bool {
         self.log.lock().has_resent_a_write
     }
 
-    /// It shows the calls for the key of the last one.
+    /// It shows scans and the calls for the last key, without the reads that were right.
     pub(super) fn violation(&self, rule: &'static str, fault: String) -> Violation {
         let calls = &self.log.lock().calls;
-        let last_key = calls.last().and_then(|(key, _)| *key);
-        let related = calls.iter().rev().filter(|(key, _)| *key == last_key);
-        let mut last_calls: Vec<_> = related.take(CALLS_SHOWN).map(|it| it.1.clone()).collect();
+        let last_key = calls.iter().rev().find_map(|(key, _)| *key);
+        let related = (calls.iter().rev()).filter(|(key, _)| key.is_none() || *key == last_key);
+        let shown = related.map(|(_, call)| call.clone()).enumerate();
+        let shown = shown.filter(|(age, call)| *age == 0 || !call.starts_with("read"));
+        let mut last_calls: Vec<_> = shown.map(|(_, call)| call).take(CALLS_SHOWN).collect();
         last_calls.reverse();
         Violation {
             rule,

@@ -20,12 +20,14 @@
 //! multi-threaded runtime, so that races are real, and do not pause time unless the store reads
 //! Tokio's clock.
 
-mod key;
 mod kit;
+mod model;
 mod rules;
 mod runner;
+mod script;
 mod transaction;
 mod violations;
+mod writes;
 
 use std::sync::Arc;
 
@@ -33,13 +35,13 @@ use futures_util::{FutureExt, TryFutureExt};
 use tower::BoxError;
 
 use super::Store;
-use rules::{clocks, conditions, contents, fence, parking, races, scans};
+use rules::{fence, one_key, parking, races, several_keys};
+use transaction::Begin;
 pub use transaction::FenceTransaction;
-use transaction::{Begin, FenceKit};
 pub use violations::Violations;
 
 /// Few enough for a small pool of connections.
-const RULES_AT_ONCE: usize = 6;
+const CHECKS_AT_ONCE: usize = 12;
 
 /// Checks everything but the [fence](check_fence).
 ///
@@ -48,16 +50,12 @@ const RULES_AT_ONCE: usize = 6;
 /// If the store breaks a rule, fails, panics or does not answer for a minute.
 pub async fn check_store(store: impl Store) -> Result<(), Violations> {
     let store: Arc<dyn Store> = Arc::new(store);
-    let rules = [
-        clocks::RULES,
-        conditions::RULES,
-        contents::RULES,
-        races::RULES,
-        scans::RULES,
-    ];
-    let mut found = runner::run(&store, &rules, RULES_AT_ONCE, |kit| kit).await;
+    let mut checks = several_keys::checks();
+    checks.extend(races::checks());
+    checks.extend(one_key::checks(store.abilities().max_row_bytes));
+    let mut found = runner::run(&store, None, checks, CHECKS_AT_ONCE).await;
     // Alone, because a store that breaks these would stall every other rule.
-    found.extend(runner::run(&store, &[parking::RULES], 1, |kit| kit).await);
+    found.extend(runner::run(&store, None, parking::checks(), 1).await);
     Violations::of(found)
 }
 
@@ -79,7 +77,6 @@ where
 {
     let store: Arc<dyn Store> = Arc::new(store);
     let begin: Begin = Arc::new(move || begin().map_ok(|it| Box::new(it) as _).boxed());
-    let equip = |kit| FenceKit::new(kit, begin.clone());
     // One at a time, because serializable transactions can make one another fail.
-    Violations::of(runner::run(&store, &[fence::RULES], 1, equip).await)
+    Violations::of(runner::run(&store, Some(begin), fence::checks(), 1).await)
 }

@@ -4,7 +4,8 @@ use futures_util::future::{BoxFuture, join_all};
 use tokio::sync::Semaphore;
 
 use super::{
-    kit::{Kit, Verdict},
+    kit::{Kit, Stop, Verdict},
+    transaction::Begin,
     violations::Violation,
 };
 use crate::store::Store;
@@ -12,58 +13,61 @@ use crate::store::Store;
 /// A write that went unanswered may land at any time, so a failure after one earns another run.
 const RUNS: usize = 3;
 
-/// One check, named by the sentence that it proves.
-pub(super) struct Rule<K = Kit> {
-    pub(super) name: &'static str,
-    pub(super) check: fn(K) -> BoxFuture<'static, Verdict>,
+/// One way to try a rule, which is named by the sentence that it states.
+pub(super) struct Check {
+    pub(super) rule: &'static str,
+    pub(super) run: Box<dyn Fn(Kit) -> BoxFuture<'static, Verdict> + Send + Sync>,
 }
 
-/// Lists `async fn(Kit) -> Verdict` items as rules.
-macro_rules! rules {
-    ($($name:ident),* $(,)?) => {
-        &[$(Rule { name: stringify!($name), check: |kit| Box::pin($name(kit)) }),*]
+/// Lists `async fn(Kit) -> Verdict` items as the checks of the rules that they are named for.
+macro_rules! checks {
+    ($($rule:ident),* $(,)?) => {
+        vec![$(Check { rule: stringify!($rule), run: Box::new(|kit| Box::pin($rule(kit))) }),*]
     };
 }
-pub(super) use rules;
+pub(super) use checks;
 
-pub(super) async fn run<K>(
+/// Gives the first violation of each rule.
+pub(super) async fn run(
     store: &Arc<dyn Store>,
-    rules: &[&[Rule<K>]],
+    begin: Option<Begin>,
+    checks: Vec<Check>,
     at_once: usize,
-    equip: impl Fn(Kit) -> K,
 ) -> Vec<Violation> {
-    let turns = Semaphore::new(at_once);
-    let mut checks = Vec::new();
-    for rule in rules.iter().copied().flatten() {
-        checks.push(check(store, rule, &turns, &equip));
+    let (turns, mut running) = (Semaphore::new(at_once), Vec::new());
+    for check in &checks {
+        running.push(async {
+            let _turn = turns.acquire().await;
+            check.violation(store, &begin).await
+        });
     }
-    join_all(checks).await.into_iter().flatten().collect()
+    let mut found: Vec<_> = join_all(running).await.into_iter().flatten().collect();
+    found.dedup_by_key(|violation| violation.rule);
+    found
 }
 
-async fn check<K>(
-    store: &Arc<dyn Store>,
-    rule: &Rule<K>,
-    turns: &Semaphore,
-    equip: &impl Fn(Kit) -> K,
-) -> Option<Violation> {
-    let _turn = turns.acquire().await;
-    let mut violation = None;
-    for _ in 0..RUNS {
-        let kit = Kit::new(store.clone());
-        let verdict = start((rule.check)(equip(kit.clone()))).await;
-        violation = verdict.err().map(|fault| kit.violation(rule.name, fault));
-        let is_settled = violation.is_none() || !kit.has_resent_a_write();
-        // Rows that cannot be freed expire.
-        _ = start(kit.free_rows()).await;
-        if is_settled {
-            break;
+impl Check {
+    async fn violation(&self, store: &Arc<dyn Store>, begin: &Option<Begin>) -> Option<Violation> {
+        let mut violation = None;
+        for _ in 0..RUNS {
+            let kit = Kit::new(store.clone(), begin.clone());
+            violation = match spawn((self.run)(kit.clone())).await {
+                Ok(()) | Err(Stop::Expired) => None,
+                Err(Stop::Fault(fault)) => Some(kit.violation(self.rule, fault)),
+            };
+            let is_settled = violation.is_none() || !kit.has_resent_a_write();
+            // Rows that cannot be freed expire.
+            _ = spawn(kit.free_rows()).await;
+            if is_settled {
+                break;
+            }
         }
+        violation
     }
-    violation
 }
 
 /// Starts `work` at once, on a task of its own. A panic is a fault.
-pub(super) fn start<T: Send + 'static>(
+pub(super) fn spawn<T: Send + 'static>(
     work: impl Future<Output = Verdict<T>> + Send + 'static,
 ) -> impl Future<Output = Verdict<T>> {
     let task = tokio::spawn(work);

@@ -1,122 +1,120 @@
 //! What a handler's own transaction adds to its row, and who waits for it.
 
-use tokio::time::sleep;
+use super::*;
 
-use super::{super::transaction::FenceKit, *};
-
-pub(in super::super) const RULES: &[Rule<FenceKit>] = rules![
-    a_commit_adds_the_entry_and_keeps_the_version,
-    an_entry_is_seen_only_once_it_has_committed,
-    the_fence_admits_only_the_holder,
-    the_fence_admits_an_id_once,
-    an_id_goes_with_its_entry,
-    a_write_that_missed_an_entry_is_a_conflict,
-    a_write_that_counts_entries_or_changes_the_holder_waits,
-    renewals_and_appends_neither_wait_nor_fail_the_transaction,
-];
-
-async fn a_commit_adds_the_entry_and_keeps_the_version(fence: FenceKit) -> Verdict {
-    let mut key = fence.kit.key_after(&[Start]).await?;
-    for (id, kind) in [(1, Step), (2, TakeOver), (0, Complete)] {
-        let entry = key.entry(id);
-        fence.adds(&mut key, &entry).await?;
-        key.refuses_a_claim().await?;
-        key.put(kind).await?;
-    }
-    key.is_stored().await
+pub(in super::super) fn checks() -> Vec<Check> {
+    checks![
+        a_commit_adds_the_entry_and_keeps_the_version,
+        an_entry_is_seen_only_once_it_has_committed,
+        the_fence_admits_only_the_holder,
+        the_fence_admits_an_id_once,
+        an_id_goes_with_its_entry,
+        a_write_that_missed_an_entry_is_a_conflict,
+        a_write_that_counts_entries_or_changes_the_holder_waits,
+        renewals_and_appends_neither_wait_nor_fail_the_transaction,
+    ]
 }
 
-async fn an_entry_is_seen_only_once_it_has_committed(fence: FenceKit) -> Verdict {
-    let mut key = fence.kit.key_after(&[StartWithEntry]).await?;
-    let entry = key.entry(0);
-    let open = fence.passed(&entry).await?;
-    key.is_stored().await?;
-    let fault = "`committed` should give the entry once it has committed, and no other";
-    ensure(fence.committed(&entry).await?.is_none(), fault)?;
-    open.roll_back().await?;
-    key.is_stored().await?;
-    ensure(fence.committed(&entry).await?.is_none(), fault)?;
-    fence.adds(&mut key, &entry).await?;
-    key.put(TakeOver).await?;
-    ensure(fence.committed(&key.entry(1)).await?.is_none(), fault)?;
-    ensure(fence.committed(&entry).await? == Some(entry.bytes), fault)
-}
-
-async fn the_fence_admits_only_the_holder(fence: FenceKit) -> Verdict {
-    fence.refuses(&fence.kit.absent_key().entry(0)).await?;
-    for kind in [TakeOver, Complete, Erase, Free] {
-        let mut key = fence.kit.key_after(&[Start]).await?;
-        let (former, begun_before) = (key.entry(0), fence.begin(key.id).await?);
-        key.put(kind).await?;
-        begun_before.meets_refusal(&former).await?;
-        fence.refuses(&former).await?;
+async fn a_commit_adds_the_entry_and_keeps_the_version(kit: Kit) -> Verdict {
+    let mut key = kit.key_after(&[start]).await?;
+    for (id, write) in [(1, step()), (2, take_over()), (0, complete())] {
+        key.add(&key.entry(id)).await?;
+        key.refuses_as_new(start()).await?;
+        key.put(write).await?;
     }
     Ok(())
 }
 
-async fn the_fence_admits_an_id_once(fence: FenceKit) -> Verdict {
-    let mut key = fence.kit.key_after(&[Start]).await?;
+async fn an_entry_is_seen_only_once_it_has_committed(kit: Kit) -> Verdict {
+    let mut key = kit.key_after(&[start_with_entry]).await?;
     let entry = key.entry(0);
-    let (first, second) = (fence.passed(&entry).await?, fence.begin(key.id).await?);
-    let copy = entry.clone();
-    let racing = start(async move { second.meets_refusal(&copy).await });
+    let open = kit.begin(&entry).await?.pass().await?;
+    key.is_stored().await?;
+    let fault = "`committed` should give the entry once it has committed, and no other";
+    ensure(kit.committed(&entry).await?.is_none(), fault)?;
+    open.roll_back().await?;
+    key.is_stored().await?;
+    ensure(kit.committed(&entry).await?.is_none(), fault)?;
+    key.add(&entry).await?;
+    key.put(take_over()).await?;
+    ensure(kit.committed(&key.entry(1)).await?.is_none(), fault)?;
+    ensure(kit.committed(&entry).await? == Some(entry.bytes), fault)
+}
+
+async fn the_fence_admits_only_the_holder(kit: Kit) -> Verdict {
+    let of_no_row = kit.key_after(&[]).await?.entry(0);
+    kit.begin(&of_no_row).await?.meets_refusal().await?;
+    for kind in [take_over, complete, erase, free] {
+        let mut key = kit.key_after(&[start]).await?;
+        let former = key.entry(0);
+        let begun_before = kit.begin(&former).await?;
+        key.put(kind()).await?;
+        begun_before.meets_refusal().await?;
+        kit.begin(&former).await?.meets_refusal().await?;
+    }
+    Ok(())
+}
+
+async fn the_fence_admits_an_id_once(kit: Kit) -> Verdict {
+    let mut key = kit.key_after(&[start]).await?;
+    let entry = key.entry(0);
+    let first = kit.begin(&entry).await?.pass().await?;
+    let racing = spawn(kit.begin(&entry).await?.meets_refusal());
     sleep(SLACK).await;
     first.commit().await?;
     racing.await?;
     key.entries.push(entry.bytes);
-    key.put(TakeOver).await?;
-    fence.refuses(&key.entry(0)).await?;
+    key.put(take_over()).await?;
+    kit.begin(&key.entry(0)).await?.meets_refusal().await?;
     key.is_stored().await
 }
 
 /// A step has the same id in the next record of its key, and in every other key's.
-async fn an_id_goes_with_its_entry(fence: FenceKit) -> Verdict {
-    let mut other = fence.kit.key_after(&[Start]).await?;
-    let first = other.entry(0);
-    fence.adds(&mut other, &first).await?;
-    let mut key = fence.kit.absent_key();
+async fn an_id_goes_with_its_entry(kit: Kit) -> Verdict {
+    let mut other = kit.key_after(&[start]).await?;
+    other.add(&other.entry(0)).await?;
+    let mut key = kit.key_after(&[]).await?;
     for expires in [false, true, false] {
-        key.put(Start).await?;
+        key.put(start()).await?;
         let entry = key.entry(0);
         let fault = "`committed` should not give an entry of another record";
-        ensure(fence.committed(&entry).await?.is_none(), fault)?;
-        fence.adds(&mut key, &entry).await?;
+        ensure(kit.committed(&entry).await?.is_none(), fault)?;
+        key.add(&entry).await?;
         if expires {
             key.expire().await?;
             sleep(SLACK).await;
-            key = fence.kit.key_at(key.id);
         }
     }
     key.is_stored().await
 }
 
-async fn a_write_that_missed_an_entry_is_a_conflict(fence: FenceKit) -> Verdict {
-    let mut key = fence.kit.key_after(&[StartWithEntry]).await?;
-    let (before, entry) = (key.clone(), key.entry(0));
-    fence.adds(&mut key, &entry).await?;
-    for kind in [TakeOver, Erase, Free, Start] {
-        key.refuses(key.version, &before.write(kind)).await?;
+async fn a_write_that_missed_an_entry_is_a_conflict(kit: Kit) -> Verdict {
+    let mut key = kit.key_after(&[start_with_entry]).await?;
+    let writes = [take_over, erase, free, start].map(|kind| key.fit(kind()));
+    key.add(&key.entry(0)).await?;
+    for write in &writes {
+        key.refuses(key.version, write).await?;
     }
     Ok(())
 }
 
-async fn a_write_that_counts_entries_or_changes_the_holder_waits(fence: FenceKit) -> Verdict {
-    for (kind, entries_seen, commits) in [
-        (TakeOver, Some(1), true),
-        (Renew, Some(1), true),
-        (Erase, Some(1), false),
-        (TakeOver, None, true),
-        (Complete, None, true),
+async fn a_write_that_counts_entries_or_changes_the_holder_waits(kit: Kit) -> Verdict {
+    for (write, entries_seen, commits) in [
+        (take_over(), Some(1), true),
+        (renew(), Some(1), true),
+        (erase(), Some(1), false),
+        (take_over(), None, true),
+        (complete(), None, true),
     ] {
-        let mut key = fence.kit.key_after(&[StartWithEntry]).await?;
-        let (entry, mut write) = (key.entry(0), key.write(kind));
+        let mut key = kit.key_after(&[start_with_entry]).await?;
+        let (entry, mut write) = (key.entry(0), key.fit(write));
         write.entries_seen = entries_seen;
-        let open = fence.passed(&entry).await?;
-        let (writer, sent) = (key.clone(), write.clone());
-        let waiting = tokio::spawn(async move { writer.send(&sent).await });
+        let open = kit.begin(&entry).await?.pass().await?;
+        let (writer, copy, sent) = (key.clone(), write.clone(), kit.now());
+        let waiting = tokio::spawn(async move { writer.send(&copy).await });
         sleep(SLACK).await;
         // Neither the transaction nor the write that waits may hold up anybody else.
-        fence.kit.key_after(&[Start, Step, TakeOver]).await?;
+        kit.key_after(&[start, step, take_over]).await?;
         key.is_stored().await?;
         ensure(!waiting.is_finished(), "the write should wait")?;
         if commits {
@@ -127,32 +125,30 @@ async fn a_write_that_counts_entries_or_changes_the_holder_waits(fence: FenceKit
         }
         let written = waiting.await.map_err(|panic| panic.to_string())??;
         if commits && entries_seen.is_some() {
-            key.is_conflict(&written)?;
+            key.is_conflict(&written, sent)?;
+            key.is_stored().await?;
         } else {
-            key.expect(&write, fence.kit.now());
+            key.has_taken(&write, sent).await?;
         }
-        key.is_stored().await?;
     }
     Ok(())
 }
 
-async fn renewals_and_appends_neither_wait_nor_fail_the_transaction(fence: FenceKit) -> Verdict {
-    let mut key = fence.kit.short_lived_key().await?;
-    let (entry, open) = (key.entry(0), fence.begin(key.id).await?);
-    if !key.put_in_time(Renew).await? {
-        return Ok(());
-    }
-    key.put(Step).await?;
+async fn renewals_and_appends_neither_wait_nor_fail_the_transaction(kit: Kit) -> Verdict {
+    let mut key = kit.key_after(&[start_with_entry, short_lived_step]).await?;
+    let entry = key.entry(0);
+    let open = kit.begin(&entry).await?;
+    key.put(renew()).await?;
+    key.put(step()).await?;
     // By the transaction's snapshot, the row has expired then.
     sleep(SHORT + SLACK).await;
-    let open = open.pass(&entry).await?;
-    key.put(Renew).await?;
-    key.put(Step).await?;
+    let open = open.pass().await?;
+    key.put(renew()).await?;
+    key.put(step()).await?;
     open.commit().await?;
     // The two that were added at the same time may be in either order.
-    let (_, stored) = fence.kit.read(key.id).await?.unzip();
+    let (_, stored) = kit.read(key.id).await?.unzip();
     let is_last = stored.unwrap_or_default().last() == Some(&entry.bytes);
     key.entries.insert(3 + usize::from(is_last), entry.bytes);
-    key.put(Step).await?;
-    key.is_stored().await
+    key.put(step()).await.map(drop)
 }

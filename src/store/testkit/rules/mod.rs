@@ -1,15 +1,16 @@
-//! The rules. Each is a function whose name is the sentence that it proves.
+//! The rules. Each is named by the sentence that it states.
 
-pub(super) mod clocks;
-pub(super) mod conditions;
-pub(super) mod contents;
 pub(super) mod fence;
+pub(super) mod one_key;
 pub(super) mod parking;
 pub(super) mod races;
-pub(super) mod scans;
+pub(super) mod several_keys;
+
+use tokio::time::sleep;
 
 use super::{
-    key::{Kind::*, *},
     kit::{Kit, Verdict, ensure},
-    runner::{Rule, rules, start},
+    model::*,
+    runner::{Check, checks, spawn},
+    writes::*,
 };
