@@ -27,6 +27,7 @@ use super::{
     batcher::{Batcher, Limits, Results},
     sql::{Purger, Table},
 };
+use crate::unparked::unparked;
 
 /// A batch is one transaction, which other processes have to wait out.
 const WRITES: Limits = Limits {
@@ -118,7 +119,8 @@ impl Store for SqliteStore {
         match self.reads.submit(*key, 0).await? {
             Some(row) if row.entries > 0 => {
                 let (database, key) = (Arc::clone(&self.database), *key);
-                in_a_task(async move { database.row_with_entries(key).await }).await
+                let read = unparked(async move { database.row_with_entries(key).await });
+                read.await.map_err(store_error)
             }
             row => Ok(row.map(|row| (row, Vec::new()))),
         }
@@ -155,7 +157,8 @@ impl Store for SqliteStore {
     ) -> Result<Rows, StoreError> {
         let after = after.map(Cursor::to_key).transpose()?;
         let database = Arc::clone(&self.database);
-        in_a_task(async move { database.scan(scan, after, limit).await }).await
+        let page = unparked(async move { database.scan(scan, after, limit).await });
+        page.await.map_err(store_error)
     }
 
     fn abilities(&self) -> Abilities<'_> {
@@ -165,14 +168,6 @@ impl Store for SqliteStore {
 
 fn all_or_none<T>(batch: sqlx::Result<Vec<T>>) -> Results<T> {
     Ok(batch.map_err(store_error)?.into_iter().map(Ok).collect())
-}
-
-/// So that a caller who is no longer polled holds no connection.
-async fn in_a_task<T: Send + 'static>(
-    query: impl Future<Output = sqlx::Result<T>> + Send + 'static,
-) -> Result<T, StoreError> {
-    let ended = tokio::spawn(query).await;
-    ended.map_err(StoreError::unavailable)?.map_err(store_error)
 }
 
 impl fmt::Debug for SqliteStore {
