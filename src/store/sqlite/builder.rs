@@ -10,7 +10,7 @@ use sqlx::{
 
 use super::{
     SqliteStore,
-    connections::Connector,
+    connections::Pools,
     database::Database,
     lock,
     migrations::{self, Migrations},
@@ -140,10 +140,7 @@ impl SqliteStoreBuilder {
         let table = self.parse_table()?;
         let target = format!("SQLite at {}", options.get_filename().display());
         let failed = |error| connect_error(&target, error);
-        let pools = Connector::new(options, pool)
-            .connect()
-            .await
-            .map_err(failed)?;
+        let pools = Pools::connect(options, pool).await.map_err(failed)?;
         let migrations = Migrations::new(&self.table, &table);
         if self.create {
             migrations.apply(&pools).await.map_err(failed)?;

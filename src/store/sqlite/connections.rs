@@ -29,53 +29,46 @@ enum Role {
     Writer,
 }
 
-pub(super) struct Connector {
-    options: SqliteConnectOptions,
-    /// An empty copy of the application's pool, which runs its `after_connect` hook.
-    factory: Option<SqlitePool>,
-}
-
-impl Connector {
-    pub(super) fn new(options: SqliteConnectOptions, pool: Option<SqlitePoolOptions>) -> Self {
+impl Pools {
+    /// `application` is the options of its pool, if the store is to use that one's database.
+    pub(super) async fn connect(
+        options: SqliteConnectOptions,
+        application: Option<SqlitePoolOptions>,
+    ) -> sqlx::Result<Self> {
         let options = options.busy_timeout(lock::PATIENCE);
-        let factory = pool.map(|pool| lazy_pool(pool, READERS + 1, options.clone()));
+        let factory = application.map(|pool| lazy_pool(pool, READERS + 1, options.clone()));
         let set = |options: SqliteConnectOptions, (name, value)| options.pragma(name, value);
-        Self {
-            options: PRAGMAS.into_iter().fold(options, set),
-            factory,
-        }
-    }
+        let options = PRAGMAS.into_iter().fold(options, set);
+        let pool = |role, size| lazy_pool(hooked(role, factory.clone()), size, options.clone());
 
-    pub(super) async fn connect(&self) -> sqlx::Result<Pools> {
-        let writes = self.pool(Role::Writer, 1);
+        let writes = pool(Role::Writer, 1);
         // Switching to WAL takes a lock that the busy timeout does not wait for.
         let settings = lock::patiently(lock::PATIENCE, || async {
             Settings::of(&mut *writes.acquire().await?).await
         });
         let reads = if settings.await?.is_wal() {
-            self.pool(Role::Reader, READERS)
+            pool(Role::Reader, READERS)
         } else {
             // In the other modes a reader and a writer shut each other out, so they take turns.
             writes.clone()
         };
-        Ok(Pools { reads, writes })
+        Ok(Self { reads, writes })
     }
+}
 
-    fn pool(&self, role: Role, size: u32) -> SqlitePool {
-        let factory = self.factory.clone();
-        let pool = SqlitePoolOptions::new().after_connect(move |connection, _| {
-            let factory = factory.clone();
-            Box::pin(async move {
-                // A pool has one hook, and sqlx gives no way to call another from it. So the
-                // connection is swapped for one on which the application's has run.
-                if let Some(factory) = factory {
-                    *connection = factory.acquire().await?.detach();
-                }
-                prepare(connection, role).await
-            })
-        });
-        lazy_pool(pool, size, self.options.clone())
-    }
+/// `factory` is an empty copy of the application's pool, which runs its `after_connect` hook.
+fn hooked(role: Role, factory: Option<SqlitePool>) -> SqlitePoolOptions {
+    SqlitePoolOptions::new().after_connect(move |connection, _| {
+        let factory = factory.clone();
+        Box::pin(async move {
+            // A pool has one hook, and sqlx gives no way to call another from it. So the
+            // connection is swapped for one on which the application's has run.
+            if let Some(factory) = factory {
+                *connection = factory.acquire().await?.detach();
+            }
+            prepare(connection, role).await
+        })
+    })
 }
 
 fn lazy_pool(pool: SqlitePoolOptions, size: u32, options: SqliteConnectOptions) -> SqlitePool {
