@@ -33,8 +33,8 @@ use self::{
     url::{DEFAULT_PREFIX, RedisUrl},
 };
 use super::{
-    Abilities, ConnectError, ConnectErrorKind, Cursor, Purpose, Queue, Row, Rows, Scan, StorageKey,
-    Store, StoreError, Version, Write, Written,
+    Abilities, ConnectError, ConnectErrorKind, Cursor, Purpose, Row, Rows, Scan, StorageKey, Store,
+    StoreError, Version, Write, Written,
 };
 
 /// A store on Redis 7.0 or later, or Valkey: one server, Sentinel or Cluster.
@@ -209,20 +209,6 @@ impl RedisStore {
             None => self.keyspace.write(key, expected, write).await,
         }
     }
-
-    async fn add_to_index(
-        &self,
-        key: &StorageKey,
-        queue: Queue,
-        write: &Write,
-    ) -> Result<(), StoreError> {
-        let keyspace = &self.keyspace;
-        let connection = match self.replicas_for(write) {
-            Some(replicas) => replicas.primary_of(&keyspace.index()).await?.connection(),
-            None => Arc::clone(&keyspace.connection),
-        };
-        keyspace.add_to_index(&connection, key, queue, write).await
-    }
 }
 
 #[async_trait]
@@ -241,15 +227,10 @@ impl Store for RedisStore {
         expected: Option<Version>,
         write: &Write,
     ) -> Result<Written, StoreError> {
-        let Some(queued) = write.queue else {
-            return self.write_row(key, expected, write).await;
-        };
-        let add = || self.add_to_index(key, queued.queue, write);
-        Box::pin(queues::write_indexed(
-            self.write_row(key, expected, write),
-            add,
-        ))
-        .await
+        match write.queue {
+            Some(queued) => Box::pin(self.write_queued(key, expected, write, queued.queue)).await,
+            None => self.write_row(key, expected, write).await,
+        }
     }
 
     async fn scan(

@@ -3,63 +3,69 @@
 //! A script touches one key, so the index is written apart from the rows and only says where to
 //! look. A writer adds its row's member, and a scan removes the members whose rows have left.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::try_join};
 use tokio::time::Instant;
 
-use super::{connection::Connection, error::parse, keyspace::Keyspace, script};
+use super::{RedisStore, error::parse, keyspace::Keyspace, script};
 use crate::store::{
-    Cursor, Purpose, Queue, Queued, Row, Rows, StorageKey, StoreError, Write, Written,
+    Cursor, Purpose, Queue, Queued, Row, Rows, StorageKey, StoreError, Version, Write, Written,
 };
 
 /// A scan leaves a member that is younger than this, since its row may be on its way.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// Writes a row and adds it to the index, both at once.
-pub(super) async fn write_indexed<Added: Future<Output = Result<(), StoreError>>>(
-    write: impl Future<Output = Result<Written, StoreError>>,
-    add: impl Fn() -> Added,
-) -> Result<Written, StoreError> {
-    let start = Instant::now();
-    // Any other answer needs nothing of the index, and does not wait for it.
-    let written = write.map(|answer| match answer {
-        Ok(Written::Yes) => Ok(()),
-        other => Err(other),
-    });
-    match try_join(written, add().map(Ok)).await {
-        Ok(((), added)) => added?,
-        Err(other) => return other,
-    }
-    if start.elapsed() > GRACE / 2 {
-        add().await?;
-    }
-    Ok(Written::Yes)
-}
-
-impl Keyspace {
-    /// No listing takes it for a row, since it does not end in a storage key.
-    pub(super) fn index(&self) -> Vec<u8> {
-        format!("{}queues", self.prefix).into()
-    }
-
-    pub(super) async fn add_to_index(
+impl RedisStore {
+    /// Writes a row and adds it to the index, both at once.
+    pub(super) async fn write_queued(
         &self,
-        connection: &Connection,
         key: &StorageKey,
-        queue: Queue,
+        expected: Option<Version>,
         write: &Write,
+        queue: Queue,
+    ) -> Result<Written, StoreError> {
+        let (start, add) = (Instant::now(), || self.add_to_index(key, write, queue));
+        // Any other answer needs nothing of the index, and does not wait for it.
+        let written = self.write_row(key, expected, write);
+        let written = written.map(|answer| match answer {
+            Ok(Written::Yes) => Ok(()),
+            other => Err(other),
+        });
+        match try_join(written, add().map(Ok)).await {
+            Ok(((), added)) => added?,
+            Err(other) => return other,
+        }
+        if start.elapsed() > GRACE / 2 {
+            add().await?;
+        }
+        Ok(Written::Yes)
+    }
+
+    async fn add_to_index(
+        &self,
+        key: &StorageKey,
+        write: &Write,
+        queue: Queue,
     ) -> Result<(), StoreError> {
+        let (index, member) = (self.keyspace.index(), format!("{}{key}", stem(queue)));
+        let connection = match self.replicas_for(write) {
+            Some(replicas) => replicas.primary_of(&index).await?.connection(),
+            None => Arc::clone(&self.keyspace.connection),
+        };
         let script = match write.purpose {
             Purpose::Start => &script::INDEX,
             _ => &script::INDEX_WHEN_FULL,
         };
-        let (index, member) = (self.index(), format!("{}{key}", stem(queue)));
-        parse(
-            script
-                .run(connection, &index, &[b"add", member.as_bytes()])
-                .await,
-        )
+        let arguments = [b"add", member.as_bytes()];
+        parse(script.run(&connection, &index, &arguments).await)
+    }
+}
+
+impl Keyspace {
+    /// No listing takes it for a row, since it does not end in a storage key.
+    fn index(&self) -> Vec<u8> {
+        format!("{}queues", self.prefix).into()
     }
 
     /// The rows that are due in the queue `due_in`, or else those of every queue.
@@ -73,11 +79,8 @@ impl Keyspace {
         let pattern = due_in.map(stem).unwrap_or_default() + "*";
         let arguments = ["scan", after.map_or("0", Cursor::as_str), &pattern, &count];
         let arguments = arguments.map(str::as_bytes);
-        let (now, (next, members)): (u64, (String, Vec<(String, f64)>)) = parse(
-            script::INDEX
-                .run(&self.connection, &index, &arguments)
-                .await,
-        )?;
+        let reply = script::INDEX.run(&self.connection, &index, &arguments);
+        let (now, (next, members)): (u64, (String, Vec<(String, f64)>)) = parse(reply.await)?;
 
         let members: Vec<_> = (members.iter())
             .filter_map(|(member, _)| Some((member, StorageKey::from_hex(member.get(16..)?)?)))
