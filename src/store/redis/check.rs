@@ -7,9 +7,7 @@ use redis::{InfoDict, RedisError, RedisResult, Value};
 use super::{
     error::{refuses_writes, unusable, within},
     keyspace::Keyspace,
-    layout,
-    node::Server,
-    script,
+    layout, node, script,
 };
 use crate::store::Write;
 
@@ -22,7 +20,7 @@ pub(super) struct Findings {
 
 pub(super) async fn inspect_server(keyspace: &Keyspace) -> RedisResult<Findings> {
     let ask = async |name| within(TIMEOUT, keyspace.connection.send(&redis::cmd(name))).await;
-    let is_cluster = Server::from_hello(ask("HELLO").await)?.is_cluster;
+    let is_cluster = node::is_cluster(ask("HELLO").await)?;
     match within(TIMEOUT, try_commands(keyspace)).await {
         // The trial's key may belong to a node that is down, while the others can serve.
         Err(error) if is_cluster && error.code().is_none() => {}
@@ -42,10 +40,8 @@ async fn try_commands(keyspace: &Keyspace) -> RedisResult<()> {
     let (connection, name) = (&keyspace.connection, format!("{}check", keyspace.prefix));
     let name = name.as_bytes();
     let expired_at_once = script::command(&[b"SET", name, b""], &[b"NX", b"GET", b"PXAT", b"1"]);
-    judge(
-        "the `SET … NX GET`",
-        connection.send(&expired_at_once).await,
-    )?;
+    let reply = connection.send(&expired_at_once).await;
+    judge("the `SET … NX GET`", reply)?;
     let plan = layout::plan(&Write::free(TIMEOUT));
     let conflicting: &[&[u8]] = &[b"", b"no version", &plan, b"1", b""];
     let scripts: [(_, &[&[u8]]); 3] = [
@@ -54,10 +50,8 @@ async fn try_commands(keyspace: &Keyspace) -> RedisResult<()> {
         (&script::WRITE_WHEN_FULL, conflicting),
     ];
     for (script, arguments) in scripts {
-        judge(
-            "a Lua script",
-            script.run(connection, name, arguments).await,
-        )?;
+        let reply = script.run(connection, name, arguments).await;
+        judge("a Lua script", reply)?;
     }
     Ok(())
 }

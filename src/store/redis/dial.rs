@@ -11,7 +11,7 @@ use redis::{
 
 use super::{
     error::{unusable, within},
-    node::{PATIENCE, Server, connect, node_info, tcp_settings},
+    node::{PATIENCE, connect, is_cluster, node_info, tcp_settings},
     sentinel::Sentinels,
     url::{Deployment, RedisUrl},
 };
@@ -104,7 +104,7 @@ impl Dialer {
         let connection = connect(node.clone(), self.url.tls.as_ref()).await?;
         let session = Session::Primary(connection, address.clone());
         let hello = within(PATIENCE, session.send(&redis::cmd("HELLO"))).await;
-        match (Server::from_hello(hello)?.is_cluster, &self.url.deployment) {
+        match (is_cluster(hello)?, &self.url.deployment) {
             (true, _) => self.dial_cluster(node).await.map(Session::Cluster),
             (false, Deployment::Cluster) => Err(unusable("this is not a cluster; use redis://")),
             (false, _) => Ok(session),

@@ -104,11 +104,8 @@ impl Keyspace {
         let (scan, pattern) = (position.scan.to_string(), self.pattern());
         let count = count.to_string();
         let arguments = [scan.as_bytes(), pattern.as_bytes(), count.as_bytes()];
-        let (scan, names): (u64, Vec<Vec<u8>>) = parse(
-            script::SCAN
-                .run(&self.connection, route.as_bytes(), &arguments)
-                .await,
-        )?;
+        let reply = script::SCAN.run(&self.connection, route.as_bytes(), &arguments);
+        let (scan, names): (u64, Vec<Vec<u8>>) = parse(reply.await)?;
 
         position.scan = scan;
         position.primary = position.primary.saturating_add(usize::from(scan == 0));

@@ -14,39 +14,29 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const TOO_OLD: &str = "it needs Redis 7.0 or later, or Valkey";
 
-/// A server that can hold records.
-pub(super) struct Server {
-    pub(super) is_cluster: bool,
-}
-
-impl Server {
-    /// Judges the reply to `HELLO`, a command that no access rule can forbid.
-    pub(super) fn from_hello(reply: RedisResult<Value>) -> RedisResult<Self> {
-        let fields: HashMap<String, Value> = match reply {
-            // Before Redis 6.2 the command is unknown, or needs an argument.
-            Err(error) if error.code() == Some("ERR") => {
-                return Err(unusable(format!("{TOO_OLD}; HELLO answered {error}")));
-            }
-            reply => redis::from_redis_value(reply?)?,
-        };
-        let field =
-            |name| -> Option<String> { redis::from_redis_value_ref(fields.get(name)?).ok() };
-        let version = field("version").unwrap_or_default();
-        let major = version
-            .split('.')
-            .next()
-            .and_then(|major| major.parse().ok());
-        if major.is_some_and(|major: u32| major < 7) {
-            return Err(unusable(format!("{TOO_OLD}, and this is {version}")));
+/// Whether a server that can hold records is part of a cluster. It goes by the reply to `HELLO`, a
+/// command that no access rule can forbid.
+pub(super) fn is_cluster(hello: RedisResult<Value>) -> RedisResult<bool> {
+    let fields: HashMap<String, Value> = match hello {
+        // Before Redis 6.2 the command is unknown, or needs an argument.
+        Err(error) if error.code() == Some("ERR") => {
+            return Err(unusable(format!("{TOO_OLD}; HELLO answered {error}")));
         }
-        match (field("mode").as_deref(), field("role").as_deref()) {
-            (Some("cluster"), _) => Ok(Self { is_cluster: true }),
-            (Some("sentinel"), _) => Err(unusable(
-                "this is a sentinel; use redis+sentinel://host:port/service",
-            )),
-            (_, Some("replica")) => Err(unusable("this is a replica; connect to its primary")),
-            _ => Ok(Self { is_cluster: false }),
-        }
+        reply => redis::from_redis_value(reply?)?,
+    };
+    let field = |name| -> Option<String> { redis::from_redis_value_ref(fields.get(name)?).ok() };
+    let version = field("version").unwrap_or_default();
+    let major = version.split('.').next().unwrap_or_default();
+    if major.parse().is_ok_and(|major: u32| major < 7) {
+        return Err(unusable(format!("{TOO_OLD}, and this is {version}")));
+    }
+    match (field("mode").as_deref(), field("role").as_deref()) {
+        (Some("cluster"), _) => Ok(true),
+        (Some("sentinel"), _) => Err(unusable(
+            "this is a sentinel; use redis+sentinel://host:port/service",
+        )),
+        (_, Some("replica")) => Err(unusable("this is a replica; connect to its primary")),
+        _ => Ok(false),
     }
 }
 
@@ -85,7 +75,7 @@ mod tests {
     #[test]
     fn a_server_before_redis_7_is_refused_by_its_version() {
         let hello = ["version", "6.2.14"].map(|text| Value::BulkString(text.into()));
-        let error = Server::from_hello(Ok(Value::Array(hello.into()))).err();
+        let error = is_cluster(Ok(Value::Array(hello.into()))).err();
         let error = connect_error("Redis", error.unwrap());
         assert_eq!(error.kind(), ConnectErrorKind::Unusable);
         assert!(error.to_string().ends_with("Valkey, and this is 6.2.14"));
