@@ -21,8 +21,8 @@ use crate::{
 #[derive(Clone)]
 #[must_use]
 pub struct Jobs {
-    engine: Arc<Engine>,
-    namespace: Arc<str>,
+    pub(super) engine: Arc<Engine>,
+    pub(super) namespace: Arc<str>,
 }
 
 impl Jobs {
@@ -64,7 +64,7 @@ impl Jobs {
         F: Future<Output = Result<T, E>>,
     {
         let identity = identify(&self.namespace, key.as_ref(), payload.as_ref());
-        run(&self.engine, &self.namespace, identity, job).await
+        run(self, identity, job).await
     }
 
     /// A layer that makes each call of a service a job, as [`run`](Self::run) does. `find` gives a
@@ -87,10 +87,10 @@ impl Jobs {
         &self,
         find: impl Fn(&Request) -> (K, P) + Send + Sync + 'static,
     ) -> JobLayer<Request> {
-        let (engine, namespace) = (Arc::clone(&self.engine), Arc::clone(&self.namespace));
-        JobLayer::new(engine, namespace, move |namespace, request| {
+        let namespace = Arc::clone(&self.namespace);
+        JobLayer::new(self.clone(), move |request| {
             let (key, payload) = find(request);
-            identify(namespace, key.as_ref(), payload.as_ref())
+            identify(&namespace, key.as_ref(), payload.as_ref())
         })
     }
 

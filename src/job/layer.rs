@@ -12,33 +12,31 @@ use tower::{Layer, Service};
 use super::{
     error::JobError,
     handle::Job,
+    jobs::Jobs,
     run::{Ran, run},
 };
-use crate::engine::{Engine, Identity};
+use crate::engine::Identity;
 
-type Identify<Request> = dyn Fn(&str, &Request) -> Option<Identity> + Send + Sync;
+type Identify<Request> = dyn Fn(&Request) -> Option<Identity> + Send + Sync;
 type PassJob<Request> = dyn Fn(&mut Request, Job) + Send + Sync;
 
-/// Makes each call of a service a job; see [`Jobs::layer`](super::Jobs::layer).
+/// Makes each call of a service a job; see [`Jobs::layer`].
 ///
 /// The service keeps its response type, and its error becomes a [`JobError`].
 #[must_use]
 pub struct JobLayer<Request> {
-    engine: Arc<Engine>,
-    namespace: Arc<str>,
+    jobs: Jobs,
     identify: Arc<Identify<Request>>,
     pass_job: Option<Arc<PassJob<Request>>>,
 }
 
 impl<Request> JobLayer<Request> {
     pub(super) fn new(
-        engine: Arc<Engine>,
-        namespace: Arc<str>,
-        identify: impl Fn(&str, &Request) -> Option<Identity> + Send + Sync + 'static,
+        jobs: Jobs,
+        identify: impl Fn(&Request) -> Option<Identity> + Send + Sync + 'static,
     ) -> Self {
         Self {
-            engine,
-            namespace,
+            jobs,
             identify: Arc::new(identify),
             pass_job: None,
         }
@@ -107,20 +105,16 @@ where
         // Readiness belongs to the service that was polled, so that one goes with the request.
         let clone = self.inner.clone();
         let mut ready = mem::replace(&mut self.inner, clone);
-        let namespace = Arc::clone(&self.layer.namespace);
-        let identity = (self.layer.identify)(&namespace, &request);
-        let (engine, pass_job) = (Arc::clone(&self.layer.engine), self.layer.pass_job.clone());
+        let identity = (self.layer.identify)(&request);
+        let (jobs, pass_job) = (self.layer.jobs.clone(), self.layer.pass_job.clone());
         let call = move |job| {
             if let Some(pass_job) = pass_job {
                 pass_job(&mut request, job);
             }
             ready.call(request)
         };
-        JobFuture(Box::pin(async move {
-            run(&engine, &namespace, identity, call)
-                .await
-                .map(Ran::into_value)
-        }))
+        let ran = async move { run(&jobs, identity, call).await.map(Ran::into_value) };
+        JobFuture(Box::pin(ran))
     }
 }
 
@@ -140,8 +134,7 @@ impl<T, E> Future for JobFuture<T, E> {
 impl<Request> Clone for JobLayer<Request> {
     fn clone(&self) -> Self {
         Self {
-            engine: Arc::clone(&self.engine),
-            namespace: Arc::clone(&self.namespace),
+            jobs: self.jobs.clone(),
             identify: Arc::clone(&self.identify),
             pass_job: self.pass_job.clone(),
         }
@@ -157,7 +150,7 @@ impl<S: Clone, Request> Clone for JobService<S, Request> {
 impl<Request> fmt::Debug for JobLayer<Request> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("JobLayer")
-            .field("settings", &self.engine.settings)
+            .field("settings", &self.jobs.engine.settings)
             .finish_non_exhaustive()
     }
 }

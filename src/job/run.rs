@@ -1,6 +1,6 @@
 //! A job from its message to its result: what goes into the engine, and what its answer means.
 
-use std::{any::Any, future::pending, panic, sync::Arc};
+use std::{any::Any, future::pending, panic};
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
@@ -10,6 +10,7 @@ use tracing::Instrument;
 use super::{
     error::JobError,
     handle::Job,
+    jobs::Jobs,
     stored::{self, StoredResult},
 };
 use crate::{
@@ -51,8 +52,7 @@ pub(super) fn identify(namespace: &str, key: &str, payload: &[u8]) -> Option<Ide
 }
 
 pub(super) async fn run<T, E, F>(
-    engine: &Arc<Engine>,
-    namespace: &str,
+    Jobs { engine, namespace }: &Jobs,
     identity: Option<Identity>,
     job: impl FnOnce(Job) -> F,
 ) -> Result<Ran<T>, JobError<E>>
@@ -92,12 +92,8 @@ where
         }
         (Answer::Ran(ran), Some(own), _) => {
             report.finish(ran.outcome());
-            return own
-                .map(|value| Ran {
-                    value,
-                    replayed: false,
-                })
-                .map_err(JobError::Job);
+            let (value, replayed) = (own.map_err(JobError::Job)?, false);
+            return Ok(Ran { value, replayed });
         }
         (Answer::Replay(payload), ..) => report.span.in_scope(|| replay(&payload)),
         (Answer::Reused(_), ..) => Err(JobError::refused(ErrorCode::KeyReused)),
