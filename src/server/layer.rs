@@ -201,7 +201,7 @@ impl IdempotencyLayer {
     /// # Panics
     ///
     /// If the layer's store is not a [`PostgresStore`](crate::PostgresStore), or a wrapper that
-    /// forwards [`Store::transactions`] to one, or if the layer is [resumable](Self::resumable).
+    /// returns the [`Store::abilities`] of one, or if the layer is [resumable](Self::resumable).
     #[cfg(feature = "postgres-base")]
     #[track_caller]
     pub fn transaction(self, isolation: crate::Isolation) -> Self {
