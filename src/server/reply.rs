@@ -1,4 +1,4 @@
-use std::{any::Any, panic};
+use std::any::Any;
 
 use http::Response;
 
@@ -20,8 +20,3 @@ pub(super) enum Reply<B, E> {
 
 /// The response, or the handler's error, or its panic.
 pub(super) type Delivery<B, E> = std::thread::Result<Result<Response<ResponseBody<B>>, E>>;
-
-/// A panic reaches the caller as it would without the layer.
-pub(super) fn receive<B, E>(delivery: Delivery<B, E>) -> Result<Response<ResponseBody<B>>, E> {
-    delivery.unwrap_or_else(|payload| panic::resume_unwind(payload))
-}

@@ -1,6 +1,6 @@
 //! A request from its body to its response: what goes into the engine, and what its answer means.
 
-use std::sync::Arc;
+use std::{panic, sync::Arc};
 
 use http::{Request, Response, request};
 use http_body::Body;
@@ -15,7 +15,7 @@ use super::{
     identify::{Disposition, identify},
     options::Options,
     rejection::Rejection,
-    reply::{Reply, receive},
+    reply::Reply,
     respond::{Protocol, reject, replay},
 };
 use crate::{
@@ -85,7 +85,9 @@ where
         })
     };
     // A request without a key has no record to protect, and ends when its client leaves.
-    receive(detached(work, early, has_key).await)
+    let delivery = detached(work, early, has_key).await;
+    // A panic reaches the caller as it would without the layer.
+    delivery.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
 /// A body, its key if it has one, and its part of the budget.
