@@ -74,7 +74,7 @@ impl Call {
             has_key: self.has_key,
             is_replay: is_set(&self.options.replayed_header) || is_set(&STRIPE_REPLAYED),
             should_retry: flag(&head.headers, &STRIPE_SHOULD_RETRY),
-            // Version 0.1.0 sends the code only in the body.
+            // A proxy may pass the body on and not the header.
             error_code: code.or_else(|| problem.and_then(error_code)),
             response: Response::from_parts(head, body),
         })

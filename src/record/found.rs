@@ -124,7 +124,7 @@ impl Found {
     fn decode(&self, head: Bytes) -> Result<Arc<Record>, Unreadable> {
         let mut record = layout::decode(head)?;
         // Work must not start as if it were new because its steps have been lost.
-        if record.entries > self.entries && !record.has_ended() {
+        if record.entries > self.entries && self.times.is_some() && !record.has_ended() {
             return Err(Unreadable::Damaged);
         }
         let is_live = |times: &Times| times.lease_ends > Some(times.now);

@@ -26,10 +26,10 @@ pub struct Row {
     /// That of the latest write. A [scan](super::Store::scan) may cut it to
     /// [`PREVIEW`](Self::PREVIEW) bytes.
     pub head: Bytes,
-    /// How many entries it has.
+    /// How many entries it has. Without its times it may be 0 instead.
     pub entries: usize,
-    /// A conflict may leave them out to save a round trip. That saves one only for a row with no
-    /// lease, since the layer reads any other again.
+    /// A conflict may leave them out to save work. That pays only for a row with no lease, such as a
+    /// replay finds, since the layer reads any other again.
     pub times: Option<Times>,
 }
 

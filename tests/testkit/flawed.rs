@@ -71,6 +71,7 @@ pub(crate) enum Flaw {
     IdOutlivesEntry,
     CommittedSeesUncommitted,
     IgnoresEntriesSeen,
+    IgnoresLeastEntries,
     CountsBeforeWaiting,
     CountingDoesNotWait,
     NewHolderDoesNotWait,
@@ -347,7 +348,9 @@ impl Store for FlawedStore {
             Some(Flaw::IgnoresEntriesSeen) => write.entries_seen,
             _ => Some(count(&found)),
         };
-        let has_seen_all = write.entries_seen.is_none() || write.entries_seen == entries;
+        let has_seen_all = (write.entries_seen.is_none() || write.entries_seen == entries)
+            && (count(&found) >= write.least_entries
+                || self.flaw == Some(Flaw::IgnoresLeastEntries));
         if !self.is_expected(found.as_ref(), expected) || !has_seen_all {
             return Ok(self.conflict(key, found, write));
         }

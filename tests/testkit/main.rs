@@ -151,6 +151,7 @@ async fn each_flaw_of_a_fence_breaks_its_rule() {
         (FenceAdmitsIdTwice, "the_fence_admits_an_id_once"),
         (IdOutlivesEntry, "an_id_goes_with_its_entry"),
         (IgnoresEntriesSeen, "a_write_that_missed_an_entry_is_a_conflict"),
+        (IgnoresLeastEntries, "a_write_that_relies_on_an_entry_needs_it"),
         (CountsBeforeWaiting, "a_write_that_counts_entries_or_changes_the_holder_waits"),
         (CountingDoesNotWait, "a_write_that_counts_entries_or_changes_the_holder_waits"),
         (OtherKeysWait, "a_write_that_counts_entries_or_changes_the_holder_waits"),

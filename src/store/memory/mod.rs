@@ -1,3 +1,4 @@
+mod row;
 mod shard;
 mod table;
 mod usage;
@@ -115,7 +116,8 @@ impl Store for MemoryStore {
     async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
         let shard = self.table.shard(key).lock();
         let now = self.table.now();
-        Ok((shard.live(key, now)).map(|stored| (stored.row(now), stored.entries().to_vec())))
+        Ok((shard.live(key, now))
+            .map(|stored| (stored.row(now, usize::MAX), stored.entries().to_vec())))
     }
 
     async fn write(

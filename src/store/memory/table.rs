@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    shard::{Contents, Shard, StoredRow},
+    row::StoredRow,
+    shard::Shard,
     usage::{Limits, NoRoom, Usage},
 };
 use crate::store::{
@@ -84,18 +85,21 @@ impl Table {
         if stored.map(StoredRow::version) != expected
             || !write.allows_entries(stored.map_or(0, |stored| stored.entries().len()))
         {
-            return Ok(Written::Conflict(stored.map(|stored| stored.row(now))));
+            return Ok(Written::Conflict(
+                stored.map(|stored| stored.row(now, usize::MAX)),
+            ));
         }
-        let caller = stored
-            .and_then(|stored| stored.contents.caller)
-            .or_else(|| {
-                let key = limits.bytes_per_caller.and(write.caller.as_ref())?;
-                Some(self.usage.shares.caller_of(key))
-            });
+        let caller = stored.and_then(|stored| stored.caller()).or_else(|| {
+            let key = limits.bytes_per_caller.and(write.caller.as_ref())?;
+            Some(self.usage.shares.caller_of(key))
+        });
         if write.purpose == Purpose::Start {
             self.usage.check(caller, limits)?;
         }
-        let expires = shard.write(key, write, caller, now, &self.usage);
+        let row = shard.replace(key, &self.usage, |before| {
+            StoredRow::new(before.filter(|it| it.expires > now), write, caller, now)
+        });
+        let expires = row.expires;
         if expires < self.next_sweep.load(Relaxed) {
             self.next_sweep.fetch_min(expires, Relaxed);
         }
@@ -119,15 +123,21 @@ impl Table {
         keys.sort_unstable();
         let is_wanted = |row: &&StoredRow| match scan {
             Scan::All | Scan::Queued => true,
-            Scan::Leased => row.contents.lease_ends.is_some(),
-            Scan::Due(queue) => {
-                (row.queue().zip(row.contents.lease_ends)).is_some_and(|(it, end)| {
-                    it.queue == queue && end + it.delay.as_micros() as Micros <= now
-                })
-            }
+            Scan::Leased => row.lease_ends().is_some(),
+            Scan::Due(queue) => (row.queue().zip(row.lease_ends())).is_some_and(|(it, end)| {
+                it.queue == queue && end + it.delay.as_micros() as Micros <= now
+            }),
         };
         (keys.into_iter())
-            .filter_map(|key| Some((*key, shard.live(key, now).filter(is_wanted)?.row(now))))
+            .filter_map(|key| {
+                Some((
+                    *key,
+                    shard
+                        .live(key, now)
+                        .filter(is_wanted)?
+                        .row(now, Row::PREVIEW),
+                ))
+            })
             .take(limit)
             .collect()
     }
@@ -166,7 +176,7 @@ impl Table {
         let refused = self.usage.take_refused();
         let shards = if refused.is_empty() { 0 } else { SHARDS };
         self.shards[..shards].iter().map(move |shard| {
-            let is_refused = |row: &Contents| row.caller.is_some_and(|it| refused.contains(&it));
+            let is_refused = |row: &StoredRow| row.caller().is_some_and(|it| refused.contains(&it));
             shard.lock().remove_free_if(&self.usage, is_refused);
         })
     }

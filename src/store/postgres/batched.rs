@@ -98,8 +98,12 @@ impl Batched for Insert {
     }
 
     fn statement(sql: &Statements, calls: &[&Self], sharing: Sharing) -> Statement<'static> {
-        with_writes(&sql.insert, &array(calls, |call| (&call.0, &call.1)))
-            .bind(sharing.largest_row())
+        let sql = if calls.iter().all(|call| call.1.appends.is_empty()) {
+            &sql.insert
+        } else {
+            &sql.insert_with_entries
+        };
+        with_writes(sql, &array(calls, |call| (&call.0, &call.1))).bind(sharing.largest_row())
     }
 }
 

@@ -51,9 +51,10 @@ impl Found {
         };
         if let (FORMAT, Some(version), Some(_)) = (format, number(2)?, expiry) {
             let (version, head) = (Version(version.cast_unsigned()), bytes(4)?);
-            let entries = number(5)?.unwrap_or_default() as usize;
+            let count = number(5)?;
+            let (entries, times) = (count.unwrap_or_default() as usize, count.and(Some(times)));
             return Ok(Some(Self {
-                row: Row::new(version, head.unwrap_or_default(), entries, Some(times)),
+                row: Row::new(version, head.unwrap_or_default(), entries, times),
                 layout: Layout::Current(number(3)?.map(|it| Holder(it.cast_unsigned()))),
             }));
         }

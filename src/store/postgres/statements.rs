@@ -8,6 +8,8 @@ use crate::store::{Row, StorageKey, sql::Table};
 /// `FOR KEY SHARE` is the one lock that lets renewals through at every isolation level.
 const FENCE: &str = include_str!("sql/fence.sql");
 
+const INSERT: &str = include_str!("sql/insert.sql");
+
 /// What [`Found`](super::found::Found) reads.
 const COLUMNS: &str = include_str!("sql/columns.sql");
 
@@ -164,6 +166,7 @@ pub(super) fn at_key<'q>(sql: &SqlStr, key: &StorageKey) -> Statement<'q> {
 
 pub(super) struct Statements {
     pub(super) insert: SqlStr,
+    pub(super) insert_with_entries: SqlStr,
     pub(super) update: SqlStr,
     pub(super) read: SqlStr,
     pub(super) scan_all: SqlStr,
@@ -189,13 +192,14 @@ impl Statements {
                 ("{with_their_rows}", WITH_THEIR_ROWS),
                 ("{as_one_row}", AS_ONE_ROW),
                 ("{is_as_expected}", IS_AS_EXPECTED),
-                ("{appended}", APPENDED),
                 ("{without_old_rows}", WITHOUT_OLD_ROWS),
                 ("{fence}", FENCE),
             ];
             let defaults = [
                 ("{head}", "r.head"),
                 ("{response}", "r.response"),
+                ("{appended}", APPENDED),
+                ("{is_counted}", "true"),
                 ("{step}", "value"),
                 ("{with_markers}", "false"),
             ];
@@ -219,7 +223,15 @@ impl Statements {
             format!("convert_from(decode('{name}', 'hex'), 'UTF8')")
         };
         Self {
-            insert: statement(include_str!("sql/insert.sql")),
+            // This is all that a replay sends, so it leaves out what that does not need.
+            insert: fill(
+                INSERT,
+                &[
+                    ("{appended}", ""),
+                    ("{is_counted}", "r.lease_end IS NOT NULL"),
+                ],
+            ),
+            insert_with_entries: statement(INSERT),
             update: statement(include_str!("sql/update.sql")),
             // An old route's name is a lease with no record.
             read: fill(READ, &[("{with_markers}", "true")]),

@@ -155,7 +155,8 @@ impl Key {
         let Some(row) = row else { return Ok(()) };
         ensure(row.head == self.head, "the head should be as written")?;
         let fault = format!("the row should count {} entries", self.entries.len());
-        ensure(row.entries == self.entries.len(), fault)
+        let is_left_out = row.times.is_none() && row.entries == 0;
+        ensure(row.entries == self.entries.len() || is_left_out, fault)
     }
 
     fn has_times(&self, row: &Row, asked: SystemTime) -> Verdict {

@@ -1,5 +1,5 @@
     given.storage_key, greatest(r.format, l.format), r.version, r.held_by, {head},
-    CASE WHEN r.format = 3 THEN
+    CASE WHEN r.format = 3 AND {is_counted} THEN
         (SELECT count(*) FROM "idempotency_records_entries" WHERE storage_key = given.storage_key)
     END,
     -- By clock_timestamp(), a slow statement could call a lease lapsed that was renewed meanwhile.

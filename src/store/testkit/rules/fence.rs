@@ -11,6 +11,7 @@ pub(in super::super) fn checks() -> Vec<Check> {
         an_id_goes_with_its_entry,
         a_write_that_missed_an_entry_is_a_conflict,
         a_write_that_counts_entries_or_changes_the_holder_waits,
+        a_write_that_relies_on_an_entry_needs_it,
         renewals_and_appends_neither_wait_nor_fail_the_transaction,
     ]
 }
@@ -132,6 +133,15 @@ async fn a_write_that_counts_entries_or_changes_the_holder_waits(kit: Kit) -> Ve
         }
     }
     Ok(())
+}
+
+async fn a_write_that_relies_on_an_entry_needs_it(kit: Kit) -> Verdict {
+    let mut key = kit.key_after(&[start_with_entry]).await?;
+    let mut write = complete();
+    write.least_entries = 2;
+    key.refuses(key.version, &write).await?;
+    write.least_entries = 1;
+    key.put(write).await.map(drop)
 }
 
 async fn renewals_and_appends_neither_wait_nor_fail_the_transaction(kit: Kit) -> Verdict {
