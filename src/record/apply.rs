@@ -57,6 +57,8 @@ pub(crate) async fn apply(
                 Purpose::Start | Purpose::TakeOver => claim.remember(found.clone()),
                 // It may land though its answer comes too late, and so must the next one.
                 Purpose::Renew => claim.remember(written.clone()),
+                // A claim that landed unseen is the attempt's own from here on.
+                Purpose::Free if claim.holds(&found) => claim.remember(found.clone()),
                 _ => {}
             }
         }

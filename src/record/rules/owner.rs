@@ -161,6 +161,12 @@ pub(super) fn release(found: &Found, record: Option<&Arc<Record>>, claim: &Claim
             return (Change::to(Arc::clone(other), Purpose::Other).lease(LAPSED))
                 .then(Outcome::Applied);
         }
+        // An earlier try may have freed the key for this record, and neither write have been
+        // acknowledged. A failover would then bring the claim back, with nobody to release it.
+        Some(next) if may_be_unacknowledged(found, next) && claim.holds(&claim.remembered()) => {
+            let again = Change::to(Arc::clone(next), Purpose::Other).lease(Lease::Keep);
+            return again.then(Outcome::Refused(record.cloned()));
+        }
         Some(_) => return refused(record),
     };
     match claim.kind() {
@@ -186,6 +192,11 @@ pub(super) fn suspend(found: &Found, record: Option<&Arc<Record>>, claim: &Claim
         }
         (State::Held | State::Erased, _) => refused(record),
     }
+}
+
+/// Whether it is a first claim, whose work need not have started.
+fn may_be_unacknowledged(found: &Found, record: &Record) -> bool {
+    record.holder().is_some() && record.attempt == 1 && found.entries == 0 && !found.is_old
 }
 
 fn is_held_by(record: &Record, claim: &Claim) -> bool {

@@ -157,6 +157,21 @@ async fn an_operator_that_finds_its_own_write_writes_again() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_release_whose_key_was_claimed_again_still_has_a_write_acknowledged() {
+    let link = Link::default();
+    let (owner, next) = (link.started(Kind::Plain).await, claim(Kind::Plain));
+    for (claim, action) in [(&owner, Action::Release), (&next, Action::Claim)] {
+        link.inject(Fault::LoseReply);
+        assert!(link.try_to(claim, action).await.is_err());
+    }
+    let before = link.row().await.unwrap().0;
+    assert!(!link.applies(&owner, Action::Release).await);
+    assert_eq!(link.state.lock().acknowledged, 2);
+    let after = link.row().await.unwrap().0;
+    assert_eq!((after.head, after.times), (before.head, before.times));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_repeated_completion_keeps_its_expiry() {
     let link = Link::default();
     let owner = link.started(Kind::Plain).await;
