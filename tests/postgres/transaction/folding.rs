@@ -1,6 +1,6 @@
 //! A response commits as an entry, and is folded into its row's head after the answer.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use axum::{Router, http::Response};
 use tower_idempotency::{
@@ -10,7 +10,7 @@ use tower_idempotency::{
 
 use super::{Books, create, insert, send, wrapper::Wrapper};
 use crate::{
-    let_leases_lapse, select,
+    execute, let_leases_lapse, select,
     sql::{HOUR, eventually},
 };
 
@@ -46,6 +46,30 @@ async fn a_response_is_folded_and_then_lasts_for_its_ttl() {
         life.abs_diff(5 * HOUR) < Duration::from_mins(10),
         "{life:?}"
     );
+}
+
+#[tokio::test]
+async fn a_fold_does_not_store_a_response_whose_commit_was_lost() {
+    let books = Books::new().await;
+    // As after a failover to a replica that has the claim and lacks the commit.
+    let lose = "CREATE FUNCTION lose() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN DELETE FROM entries; DELETE FROM idempotency_records_entries; RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER lost AFTER INSERT ON entries INITIALLY DEFERRED
+            FOR EACH ROW WHEN (NEW.id = 1) EXECUTE FUNCTION lose()";
+    execute(&books.pool, lose).await;
+    let store = Arc::new(books.store.clone());
+    let layer = IdempotencyLayer::new(Arc::clone(&store), Scope::global());
+    let layer = layer.transaction(Isolation::default()).store_timeout(HOUR);
+    assert_eq!(send(&books.app(layer, create), "key").await, "201 1");
+    eventually("the fold has ended", async || {
+        Arc::strong_count(&store) == 1
+    })
+    .await;
+
+    let_leases_lapse(&books.pool).await;
+    let rerunning = books.app(books.layer().on_abandoned(OnAbandoned::Rerun), create);
+    assert_eq!(send(&rerunning, "key").await, "201 2");
+    assert_eq!(books.starts_and_entries().await, (2, 1));
 }
 
 #[tokio::test]

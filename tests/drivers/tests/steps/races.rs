@@ -107,8 +107,9 @@ async fn race_a_commit<T>(shop: &Shop, rival: impl AsyncFnOnce(Entry) -> T) -> (
 #[tokio::test]
 async fn a_takeover_waits_for_a_commit_and_finds_its_result() {
     let test = async |shop: &Shop| {
-        let (_first, second) = race_a_commit(shop, async |_| shop.attempt().await).await;
+        let (first, second) = race_a_commit(shop, async |_| shop.attempt().await).await;
         assert_eq!(shop.order(&second, "second").await, "first");
+        assert_eq!((second.end(201).await, first.end(400).await), (201, 201));
         assert_eq!(shop.orders().await, "first");
     };
     Shop::open().await.in_every_way(test).await;
@@ -144,10 +145,12 @@ async fn forgetting_waits_for_a_commit_and_leaves_none_of_it_to_the_keys_next_re
         let abandoned = Forget::If(KeyState::Abandoned);
         let forget =
             async |seen: Entry| shop.store.forget(&seen.key.storage_key(), abandoned).await;
-        let (_first, is_forgotten) = race_a_commit(shop, forget).await;
+        let (first, is_forgotten) = race_a_commit(shop, forget).await;
         assert!(is_forgotten.unwrap());
         assert_eq!(shop.entries().await, "0");
-        assert_eq!(shop.order(&shop.attempt().await, "second").await, "second");
+        let second = shop.attempt().await;
+        assert_eq!(shop.order(&second, "second").await, "second");
+        assert_eq!((second.end(201).await, first.end(400).await), (201, 201));
     };
     Shop::open().await.in_every_way(test).await;
 }
