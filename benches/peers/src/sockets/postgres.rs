@@ -23,9 +23,9 @@ use crate::{
 /// The values are as long as those that the layer stores.
 const BARE_STATEMENTS: &str = r"
 \set n random(1, 1000000000000000000)
-INSERT INTO idempotency_records (storage_key, format, attempt, claimed_at, owner, fingerprint, scoped_key)
-    VALUES (sha256(int8send(:n)), 1, 1, now(), repeat('o', 16)::bytea, repeat('f', 33)::bytea, repeat('k', 51)::bytea);
-UPDATE idempotency_records SET response = repeat('r', 245)::bytea, expires_at = now() + interval '1 day'
+INSERT INTO idempotency_records (storage_key, format, version, claimed_at, head)
+    VALUES (sha256(int8send(:n)), 3, :n, now(), repeat('c', 135)::bytea);
+UPDATE idempotency_records SET head = repeat('r', 380)::bytea, expires_at = now() + interval '1 day'
     WHERE storage_key = sha256(int8send(:n));
 ";
 
@@ -47,8 +47,8 @@ pub(super) async fn empty() -> Row {
 
     let url = server.create_database();
     measure(App::Ours, TwoWorkers, &url);
-    let size = "SELECT (pg_total_relation_size('idempotency_records') \
-        + pg_total_relation_size('idempotency_records_leases')) / count(*) FROM idempotency_records";
+    let size = "SELECT pg_total_relation_size('idempotency_records') / count(*) \
+        FROM idempotency_records";
     let before = server.psql(&url, size);
     server.psql(&url, "VACUUM FULL");
     let after = server.psql(&url, size);
@@ -70,10 +70,8 @@ pub(super) async fn large() {
     let add = |count: u32, life: &str| {
         let first = added.fetch_add(count, Relaxed);
         let insert = format!(
-            "INSERT INTO idempotency_records (storage_key, format, attempt, claimed_at, owner,
-                fingerprint, scoped_key, response, expires_at)
-            SELECT sha256(int4send({first} + n)), 1, 1, now(), repeat('o', 16)::bytea,
-                repeat('f', 33)::bytea, repeat('k', 51)::bytea, repeat('r', 245)::bytea,
+            "INSERT INTO idempotency_records (storage_key, format, version, claimed_at, head, expires_at)
+            SELECT sha256(int4send({first} + n)), 3, n, now(), repeat('r', 380)::bytea,
                 clock_timestamp() + interval '{life}'
             FROM generate_series(1, {count}) AS n"
         );
