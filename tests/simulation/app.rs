@@ -15,6 +15,7 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{Idempotency, IdempotencyLayer, ReleaseKey};
 
 use crate::{
+    checkout::handler::Checkout,
     history::{Answer, Exchange, Life, Log, Reply, Run},
     link::Link,
     plan::{CHUNKS, Call, Client, Ending, Millis, ms},
@@ -116,10 +117,9 @@ impl App {
         let service = self.layer.layer(service_fn(move |sent: Request<_>| {
             let attempt = sent.extensions().get::<Idempotency>().unwrap().attempt();
             start(&link.log, request, attempt);
-            #[cfg(all(feature = "postgres", feature = "testkit"))]
             if let Some(steps) = sent.extensions().get().cloned() {
                 let (link, script) = (link.clone(), call.script.unwrap_or_default());
-                let checkout = crate::checkout::handler::Checkout {
+                let checkout = Checkout {
                     link,
                     request,
                     script,
@@ -137,6 +137,11 @@ impl App {
             wait(delay).await;
         }
         let body = body.collect().await.ok()?.to_bytes();
+        if let Some(operator) = head.headers.get("operator") {
+            return Some(Answer::Resolved(
+                operator.to_str().unwrap().parse().unwrap(),
+            ));
+        }
         let Some(author) = head.headers.get("author") else {
             let problem: serde_json::Value = serde_json::from_slice(&body).unwrap();
             return Some(Answer::Refused(problem["code"].as_str().unwrap().into()));
@@ -160,9 +165,9 @@ fn start(log: &Log, request: usize, attempt: u32) {
     let key = history.call(request).key;
     let rivals = history.holders(key).map(|run| run.request).collect();
     let started_at = history.now;
-    let owner = history.latest_owner.take().expect("a claim for the run");
+    let acquisition = history.latest_acquisition.take().expect("a claim");
     history.runs.push(Run {
-        owner,
+        acquisition,
         started_at,
         finished_at: None,
         request,

@@ -1,236 +1,185 @@
-//! The far end of the network: applies each call that arrives, and notes what came of it.
+//! The far end of the network: applies each call that arrives, and locks rows as a fence does.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
-    sync::Arc,
+    collections::HashSet,
+    time::{Duration, SystemTime},
 };
 
-use tokio::{runtime::Runtime, time::advance};
-use tower_idempotency::{
-    MemoryStore,
-    store::{Bytes, ClaimOutcome, KeyState, Owner, Ownership, StorageKey},
-};
+use tower_idempotency::store::{FencedEntry, Holder, Purpose, Version, Write, Written};
 
 use crate::{
-    backing::Backing,
-    flawed::FlawedStore,
-    history::{Acquisition, History},
-    link::{Message, Operation, Outcome},
-    plan::{Millis, ms},
+    history::History,
+    link::{Call, Message, Outcome},
+    plan::{Plan, Rng},
     sabotage::Sabotage,
-    world::paused_runtime,
+    table::Table,
+    witness::Witness,
 };
 
+/// A transaction that has passed the fence.
+struct Open {
+    entry: FencedEntry,
+    /// When the database ends it for being idle.
+    until: SystemTime,
+}
+
+/// How a call reaches the store.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Arrival {
+    /// Its caller gets the answer, so a write waits for the replica.
+    Answered,
+    Unanswered,
+    /// The store lets no work start just then.
+    WhileFull,
+}
+
 pub(crate) struct Database {
-    store: Arc<dyn Backing>,
+    table: Table,
+    pub(crate) witness: Witness,
     sabotage: Sabotage,
-    /// The store's own clock, and how far it has been advanced.
-    runtime: Runtime,
-    clock: Millis,
-    /// Tokens are random, so the trace numbers them in order of appearance.
-    owners: Vec<Owner>,
-    found_running: HashSet<Owner>,
-    /// The owners that have ended their own lease.
-    lapsed: HashSet<Owner>,
-    /// The owners whose transactions have committed, or no longer can.
-    ended_transactions: HashSet<Owner>,
-    /// The name of each step that the store has accepted.
-    recorded: BTreeMap<StorageKey, BTreeSet<Bytes>>,
+    conflicts_have_times: bool,
+    open: Vec<Open>,
+    /// The holders whose transactions have committed, or no longer can. Each has only one.
+    ended: HashSet<Holder>,
 }
 
 impl Database {
-    pub(crate) fn new(sabotage: Sabotage) -> Self {
-        let runtime = paused_runtime();
-        let store: Arc<dyn Backing> = match sabotage {
-            Sabotage::Store(flaw) => Arc::new(FlawedStore::new(flaw)),
-            _ => Arc::new(runtime.block_on(async { MemoryStore::new() })),
-        };
+    pub(crate) fn new(plan: &Plan, sabotage: Sabotage) -> Self {
         Self {
-            store,
+            table: Table::new(sabotage),
+            witness: Witness::default(),
             sabotage,
-            runtime,
-            clock: 0,
-            owners: Vec::new(),
-            found_running: HashSet::new(),
-            lapsed: HashSet::new(),
-            ended_transactions: HashSet::new(),
-            recorded: BTreeMap::new(),
+            conflicts_have_times: plan.conflicts_have_times,
+            open: Vec::new(),
+            ended: HashSet::new(),
         }
     }
 
-    pub(crate) fn apply(&mut self, message: &Message, history: &mut History) -> Outcome {
-        let (store, claim) = (&self.store, &message.claim);
-        let (sabotage, ended) = (self.sabotage, &mut self.ended_transactions);
-        let outcome = self.runtime.block_on(async {
-            if history.now > self.clock {
-                advance(ms(history.now - self.clock)).await;
-            }
-            match message.operation.clone() {
-                Operation::Claim => store.claim(claim).await.map(Outcome::Claimed),
-                Operation::Renew => store.renew(claim).await.map(Outcome::Written),
-                Operation::Complete(bytes) => {
-                    store.complete(claim, bytes).await.map(Outcome::Written)
-                }
-                Operation::Release => store.release(claim).await.map(|()| Outcome::Released),
-                Operation::Stage(bytes) if sabotage == Sabotage::StageCompletes => {
-                    store.complete(claim, bytes).await.map(Outcome::Written)
-                }
-                // A copy that arrives after the transaction's end finds its connection closed.
-                Operation::Stage(_) | Operation::Commit(..) | Operation::CommitStep(..)
-                    if ended.contains(&claim.owner()) =>
-                {
-                    Ok(Outcome::Failed)
-                }
-                Operation::Stage(_) if sabotage == Sabotage::NoCommitFence => {
-                    Ok(Outcome::Written(Ownership::Held))
-                }
-                Operation::Stage(_) => store.renew(claim).await.map(Outcome::Written),
-                Operation::Commit(bytes, run) => {
-                    ended.insert(claim.owner());
-                    let ownership = store.complete(claim, bytes).await?;
-                    if ownership == Ownership::Held || sabotage == Sabotage::NoCommitFence {
-                        history.commits.push(history.runs[run].request);
-                    }
-                    Ok(Outcome::Written(ownership))
-                }
-                Operation::Abandon => {
-                    ended.insert(claim.owner());
-                    store.abandon(claim).await.map(Outcome::Abandoned)
-                }
-                Operation::RecordStep(step) => {
-                    store.record_step(claim, step).await.map(Outcome::Written)
-                }
-                Operation::Suspend => store.suspend(claim).await.map(Outcome::Suspended),
-                Operation::CommitStep(step, order) => {
-                    ended.insert(claim.owner());
-                    let ownership = store.commit_step(claim, step).await?;
-                    if ownership == Ownership::Held || sabotage == Sabotage::NoStepFence {
-                        history.shop.orders.push(order);
-                    }
-                    Ok(Outcome::Written(ownership))
-                }
-                Operation::ReadStep(name) => Ok(Outcome::StepRead(store.step(claim, &name).await)),
-            }
-        });
-        self.clock = history.now;
-        let outcome = outcome.unwrap();
-        if history.trace.is_some() {
-            let label = self.label(message);
-            match &outcome {
-                Outcome::Claimed(ClaimOutcome::Held(record)) | Outcome::Suspended(Some(record)) => {
-                    history.note(format_args!("{label} -> {:?}", record.state()));
-                }
-                _ => history.note(format_args!("{label} -> {outcome:?}")),
-            }
-        }
-        self.observe(message, &outcome, history);
-        outcome
+    pub(crate) fn has_open_transactions(&self) -> bool {
+        !self.open.is_empty()
     }
 
-    fn observe(&mut self, message: &Message, outcome: &Outcome, history: &mut History) {
-        let (owner, storage_key) = (message.claim.owner(), *message.claim.storage_key());
-        match (&message.operation, outcome) {
-            (_, &Outcome::Claimed(ClaimOutcome::Acquired { attempt, .. })) => {
-                if self.found_running.contains(&owner) {
-                    history.saw("waiter acquires the key");
-                }
-                let scoped = message.claim.key();
-                let name = (scoped.caller().value(), scoped.key());
-                let mut keys = history.requests.iter().map(|sent| sent.call.key);
-                let Some(key) = keys.find(|key| (key.user, key.text) == name) else {
-                    return;
-                };
-                let (life, settled) = (message.life, false);
-                let recorded = self.recorded.get(&storage_key).into_iter().flatten();
-                history.acquisitions.push(Acquisition {
-                    key,
-                    life,
-                    owner,
-                    attempt,
-                    recorded: recorded.cloned().collect(),
-                    settled,
-                });
+    pub(crate) fn end_idle_transactions(&mut self, now: SystemTime) {
+        let idle = self.open.extract_if(.., |open| open.until <= now);
+        self.ended.extend(idle.map(|open| open.entry.holder));
+    }
+
+    pub(crate) fn fail_over(&mut self, rng: &mut Rng, history: &mut History) {
+        self.end_idle_transactions(history.clock() + Duration::from_hours(24));
+        for key in self.table.fail_over(rng) {
+            self.witness.set_back(key, history);
+        }
+    }
+
+    /// Notes the rows that are live now.
+    pub(crate) fn take_stock(&self, history: &mut History) {
+        let (now, rows) = (history.clock(), self.table.rows.iter());
+        let live = rows.filter(|(_, row)| row.times.expires > now);
+        history.rows_left = live.map(|(key, row)| (*key, row.clone())).collect();
+    }
+
+    /// `None` if the call has to wait for a transaction.
+    pub(crate) fn apply(
+        &mut self,
+        message: &Message,
+        arrival: Arrival,
+        history: &mut History,
+    ) -> Option<Outcome> {
+        let (key, now) = (&message.key, history.clock());
+        if self.table.expire(key, now) {
+            self.witness.expired(*key);
+        }
+        let before = self.table.rows.get(key).cloned();
+        let outcome = match &message.call {
+            Call::Read => Outcome::Read(self.table.read(key, now)),
+            Call::Write(expected, write) => {
+                self.write(message, *expected, write, arrival, history)?
             }
-            (_, Outcome::Claimed(ClaimOutcome::Held(record))) => match record.state() {
-                KeyState::Running => drop(self.found_running.insert(owner)),
-                KeyState::Completed if self.found_running.contains(&owner) => {
-                    history.saw("waiter finds the response");
+            Call::Stage(entry) => self.stage(entry, now),
+            Call::Commit(entry, _) => match self.end(entry.holder) {
+                Some(_) if self.sabotage == Sabotage::FenceCommitsAtOnce => Outcome::Committed,
+                Some(open) => {
+                    self.table.add(&open.entry);
+                    Outcome::Committed
                 }
-                _ => {}
+                None => Outcome::Failed,
             },
-            (_, Outcome::Claimed(ClaimOutcome::Settled)) => {
-                history.saw("claim arrives after its release")
+            Call::RollBack(holder) => {
+                self.end(*holder);
+                Outcome::RolledBack
             }
-            (Operation::Renew, Outcome::Written(Ownership::Held)) => {
-                history.saw("lease renewed");
-                if message.claim.lease().is_zero() {
-                    self.lapsed.insert(owner);
-                } else if self.lapsed.contains(&owner) {
-                    history.renewed_after_lapse.insert(owner);
-                }
+            Call::ReadEntry(id) => {
+                Outcome::Entry(before.as_ref().and_then(|row| row.entry(*id).cloned()))
             }
-            (Operation::Renew, _) => history.saw("renewal refused"),
-            (Operation::Complete(_), Outcome::Written(Ownership::Lost)) => {
-                history.saw("completion refused")
-            }
-            (Operation::Stage(_), Outcome::Written(Ownership::Lost)) => {
-                history.saw("transaction lost its key");
-            }
-            (_, Outcome::Abandoned(Some(record))) if record.response().is_some() => {
-                let own = history.acquisitions.iter().find(|it| it.owner == owner);
-                if own.is_some_and(|own| own.attempt == record.attempt()) {
-                    history.saw("commit found after its reply was lost");
-                }
-            }
-            (
-                Operation::RecordStep(step) | Operation::CommitStep(step, _),
-                Outcome::Written(Ownership::Held),
-            ) => {
-                let recorded = self.recorded.entry(storage_key).or_default();
-                recorded.insert(step.name.clone());
-            }
-            (Operation::RecordStep(_), _) => history.saw("step refused"),
-            (Operation::CommitStep(..), Outcome::Written(_)) => {
-                history.saw("step's transaction lost its key");
-            }
-            (_, Outcome::Suspended(None)) => history.saw("key suspended"),
-            _ => {}
-        }
-        if let Operation::Complete(_) | Operation::Release = message.operation {
-            for acquisition in &mut history.acquisitions {
-                acquisition.settled |= acquisition.owner == owner;
-            }
-        }
+        };
+        Some(self.witness.observe(message, before, outcome, history))
     }
 
-    pub(crate) fn label(&mut self, message: &Message) -> String {
-        let Message {
-            life,
-            claim,
-            operation,
-        } = message;
-        if !self.owners.contains(&claim.owner()) {
-            self.owners.push(claim.owner());
+    fn write(
+        &mut self,
+        Message { key, .. }: &Message,
+        expected: Option<Version>,
+        write: &Write,
+        arrival: Arrival,
+        history: &mut History,
+    ) -> Option<Outcome> {
+        let now = history.clock();
+        let is_as_expected = self.table.is_at(key, expected, now);
+        let holder = self.table.rows.get(key).and_then(|row| row.holder);
+        if is_as_expected
+            && (write.holder != holder || write.entries_seen.is_some())
+            && self.open.iter().any(|open| open.entry.key == *key)
+            && self.sabotage != Sabotage::FenceTakesNoLock
+        {
+            history.saw("write waits for a transaction");
+            return None;
         }
-        let owner = self
-            .owners
-            .iter()
-            .position(|seen| *seen == claim.owner())
-            .unwrap();
-        let operation = match operation {
-            Operation::Claim => "claim",
-            Operation::Renew => "renew",
-            Operation::Complete(_) => "complete",
-            Operation::Release => "release",
-            Operation::Stage(_) => "stage",
-            Operation::Commit(..) => "commit",
-            Operation::Abandon => "abandon",
-            Operation::RecordStep(step) => &format!("step {}", step.name.escape_ascii()),
-            Operation::Suspend => "suspend",
-            Operation::CommitStep(..) => "order's commit",
-            Operation::ReadStep(_) => "order's read",
-        };
-        let (user, key) = (claim.key().caller().value(), claim.key().key());
-        format!("life {life}: {operation} of {user} {key} by owner {owner}")
+        if !(is_as_expected && self.table.has_entries_for(key, write)) {
+            let mut row = self.table.conflict(key, now);
+            match &mut row {
+                Some(row)
+                    if row.version == write.version
+                        && self.sabotage == Sabotage::AcknowledgesItsOwnCopy =>
+                {
+                    return Some(Outcome::Written(Written::Yes));
+                }
+                Some(row) if !self.conflicts_have_times => row.times = None,
+                _ => {}
+            }
+            return Some(Outcome::Written(Written::Conflict(row)));
+        }
+        if arrival == Arrival::WhileFull && write.purpose.starts_work() {
+            return Some(Outcome::Refused);
+        }
+        self.table.write(*key, write, now);
+        if arrival != Arrival::Unanswered && write.purpose != Purpose::Renew {
+            self.table.replicate(key);
+        }
+        Some(Outcome::Written(Written::Yes))
+    }
+
+    fn stage(&mut self, entry: &FencedEntry, now: SystemTime) -> Outcome {
+        // A copy that arrives after the transaction's end finds its connection closed.
+        if self.ended.contains(&entry.holder) {
+            return Outcome::Failed;
+        }
+        if self.open.iter().all(|it| it.entry.holder != entry.holder) {
+            if !self.table.admits(entry) {
+                self.ended.insert(entry.holder);
+                return Outcome::FencedOut;
+            }
+            if self.sabotage == Sabotage::FenceCommitsAtOnce {
+                self.table.add(entry);
+            }
+            let (entry, until) = (entry.clone(), now + entry.max_idle);
+            self.open.push(Open { entry, until });
+        }
+        Outcome::Staged
+    }
+
+    fn end(&mut self, holder: Holder) -> Option<Open> {
+        self.ended.insert(holder);
+        let is_its = |open: &mut Open| open.entry.holder == holder;
+        self.open.extract_if(.., is_its).next()
     }
 }

@@ -1,20 +1,26 @@
 //! What happened, as clients, handlers and the network saw it.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     fmt::{self, Write},
-    sync::{Arc, Mutex, MutexGuard},
+    sync::Arc,
+    time::SystemTime,
 };
 
-use tower_idempotency::store::{Bytes, Owner};
+use parking_lot::{Mutex, MutexGuard};
+use tower_idempotency::store::{Bytes, Holder, StorageKey};
 
 use crate::{
     checkout::shop::Shop,
-    plan::{Action, Call, Ending, Key, Millis},
+    operator::Deed,
+    plan::{Action, Call, Ending, Key, Millis, ms},
+    table::Stored,
 };
 
 /// One life of a process. A crash ends it.
 pub(crate) type Life = usize;
+/// How often a key has become new again, by expiry or because an operator forgot it.
+pub(crate) type Era = usize;
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -22,24 +28,25 @@ pub(crate) struct History {
     /// Requests in the order they were sent. The index names a request, and its run if it has one.
     pub(crate) requests: Vec<Exchange>,
     pub(crate) runs: Vec<Run>,
-    /// Every claim that the store answered with `Acquired`.
+    /// Every claim that the store wrote.
     pub(crate) acquisitions: Vec<Acquisition>,
     /// The requests whose transactions committed.
     pub(crate) commits: Vec<usize>,
     pub(crate) shop: Shop,
+    /// What operators wrote, and which successes they were told of.
+    pub(crate) interventions: Vec<Intervention>,
+    pub(crate) reports: Vec<Report>,
+    /// The live rows once every process had drained.
+    pub(crate) rows_left: BTreeMap<StorageKey, Stored>,
     /// What handlers have asked to befall their own processes, until the world sees to it.
     pub(crate) strikes: Vec<(Life, Action)>,
-    /// Whose claim a process last heard was acquired. Its handler is the next to start.
-    pub(crate) latest_owner: Option<Owner>,
+    /// The holders that have just passed the fence, likewise.
+    pub(crate) fenced: Vec<Holder>,
+    /// The claim that a process last heard was written. Its handler is the next to start.
+    pub(crate) latest_acquisition: Option<usize>,
     pub(crate) longest_wait_in_store: Millis,
-    /// How long each owner's latest claim queued in the store.
-    pub(crate) claim_waits: HashMap<Owner, Millis>,
-    /// How many of each owner's claims its process has not heard refused.
-    pub(crate) unrefused_claims: HashMap<Owner, u32>,
-    /// The owners whose process sent a release, whether or not it arrived.
-    pub(crate) releases_sent: HashSet<Owner>,
-    /// The owners whose last renewal reached the store after their call to end the lease.
-    pub(crate) renewed_after_lapse: HashSet<Owner>,
+    /// When the first call of each owner's latest claim reached an overloaded store.
+    pub(crate) claims_queued_at: HashMap<Holder, Millis>,
     pub(crate) crashed: Vec<Life>,
     /// Lives that met a crash, a pause or a fault of the network.
     pub(crate) troubled: Vec<Life>,
@@ -63,6 +70,8 @@ pub(crate) struct Exchange {
 pub(crate) enum Answer {
     Fresh(Reply),
     Replay(Reply),
+    /// A replay of what the operator in this life gave the key.
+    Resolved(Life),
     Refused(String),
     /// The handler's `Err`, panic or broken body, or a body cut off at `max_run_time`.
     Failed,
@@ -79,7 +88,7 @@ pub(crate) struct Reply {
 
 pub(crate) struct Run {
     pub(crate) request: usize,
-    pub(crate) owner: Owner,
+    pub(crate) acquisition: usize,
     pub(crate) attempt: u32,
     /// Whether the handler has returned, and the last of its body has been taken.
     pub(crate) finished: bool,
@@ -90,26 +99,64 @@ pub(crate) struct Run {
 }
 
 pub(crate) struct Acquisition {
-    pub(crate) key: Key,
+    pub(crate) key: StorageKey,
+    pub(crate) era: Era,
     pub(crate) life: Life,
-    pub(crate) owner: Owner,
-    pub(crate) attempt: u32,
-    /// The names of the steps that the store had accepted for the key by then.
+    pub(crate) owner: Holder,
+    pub(crate) taken_from: Option<Holder>,
+    /// Whether, while this copy was on its way, another or its release met a row that then went.
+    pub(crate) outlived_its_row: bool,
+    /// The entries that the store had accepted for the key by then.
     pub(crate) recorded: Vec<Bytes>,
-    /// Whether the store has since been sent this owner's completion or release.
-    pub(crate) settled: bool,
+}
+
+pub(crate) struct Intervention {
+    pub(crate) key: StorageKey,
+    pub(crate) era: Era,
+    pub(crate) deed: Deed,
+    pub(crate) at: Millis,
+    /// Whether the row that it replaced had a lease that had ended.
+    pub(crate) had_lapsed: bool,
+    /// How many came before it.
+    pub(crate) acquisitions: usize,
+}
+
+pub(crate) struct Report {
+    pub(crate) key: Key,
+    pub(crate) deed: Deed,
 }
 
 impl History {
-    /// Whether the request's handler can have been stopped at `max_run_time`.
-    pub(crate) fn may_overrun(&self, request: usize) -> bool {
-        let wait = (self.run(request)).and_then(|run| self.claim_waits.get(&run.owner));
-        self.call(request).may_overrun(wait.copied().unwrap_or(0))
+    /// The store's time.
+    pub(crate) fn clock(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + ms(self.now)
     }
 
-    /// Whether the owner heard only refusals, and sent the one release that guards against a copy.
-    pub(crate) fn was_refused_and_left(&self, owner: Owner) -> bool {
-        self.unrefused_claims.get(&owner) == Some(&0) && self.releases_sent.contains(&owner)
+    /// The claim that let the run start.
+    pub(crate) fn claim(&self, run: &Run) -> &Acquisition {
+        &self.acquisitions[run.acquisition]
+    }
+
+    /// Names the record that the request ran under.
+    pub(crate) fn record_of(&self, request: usize) -> (StorageKey, Era) {
+        let claim = self.claim(self.run(request).unwrap());
+        (claim.key, claim.era)
+    }
+
+    pub(crate) fn run_of(&self, owner: Holder) -> Option<&Run> {
+        self.runs.iter().find(|run| self.claim(run).owner == owner)
+    }
+
+    pub(crate) fn was_taken_over(&self, owner: Holder) -> bool {
+        (self.acquisitions.iter()).any(|later| later.taken_from == Some(owner))
+    }
+
+    /// Whether the request's handler can have been stopped at `max_run_time`.
+    pub(crate) fn may_overrun(&self, request: usize) -> bool {
+        let wait = self.run(request).and_then(|run| {
+            Some(run.started_at - self.claims_queued_at.get(&self.claim(run).owner)?)
+        });
+        self.call(request).may_overrun(wait.unwrap_or(0))
     }
 
     pub(crate) fn note(&mut self, line: fmt::Arguments<'_>) {
@@ -157,6 +204,6 @@ pub(crate) struct Log(Arc<Mutex<History>>);
 
 impl Log {
     pub(crate) fn lock(&self) -> MutexGuard<'_, History> {
-        self.0.lock().unwrap()
+        self.0.lock()
     }
 }

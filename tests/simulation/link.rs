@@ -1,14 +1,17 @@
 //! A process's end of the network: store calls as messages.
 
 use std::{
+    fmt,
     future::pending,
     sync::{Arc, mpsc},
+    time::SystemTime,
 };
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tower_idempotency::store::{
-    Bytes, Claim, ClaimOutcome, Ownership, Record, StepEntry, Store, StoreError, async_trait,
+    Abilities, Bytes, Cursor, EntryId, FencedEntry, Holder, Row, Rows, Scan, StorageKey, Store,
+    StoreError, Version, Write, Written, async_trait,
 };
 
 use crate::{
@@ -17,38 +20,46 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(crate) enum Operation {
-    Claim,
-    Renew,
-    Complete(Bytes),
-    Release,
-    Stage(Bytes),
-    /// With the run whose writes it commits.
-    Commit(Bytes, usize),
-    Abandon,
-    RecordStep(StepEntry),
-    Suspend,
-    /// A step's transaction, with the order that it writes.
-    CommitStep(StepEntry, Order),
-    ReadStep(Bytes),
+pub(crate) enum Call {
+    Read,
+    Write(Option<Version>, Write),
+    /// The fence's statement, in the transaction of the entry's holder.
+    Stage(FencedEntry),
+    Commit(FencedEntry, Effect),
+    RollBack(Holder),
+    ReadEntry(EntryId),
+}
+
+/// What a transaction writes beside its entry.
+#[derive(Clone, Copy)]
+pub(crate) enum Effect {
+    /// The run's place in the history.
+    OfRun(usize),
+    Order(Order),
 }
 
 #[derive(Debug)]
 pub(crate) enum Outcome {
-    Claimed(ClaimOutcome),
-    Written(Ownership),
-    Released,
-    Abandoned(Option<Record>),
-    Suspended(Option<Record>),
-    StepRead(Option<StepEntry>),
+    Read(Option<(Row, Vec<Bytes>)>),
+    Written(Written),
+    /// A claim was written. This is its place among the history's acquisitions.
+    Acquired(usize),
+    Staged,
+    FencedOut,
+    Committed,
+    RolledBack,
+    Entry(Option<Bytes>),
+    /// It certainly did nothing.
+    Refused,
     Failed,
 }
 
 #[derive(Clone)]
 pub(crate) struct Message {
     pub(crate) life: Life,
-    pub(crate) claim: Claim,
-    pub(crate) operation: Operation,
+    pub(crate) sent_at: SystemTime,
+    pub(crate) key: StorageKey,
+    pub(crate) call: Call,
 }
 
 pub(crate) type Caller = oneshot::Sender<Outcome>;
@@ -59,101 +70,76 @@ pub(crate) struct Link {
     pub(crate) log: Log,
     pub(crate) life: Life,
     pub(crate) outbox: mpsc::Sender<(Message, Caller)>,
-    /// What each parameter of a step's statement stands for.
-    pub(crate) statements: Arc<Mutex<Vec<(Claim, StepEntry)>>>,
+    /// What each parameter of the fence's statement stands for.
+    pub(crate) statements: Arc<Mutex<Vec<FencedEntry>>>,
 }
 
 impl Link {
-    pub(crate) async fn send(
-        &self,
-        claim: &Claim,
-        operation: Operation,
-    ) -> Result<Outcome, StoreError> {
+    pub(crate) fn post(&self, key: StorageKey, call: Call) -> oneshot::Receiver<Outcome> {
         let (caller, reply) = oneshot::channel();
-        let (life, claim) = (self.life, claim.clone());
-        self.outbox
-            .send((
-                Message {
-                    life,
-                    claim,
-                    operation,
-                },
-                caller,
-            ))
-            .unwrap();
-        match reply.await {
-            Ok(Outcome::Failed) => Err(StoreError::unavailable("a simulated fault")),
-            Ok(outcome) => Ok(outcome),
-            Err(_lost) => pending().await,
-        }
+        let message = Message {
+            life: self.life,
+            sent_at: self.log.lock().clock(),
+            key,
+            call,
+        };
+        // A panic drops the network before the transactions that then roll back.
+        let _ = self.outbox.send((message, caller));
+        reply
     }
 
-    pub(crate) async fn write(
-        &self,
-        claim: &Claim,
-        operation: Operation,
-    ) -> Result<Ownership, StoreError> {
-        match self.send(claim, operation).await? {
-            Outcome::Written(ownership) => Ok(ownership),
-            other => unreachable!("{other:?}"),
+    pub(crate) async fn send(&self, key: StorageKey, call: Call) -> Result<Outcome, StoreError> {
+        match self.post(key, call).await {
+            Ok(Outcome::Failed) => Err(StoreError::unavailable("a simulated fault")),
+            Ok(Outcome::Refused) => Err(StoreError::refused("a simulated refusal")),
+            Ok(outcome) => Ok(outcome),
+            Err(_lost) => pending().await,
         }
     }
 }
 
 #[async_trait]
 impl Store for Link {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        let owner = claim.owner();
-        *self.log.lock().unrefused_claims.entry(owner).or_default() += 1;
-        match self.send(claim, Operation::Claim).await? {
-            Outcome::Claimed(outcome) => {
-                let mut history = self.log.lock();
-                match outcome {
-                    ClaimOutcome::Acquired { .. } => history.latest_owner = Some(owner),
-                    ClaimOutcome::Held(_) => {
-                        *history.unrefused_claims.get_mut(&owner).unwrap() -= 1
-                    }
-                    _ => {}
-                }
-                Ok(outcome)
+    async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
+        match self.send(*key, Call::Read).await? {
+            Outcome::Read(found) => Ok(found),
+            other => unreachable!("{other:?}"),
+        }
+    }
+
+    async fn write(
+        &self,
+        key: &StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        match self
+            .send(*key, Call::Write(expected, write.clone()))
+            .await?
+        {
+            Outcome::Written(written) => Ok(written),
+            Outcome::Acquired(acquisition) => {
+                self.log.lock().latest_acquisition = Some(acquisition);
+                Ok(Written::Yes)
             }
             other => unreachable!("{other:?}"),
         }
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<Ownership, StoreError> {
-        self.write(claim, Operation::Renew).await
+    async fn scan(&self, _: Scan, _: Option<&Cursor>, _: usize) -> Result<Rows, StoreError> {
+        unreachable!("no history lists keys")
     }
 
-    async fn complete(&self, claim: &Claim, response: Bytes) -> Result<Ownership, StoreError> {
-        self.write(claim, Operation::Complete(response)).await
+    fn abilities(&self) -> Abilities<'_> {
+        let mut abilities = Abilities::default();
+        abilities.fence = Some(self);
+        abilities.transactions = Some(self);
+        abilities
     }
+}
 
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.log.lock().releases_sent.insert(claim.owner());
-        self.send(claim, Operation::Release).await.map(drop)
-    }
-
-    fn keeps_steps(&self) -> bool {
-        true
-    }
-
-    async fn record_step(&self, claim: &Claim, step: StepEntry) -> Result<Ownership, StoreError> {
-        self.write(claim, Operation::RecordStep(step)).await
-    }
-
-    async fn suspend(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
-        match self.send(claim, Operation::Suspend).await? {
-            Outcome::Suspended(record) => Ok(record),
-            other => unreachable!("{other:?}"),
-        }
-    }
-
-    #[cfg(all(feature = "postgres", feature = "testkit"))]
-    fn transactions(&self) -> Option<tower_idempotency::store::Transactions> {
-        use tower_idempotency::store::transaction::{made_by, with_steps};
-        let link = self.clone();
-        let prepare = move |options| crate::transaction::Transaction::new(link.clone(), options);
-        Some(with_steps(made_by(prepare), Arc::new(self.clone())))
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Link({})", self.life)
     }
 }

@@ -1,35 +1,30 @@
 //! Seeded histories of several processes on one store, with the promise checked after each.
-#![cfg_attr(
-    not(all(feature = "postgres", feature = "testkit")),
-    allow(
-        dead_code,
-        reason = "the transactions and the checkout need these features"
-    )
-)]
 
 mod app;
-mod backing;
 mod checkout;
 mod database;
-#[expect(dead_code, reason = "only some of the flaws are used here")]
-#[path = "../testkit/flawed.rs"]
-mod flawed;
+mod fence;
 mod history;
 mod invariants;
 mod link;
 mod network;
+#[path = "../support/operation.rs"]
+mod operation;
+mod operator;
 mod plan;
 mod sabotage;
 mod survey;
-#[cfg(all(feature = "postgres", feature = "testkit"))]
+mod table;
 mod transaction;
 mod variants;
+mod witness;
 mod world;
 
-use flawed::Flaw;
-use plan::Variant;
+use plan::{Handler, Twist, Variant};
 use sabotage::Sabotage;
-use world::play;
+use survey::{assert_caught, assert_repeats};
+
+const PLAIN: Variant = Handler::Plain.with(Twist::None);
 
 const SITUATIONS: &[&str] = &[
     "409 request_in_progress",
@@ -40,8 +35,11 @@ const SITUATIONS: &[&str] = &[
     "503 store_unavailable",
     "call arrives late",
     "call arrives twice",
+    "call is resent",
     "call never arrives",
     "claim arrives after its release",
+    "claim refused by a full store",
+    "completion meets its own renewal",
     "completion refused",
     "completion retried",
     "crash during a run",
@@ -62,129 +60,84 @@ const SITUATIONS: &[&str] = &[
     "run cut off past its lease",
     "run paused past its lease",
     "run stopped at max_run_time",
+    "takeover undone",
     "waiter acquires the key",
     "waiter finds the response",
+    "write meets its own copy",
 ];
 
 #[test]
 fn the_promise_holds_in_every_history() {
-    survey::assert_holds(Variant::Plain, SITUATIONS, 100);
-}
-
-/// Each occurs in about one history in 50,000.
-#[test]
-fn the_rare_exceptions_are_excused() {
-    let history_of = |seed| {
-        let (history, broken) = play(seed, Sabotage::None, false);
-        assert!(broken.is_empty(), "seed {seed}: {broken:?}");
-        history
-    };
-    for history in [2109, 66254].map(history_of) {
-        let mut unsettled = history.acquisitions.iter().filter(|taken| !taken.settled);
-        assert!(unsettled.any(|taken| history.was_refused_and_left(taken.owner)));
-    }
-    for history in [35326, 58655].map(history_of) {
-        assert!(!history.renewed_after_lapse.is_empty());
-    }
+    survey::assert_holds(PLAIN, SITUATIONS, 100);
 }
 
 #[test]
 fn a_seed_always_gives_the_same_history() {
-    for seed in 0..25 {
-        let trace = || play(seed, Sabotage::None, true).0.trace.unwrap();
-        assert_eq!(trace(), trace(), "seed {seed}");
-    }
-}
-
-#[track_caller]
-fn assert_caught(sabotage: Sabotage, invariant: &str) {
-    survey::assert_caught(Variant::Plain, sabotage, invariant);
+    assert_repeats(PLAIN);
 }
 
 #[test]
-fn the_store_used_for_sabotage_keeps_the_promise_without_it() {
-    for seed in 0..60 {
-        let (_, broken) = play(seed, Sabotage::Store(Flaw::None), false);
-        assert!(broken.is_empty(), "seed {seed}: {broken:?}");
-    }
+fn a_release_at_any_version_is_caught() {
+    let invariant = "no_second_start_under_refuse";
+    assert_caught(PLAIN, Sabotage::IgnoresVersion, invariant);
 }
 
 #[test]
-fn a_release_without_an_owner_check_is_caught() {
-    assert_caught(
-        Sabotage::Store(Flaw::ReleaseIgnoresOwner),
-        "no_second_start_under_refuse",
-    );
+fn a_completion_at_any_version_is_caught() {
+    let invariant = "all_replays_of_a_key_are_identical";
+    assert_caught(PLAIN, Sabotage::IgnoresVersion, invariant);
 }
 
 #[test]
-fn a_completion_without_an_owner_check_is_caught() {
-    assert_caught(
-        Sabotage::Store(Flaw::CompleteIgnoresOwner),
-        "all_replays_of_a_key_are_identical",
-    );
+fn a_version_that_repeats_is_caught() {
+    let invariant = "no_second_start_under_refuse";
+    assert_caught(PLAIN, Sabotage::ReusesVersions, invariant);
 }
 
 #[test]
 fn a_takeover_that_was_not_asked_for_is_caught() {
-    assert_caught(
-        Sabotage::Store(Flaw::AlwaysTakesOver),
-        "no_second_start_under_refuse",
-    );
+    let invariant = "no_second_start_under_refuse";
+    assert_caught(PLAIN, Sabotage::IgnoresAbandonedRows, invariant);
 }
 
 #[test]
 fn a_takeover_by_another_request_is_caught() {
-    assert_caught(
-        Sabotage::Store(Flaw::TakeoverIgnoresFingerprint),
-        "a_rerun_needs_trouble_and_the_same_request",
-    );
+    let invariant = "a_rerun_needs_trouble_and_the_same_request";
+    assert_caught(PLAIN, Sabotage::IgnoresAbandonedRows, invariant);
 }
 
 #[test]
 fn a_key_shared_between_scopes_is_caught() {
-    assert_caught(
-        Sabotage::OneScope,
-        "no_replay_crosses_a_scope_or_a_fingerprint",
-    );
+    let invariant = "no_replay_crosses_a_scope_or_a_fingerprint";
+    assert_caught(PLAIN, Sabotage::OneScope, invariant);
 }
 
 #[test]
 fn a_fingerprint_that_misses_the_body_is_caught() {
-    assert_caught(
-        Sabotage::OneFingerprint,
-        "no_replay_crosses_a_scope_or_a_fingerprint",
-    );
+    let invariant = "no_replay_crosses_a_scope_or_a_fingerprint";
+    assert_caught(PLAIN, Sabotage::OneFingerprint, invariant);
 }
 
 #[test]
 fn a_claim_that_outlives_its_release_is_caught() {
-    assert_caught(
-        Sabotage::Store(Flaw::ReleaseNeedsRecord),
-        "a_request_that_never_ran_is_not_refused",
-    );
+    let invariant = "a_request_that_never_ran_is_not_refused";
+    assert_caught(PLAIN, Sabotage::DeletesFreeRows, invariant);
 }
 
 #[test]
 fn a_completion_that_is_not_retried_is_caught() {
-    assert_caught(
-        Sabotage::NoCompletionRetry,
-        "a_response_whose_process_lived_is_replayed",
-    );
+    let invariant = "a_response_whose_process_lived_is_replayed";
+    assert_caught(PLAIN, Sabotage::NoCompletionRetry, invariant);
 }
 
 #[test]
 fn a_release_that_is_not_retried_is_caught() {
-    assert_caught(
-        Sabotage::NoReleaseRetry,
-        "a_request_that_never_ran_is_not_refused",
-    );
+    let invariant = "a_claim_that_never_ran_is_released";
+    assert_caught(PLAIN, Sabotage::NoReleaseRetry, invariant);
 }
 
 #[test]
 fn a_lease_that_is_not_renewed_is_caught() {
-    assert_caught(
-        Sabotage::NoRenewal,
-        "a_rerun_needs_trouble_and_the_same_request",
-    );
+    let invariant = "a_rerun_needs_trouble_and_the_same_request";
+    assert_caught(PLAIN, Sabotage::NoRenewal, invariant);
 }

@@ -2,57 +2,75 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    mem,
     sync::{Arc, mpsc},
 };
 
 use rand::{RngExt, seq::IndexedRandom};
-use tower_idempotency::store::{Owner, Ownership};
+use tower_idempotency::store::{StorageKey, Written};
 
 use crate::{
-    database::Database,
+    database::{Arrival, Database},
     history::{History, Life, Log},
-    link::{Caller, Link, Message, Operation, Outcome},
-    plan::{Fault, Millis, Plan, Rng, STORM, trouble},
+    link::{Call, Caller, Link, Message, Outcome},
+    operation::Operation,
+    plan::{Fault, Millis, Plan, Rng, SERVICE_TIME, STORE_TIMEOUT, STORM, Twist, trouble},
     sabotage::Sabotage,
 };
 
+/// The longest that a call which meets no fault is on its way, and that a process takes over a reply.
+/// One operation can be six calls, and on a healthy store they must fit into `STORE_TIMEOUT`.
+const HOP: Millis = 25;
+
 enum Packet {
-    /// With the caller that waits, and how long the reply will take.
-    Call(Message, Option<Caller>, Millis),
-    /// Its reply is replaced by an error.
-    Doomed(Message, Caller),
+    Call(Message, WayBack),
     Reply(Caller, Outcome),
 }
 
+/// What becomes of a call's outcome.
+enum WayBack {
+    /// It reaches the caller after this long.
+    Open(Caller, Millis),
+    /// It reaches the caller, and the store is full.
+    FromFullStore(Caller),
+    /// The caller gets an error in its place.
+    Broken(Caller),
+    Lost,
+}
+
 pub(crate) struct Network {
-    database: Database,
+    pub(crate) database: Database,
     sabotage: Sabotage,
     outbox: mpsc::Sender<(Message, Caller)>,
     inbox: mpsc::Receiver<(Message, Caller)>,
     /// By time of arrival, then by order of sending.
     in_flight: BTreeMap<(Millis, usize), Packet>,
     posted: usize,
-    /// How long the store takes for each call, one at a time, and when it is next free.
-    service_time: Millis,
+    /// The calls that wait in the store for a transaction, even if their callers have given up.
+    blocked: Vec<(Message, WayBack)>,
+    replied_at: Option<Millis>,
+    /// When an overloaded store is next free.
     busy_until: Millis,
     outages: BTreeMap<Life, Millis>,
-    tried_to_settle: HashSet<Owner>,
+    /// The writes whose latest try met a fault.
+    faulted: HashSet<(Life, StorageKey, Operation)>,
 }
 
 impl Network {
-    pub(crate) fn new(sabotage: Sabotage, service_time: Millis) -> Self {
+    pub(crate) fn new(plan: &Plan, sabotage: Sabotage) -> Self {
         let (outbox, inbox) = mpsc::channel();
         Self {
-            database: Database::new(sabotage),
+            database: Database::new(plan, sabotage),
             sabotage,
             outbox,
             inbox,
             in_flight: BTreeMap::new(),
             posted: 0,
-            service_time,
+            blocked: Vec::new(),
+            replied_at: None,
             busy_until: 0,
             outages: BTreeMap::new(),
-            tried_to_settle: HashSet::new(),
+            faulted: HashSet::new(),
         }
     }
 
@@ -76,128 +94,192 @@ impl Network {
     }
 
     pub(crate) fn is_quiet(&self) -> bool {
-        self.in_flight.is_empty()
+        self.in_flight.is_empty() && !self.database.has_open_transactions()
+    }
+
+    /// How long the next step may be without slowing an operation that is under way.
+    pub(crate) fn patience(&self, now: Millis) -> Option<Millis> {
+        let next = self.in_flight.keys().next().map(|(at, _)| at - now);
+        let follow_up = (self.replied_at == Some(now)).then_some(HOP);
+        next.into_iter().chain(follow_up).min()
     }
 
     /// Takes the calls made since the last step, and delivers whatever is due.
     pub(crate) fn step(&mut self, plan: &Plan, rng: &mut Rng, history: &mut History) {
-        while let Ok((message, caller)) = self.inbox.try_recv() {
-            let now = history.now;
-            let fault = if self
-                .outages
-                .get(&message.life)
-                .is_some_and(|until| now < *until)
-            {
-                Some(Fault::Fails)
-            } else if now < STORM && rng.random_bool(plan.fault_rate) {
-                plan.faults.choose(rng).copied()
-            } else {
-                None
-            };
-            self.accept(message, caller, fault, rng, history);
-        }
         let now = history.now;
-        while let Some(due) = self
-            .in_flight
-            .first_entry()
-            .filter(|due| due.key().0 <= now)
-        {
-            match due.remove() {
-                Packet::Call(message, caller, delay) => {
-                    let outcome = self.database.apply(&message, history);
-                    if let Some(caller) = caller {
-                        self.post(now + delay, Packet::Reply(caller, outcome));
-                    }
+        while let Ok((message, caller)) = self.inbox.try_recv() {
+            let fault = self.choose_fault(&message, plan, rng, now);
+            if self.swallows(&message, fault, history) {
+                self.post(now, Packet::Reply(caller, Outcome::Written(Written::Yes)));
+            } else if let Some(fault) = fault {
+                self.mishandle(message, caller, fault, rng, history);
+            } else if plan.variant.twist == Twist::Overload {
+                self.queue(message, caller, history);
+            } else {
+                let call = Packet::Call(message, WayBack::Open(caller, 0));
+                self.post(soon(now, rng), call);
+            }
+        }
+        self.database.end_idle_transactions(history.clock());
+        loop {
+            for (message, way_back) in mem::take(&mut self.blocked) {
+                self.deliver(message, way_back, history);
+            }
+            let due = self.in_flight.first_entry().filter(|it| it.key().0 <= now);
+            match due.map(|due| due.remove()) {
+                Some(Packet::Call(message, way_back)) => self.deliver(message, way_back, history),
+                Some(Packet::Reply(caller, outcome)) => {
+                    self.replied_at = Some(now);
+                    let _ = caller.send(outcome);
                 }
-                Packet::Doomed(message, caller) => {
-                    self.database.apply(&message, history);
-                    self.post(now, Packet::Reply(caller, Outcome::Failed));
-                }
-                Packet::Reply(caller, outcome) => drop(caller.send(outcome)),
+                None => return,
             }
         }
     }
 
-    fn accept(
+    fn choose_fault(
+        &self,
+        message: &Message,
+        plan: &Plan,
+        rng: &mut Rng,
+        now: Millis,
+    ) -> Option<Fault> {
+        let is_cut_off = (self.outages.get(&message.life)).is_some_and(|until| now < *until);
+        let is_starved = plan.starves_renewals && operation(message) == Some(Operation::Renew);
+        let is_raced = plan.races_commits && matches!(message.call, Call::Commit(..));
+        if is_cut_off {
+            Some(Fault::Fails)
+        } else if now >= STORM {
+            None
+        } else if is_starved && rng.random_bool(0.9) {
+            Some(Fault::Fails)
+        } else if is_raced && rng.random_bool(0.7) {
+            Some(Fault::ArrivesLate)
+        } else if rng.random_bool(plan.fault_rate) {
+            plan.faults.choose(rng).copied()
+        } else {
+            None
+        }
+    }
+
+    fn queue(&mut self, message: Message, caller: Caller, history: &mut History) {
+        self.busy_until = self.busy_until.max(history.now) + SERVICE_TIME;
+        let wait = self.busy_until - history.now;
+        history.longest_wait_in_store = history.longest_wait_in_store.max(wait);
+        if let Call::Write(None, write) = &message.call
+            && let Some(owner) = write.holder
+        {
+            history.claims_queued_at.insert(owner, history.now);
+        }
+        let call = Packet::Call(message, WayBack::Open(caller, 0));
+        self.post(self.busy_until, call);
+    }
+
+    fn mishandle(
         &mut self,
         message: Message,
         caller: Caller,
-        fault: Option<Fault>,
+        fault: Fault,
         rng: &mut Rng,
         history: &mut History,
     ) {
+        use WayBack::*;
         let now = history.now;
-        let (soon, late) = (now + rng.random_range(0..2) * 50, now + trouble(rng));
-        if let Some(outcome) = self.swallow(&message, history) {
-            return self.post(soon, Packet::Reply(caller, outcome));
-        }
-        let Some(fault) = fault else {
-            if self.service_time == 0 {
-                return self.post(soon, Packet::Call(message, Some(caller), 0));
-            }
-            self.busy_until = self.busy_until.max(now) + self.service_time;
-            let wait = self.busy_until - now;
-            history.longest_wait_in_store = history.longest_wait_in_store.max(wait);
-            if matches!(message.operation, Operation::Claim) {
-                history.claim_waits.insert(message.claim.owner(), wait);
-            }
-            return self.post(self.busy_until, Packet::Call(message, Some(caller), 0));
-        };
+        let (soon, late) = (soon(now, rng), now + trouble(rng));
         history.troubled.push(message.life);
         history.saw(match fault {
             Fault::Fails | Fault::Vanishes => "call never arrives",
             Fault::ArrivesLate | Fault::FailsThenArrives => "call arrives late",
             Fault::ArrivesTwice => "call arrives twice",
+            Fault::Resent => "call is resent",
             Fault::ReplyLost | Fault::ReplyFails | Fault::ReplyLate => "reply lost or late",
+            Fault::StoreIsFull => "call finds the store full",
         });
-        let label = self.database.label(&message);
-        history.note(format_args!("{label} meets {fault:?}"));
+        if history.trace.is_some() {
+            let label = self.database.witness.label(&message);
+            history.note(format_args!("{label} meets {fault:?}"));
+        }
+        let copy = |way_back| Packet::Call(message.clone(), way_back);
         match fault {
             Fault::Fails => self.post(soon, Packet::Reply(caller, Outcome::Failed)),
             Fault::Vanishes => {}
-            Fault::ArrivesLate => self.post(late, Packet::Call(message, Some(caller), 0)),
+            Fault::ArrivesLate => self.post(late, copy(Open(caller, 0))),
             Fault::FailsThenArrives => {
                 self.post(soon, Packet::Reply(caller, Outcome::Failed));
-                self.post(late, Packet::Call(message, None, 0));
+                self.post(late, copy(Lost));
             }
             Fault::ArrivesTwice => {
-                // The caller hears of the first copy or, as when a driver resends, of the second.
-                let (first, second, again) = match rng.random() {
-                    true => (Some(caller), None, late),
-                    false => (None, Some(caller), soon + 100),
-                };
-                self.post(soon, Packet::Call(message.clone(), first, 0));
-                self.post(again, Packet::Call(message, second, 0));
+                self.post(soon, copy(Open(caller, 0)));
+                self.post(late, copy(Lost));
             }
-            Fault::ReplyLost => self.post(soon, Packet::Call(message, None, 0)),
-            Fault::ReplyFails => self.post(soon, Packet::Doomed(message, caller)),
-            Fault::ReplyLate => self.post(soon, Packet::Call(message, Some(caller), late - now)),
+            Fault::Resent => {
+                self.post(soon, copy(Lost));
+                let again = soon + rng.random_range(0..STORE_TIMEOUT / 2);
+                self.post(again, copy(Open(caller, 0)));
+            }
+            Fault::ReplyLost => self.post(soon, copy(Lost)),
+            Fault::ReplyFails => self.post(soon, copy(Broken(caller))),
+            Fault::ReplyLate => self.post(soon, copy(Open(caller, late - now))),
+            Fault::StoreIsFull => self.post(soon, copy(FromFullStore(caller))),
         }
     }
 
-    /// The false success that the sabotage gives in place of carrying `message`.
-    fn swallow(&mut self, message: &Message, history: &mut History) -> Option<Outcome> {
-        let mut is_retry = || !self.tried_to_settle.insert(message.claim.owner());
-        let (sabotage, outcome) = match message.operation {
-            Operation::Complete(_) if is_retry() => {
-                history.saw("completion retried");
-                (
-                    Sabotage::NoCompletionRetry,
-                    Outcome::Written(Ownership::Held),
-                )
-            }
-            Operation::Release if is_retry() => {
-                history.saw("release retried");
-                (Sabotage::NoReleaseRetry, Outcome::Released)
-            }
-            Operation::Renew => (Sabotage::NoRenewal, Outcome::Written(Ownership::Held)),
-            _ => return None,
+    fn deliver(&mut self, message: Message, way_back: WayBack, history: &mut History) {
+        let arrival = match way_back {
+            WayBack::Open(..) => Arrival::Answered,
+            WayBack::FromFullStore(_) => Arrival::WhileFull,
+            WayBack::Broken(_) | WayBack::Lost => Arrival::Unanswered,
         };
-        (self.sabotage == sabotage).then_some(outcome)
+        let Some(outcome) = self.database.apply(&message, arrival, history) else {
+            return self.blocked.push((message, way_back));
+        };
+        let (caller, outcome, delay) = match way_back {
+            WayBack::Open(caller, delay) => (caller, outcome, delay),
+            WayBack::FromFullStore(caller) => (caller, outcome, 0),
+            WayBack::Broken(caller) => (caller, Outcome::Failed, 0),
+            WayBack::Lost => return,
+        };
+        self.post(history.now + delay, Packet::Reply(caller, outcome));
+    }
+
+    /// Whether the sabotage gives a false success in place of carrying `message`.
+    fn swallows(&mut self, message: &Message, fault: Option<Fault>, history: &mut History) -> bool {
+        let Some(operation) = operation(message) else {
+            return false;
+        };
+        let write = (message.life, message.key, operation);
+        let is_retry = match fault {
+            Some(_) => !self.faulted.insert(write),
+            None => self.faulted.remove(&write),
+        };
+        let sabotage = match operation {
+            Operation::Complete if is_retry => {
+                history.saw("completion retried");
+                Sabotage::NoCompletionRetry
+            }
+            Operation::Release if is_retry => {
+                history.saw("release retried");
+                Sabotage::NoReleaseRetry
+            }
+            Operation::Renew => Sabotage::NoRenewal,
+            _ => return false,
+        };
+        self.sabotage == sabotage
     }
 
     fn post(&mut self, arrival: Millis, packet: Packet) {
         self.posted += 1;
         self.in_flight.insert((arrival, self.posted), packet);
+    }
+}
+
+fn soon(now: Millis, rng: &mut Rng) -> Millis {
+    now + rng.random_range(0..2) * HOP
+}
+
+fn operation(message: &Message) -> Option<Operation> {
+    match &message.call {
+        Call::Write(_, write) => Some(Operation::of(write)),
+        _ => None,
     }
 }

@@ -3,9 +3,12 @@
 use std::{sync::LazyLock, time::Duration};
 
 use rand::{RngExt, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
-use tower_idempotency::OnAbandoned;
+use tower_idempotency::{
+    OnAbandoned,
+    store::{Caller, ScopedKey, StorageKey},
+};
 
-use crate::checkout::script::Script;
+use crate::{checkout::script::Script, operator::Errand};
 
 /// A generator whose output is fixed, so that a seed means the same on every machine.
 pub(crate) type Rng = Xoshiro256PlusPlus;
@@ -15,9 +18,9 @@ pub(crate) type Millis = u64;
 pub(crate) const LOCK_TIMEOUT: Millis = 2_000;
 pub(crate) const STORE_TIMEOUT: Millis = 500;
 pub(crate) const MAX_RUN_TIME: Millis = 8_000;
-/// The TTL under [`Variant::Expiry`].
+/// The TTL under [`Twist::Expiry`].
 pub(crate) const SHORT_TTL: Millis = 1_500;
-/// Under [`Variant::Overload`], these three.
+/// Under [`Twist::Overload`], these three.
 pub(crate) const SERVICE_TIME: Millis = 10;
 pub(crate) const PATIENT_LOCK_TIMEOUT: Millis = 4_000;
 pub(crate) const PATIENT_STORE_TIMEOUT: Millis = 5_000;
@@ -32,26 +35,56 @@ pub(crate) fn ms(millis: Millis) -> Duration {
 
 /// Which part of the promise a history is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Variant {
-    /// Records outlive the history.
+pub(crate) struct Variant {
+    pub(crate) handler: Handler,
+    pub(crate) twist: Twist,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Handler {
     Plain,
+    /// It writes in a request transaction.
+    #[cfg_attr(not(feature = "postgres-base"), expect(dead_code))]
+    Transaction,
+    /// It is a resumable checkout.
+    Checkout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Twist {
+    /// Records outlive the history.
+    None,
     Expiry,
-    /// Each handler writes in a request transaction.
-    Transactions,
     /// The store takes one call each [`SERVICE_TIME`], requests flood it, and nothing else goes wrong.
     Overload,
-    /// Each handler is a resumable checkout.
-    Checkout,
+    /// A replica takes over, which may lack renewals and writes that were not acknowledged.
+    Failover,
+    /// Keys are erased, resolved and forgotten while they are in use.
+    Operators,
+}
+
+impl Handler {
+    pub(crate) const fn with(self, twist: Twist) -> Variant {
+        let handler = self;
+        Variant { handler, twist }
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Plan {
+    pub(crate) variant: Variant,
     pub(crate) policy: OnAbandoned,
     /// One for each process.
     pub(crate) wait_for: Vec<Millis>,
     /// How often a store call meets a fault, and which ones it may meet.
     pub(crate) fault_rate: f64,
     pub(crate) faults: Vec<Fault>,
+    /// Whether most renewals fail, so that leases lapse under owners that go on writing.
+    pub(crate) starves_renewals: bool,
+    /// Whether commits are often late too, and a retry or an operator follows each past the fence.
+    pub(crate) races_commits: bool,
+    /// A store may leave them out.
+    pub(crate) conflicts_have_times: bool,
     /// What happens to which process, in order of time.
     pub(crate) actions: Vec<(Millis, usize, Action)>,
 }
@@ -64,6 +97,9 @@ pub(crate) enum Action {
     Pause(Millis),
     /// Every store call of the process fails.
     Outage(Millis),
+    Operate(Errand),
+    /// It befalls the store, and so every process.
+    Failover,
 }
 
 /// What goes wrong with one store call.
@@ -73,16 +109,27 @@ pub(crate) enum Fault {
     Vanishes,
     ArrivesLate,
     FailsThenArrives,
+    /// The caller hears of the first copy.
     ArrivesTwice,
+    /// The caller hears of the second copy, as when a driver resends.
+    Resent,
     ReplyLost,
     ReplyFails,
     ReplyLate,
+    /// A write that would start work is refused.
+    StoreIsFull,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key {
     pub(crate) user: &'static str,
     pub(crate) text: &'static str,
+}
+
+impl Key {
+    pub(crate) fn storage_key(self) -> StorageKey {
+        ScopedKey::new("", Caller::User(self.user), self.text).storage_key()
+    }
 }
 
 /// A request, with what its client will do and what its handler would.
@@ -94,7 +141,7 @@ pub(crate) struct Call {
     pub(crate) client: Client,
     pub(crate) work: Millis,
     pub(crate) ending: Ending,
-    /// Under [`Variant::Checkout`], it takes the place of the last two.
+    /// Under [`Handler::Checkout`], it takes the place of the last two.
     pub(crate) script: Option<Script>,
 }
 
@@ -122,7 +169,7 @@ pub(crate) enum Ending {
 
 impl Plan {
     /// Each history enables only some kinds of trouble, which finds more than a blend of all would.
-    pub(crate) fn new(rng: &mut Rng) -> Self {
+    pub(crate) fn new(variant: Variant, rng: &mut Rng) -> Self {
         use Fault::*;
         let processes = rng.random_range(2..=3);
         let mut actions = Vec::new();
@@ -138,35 +185,66 @@ impl Plan {
         add(rng, &[0, 0, 0, 1, 2], |_| Action::Crash);
         add(rng, &[0, 0, 0, 1, 2], |rng| Action::Pause(trouble(rng)));
         add(rng, &[0, 0, 0, 1, 2], |rng| Action::Outage(trouble(rng)));
+        if variant.twist == Twist::Failover {
+            add(rng, &[2, 6, 20], |_| Action::Failover);
+        }
         if rng.random_bool(0.4) {
             actions.extend(ambush(rng));
         }
-        actions.sort_by_key(|(at, ..)| *at);
         #[rustfmt::skip]
         let faults = [
-            Fails, Vanishes, ArrivesLate, FailsThenArrives, ArrivesTwice, ReplyLost, ReplyFails, ReplyLate,
+            Fails, Vanishes, ArrivesLate, FailsThenArrives, ArrivesTwice, Resent,
+            ReplyLost, ReplyFails, ReplyLate, StoreIsFull,
         ];
-        Self {
+        let races_commits = variant.handler != Handler::Plain && rng.random_bool(0.3);
+        let mut plan = Self {
+            variant,
             policy: pick(rng, &[OnAbandoned::Refuse, OnAbandoned::Rerun]),
             wait_for: (0..processes)
                 .map(|_| pick(rng, &[0, 0, 700, 3_000]))
                 .collect(),
             fault_rate: pick(rng, &[0.0, 0.1, 0.3, 0.6]),
             faults: faults.into_iter().filter(|_| rng.random()).collect(),
+            starves_renewals: races_commits || rng.random_bool(0.15),
+            races_commits,
+            conflicts_have_times: rng.random_bool(0.7),
             actions,
+        };
+        if races_commits {
+            plan.commit_as_leases_lapse(rng);
+        }
+        if variant.handler == Handler::Checkout {
+            plan.check_out(rng);
+        }
+        match variant.twist {
+            Twist::Overload => plan.flood(rng),
+            Twist::Operators => plan.send_operators(rng),
+            _ => {}
+        }
+        plan.actions.sort_by_key(|(at, ..)| *at);
+        plan
+    }
+
+    fn commit_as_leases_lapse(&mut self, rng: &mut Rng) {
+        self.policy = pick(rng, &[self.policy, OnAbandoned::Rerun]);
+        for (.., action) in &mut self.actions {
+            if let Action::Send(call) = action
+                && rng.random_bool(0.8)
+            {
+                call.work = rng.random_range(LOCK_TIMEOUT - 300..LOCK_TIMEOUT + 700);
+                call.ending = Ending::Responds;
+            }
         }
     }
-}
 
-impl Plan {
     /// Keeps the plan's requests, and adds three times what the store can take in their time.
-    pub(crate) fn flood(&mut self, rng: &mut Rng) {
+    fn flood(&mut self, rng: &mut Rng) {
         static KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
             (0..STORM / SERVICE_TIME * 3 / 2)
                 .map(|n| format!("f{n}"))
                 .collect()
         });
-        self.fault_rate = 0.0;
+        (self.fault_rate, self.starves_renewals) = (0.0, false);
         self.actions
             .retain(|(.., action)| matches!(action, Action::Send(_)));
         for text in KEYS.iter() {
@@ -175,7 +253,6 @@ impl Plan {
             self.actions
                 .push((rng.random_range(0..STORM), process, Action::Send(call)));
         }
-        self.actions.sort_by_key(|(at, ..)| *at);
     }
 }
 

@@ -2,7 +2,12 @@
 
 use std::{collections::BTreeMap, env, panic::catch_unwind};
 
-use crate::{invariants::Broken, plan::Variant, sabotage::Sabotage, world::play_variant};
+use crate::{
+    invariants::Broken,
+    plan::{Twist, Variant},
+    sabotage::Sabotage,
+    world::play,
+};
 
 const DEFAULT_HISTORIES: u64 = 300;
 
@@ -19,14 +24,14 @@ pub(crate) fn assert_holds(variant: Variant, situations: &[&str], rarest: u64) {
     let default_count = chosen_seed.map_or(DEFAULT_HISTORIES, |_| 1);
     let asked = setting("SIMULATION_HISTORIES").unwrap_or(default_count);
     // A flood has fifty times the requests of another history.
-    let count = match variant {
-        Variant::Overload => asked.div_ceil(50),
+    let count = match variant.twist {
+        Twist::Overload => asked.div_ceil(50),
         _ => asked,
     };
     let (mut counts, mut failures) = (BTreeMap::<_, u64>::new(), String::new());
     let (mut requests, mut runs) = (0, 0);
     for seed in (0..count).map(|index| chosen_seed.unwrap_or(0).wrapping_add(index)) {
-        let play = |traced| play_variant(variant, seed, Sabotage::None, traced);
+        let play = |traced| play(variant, seed, Sabotage::None, traced);
         let played = catch_unwind(|| play(false));
         let (history, broken) = played.unwrap_or_else(|_| panic!("SIMULATION_SEED={seed} panics"));
         if asked == 1 || failures.is_empty() && !broken.is_empty() {
@@ -41,7 +46,9 @@ pub(crate) fn assert_holds(variant: Variant, situations: &[&str], rarest: u64) {
             *counts.entry(situation).or_default() += 1;
         }
     }
-    let mut report = format!("{variant:?}: {count} histories, {requests} requests, {runs} runs");
+    let Variant { handler, twist } = variant;
+    let mut report =
+        format!("{handler:?}, {twist:?}: {count} histories, {requests} requests, {runs} runs");
     for (situation, histories) in &counts {
         report += &format!("\n{histories:>8} with {situation}");
     }
@@ -57,9 +64,17 @@ pub(crate) fn assert_holds(variant: Variant, situations: &[&str], rarest: u64) {
 }
 
 #[track_caller]
+pub(crate) fn assert_repeats(variant: Variant) {
+    for seed in 0..25 {
+        let trace = || play(variant, seed, Sabotage::None, true).0.trace.unwrap();
+        assert_eq!(trace(), trace(), "seed {seed}");
+    }
+}
+
+#[track_caller]
 pub(crate) fn assert_caught(variant: Variant, sabotage: Sabotage, invariant: &str) {
     let breaks = |&seed: &u64| {
-        let (_, broken) = play_variant(variant, seed, sabotage, false);
+        let (_, broken) = play(variant, seed, sabotage, false);
         broken.iter().any(|broken| broken.invariant == invariant)
     };
     let seed = (0..5_000).find(breaks);

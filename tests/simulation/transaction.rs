@@ -1,36 +1,43 @@
-//! A process's end of a request transaction. The network commits it as PostgreSQL does: together
-//! with the response, and only for the key's owner.
+//! A process's end of a request transaction.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::{
+    future::pending,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
 
 use parking_lot::Mutex;
 use tower_idempotency::store::{
-    Bytes, Claim, Ownership, Record, StoreError, async_trait,
+    FencedEntry, StoreError, Transactions, async_trait,
     transaction::{Commit, Rollback, Staged, StoreTransaction, TransactionOptions},
 };
 
-use crate::link::{Link, Operation, Outcome};
+use crate::{
+    fence::Fenced,
+    link::{Effect, Link},
+};
 
-pub(crate) struct Transaction {
+struct Transaction {
     link: Link,
     options: TransactionOptions,
     /// Its handler's place among the history's runs.
     run: usize,
-    staged: Mutex<Option<(Claim, Bytes)>>,
+    staged: Mutex<Option<Fenced>>,
     closed: AtomicBool,
 }
 
-impl Transaction {
+impl Transactions for Link {
     /// The engine calls this just before it starts the handler.
-    pub(crate) fn new(link: Link, options: TransactionOptions) -> Self {
-        let run = link.log.lock().runs.len();
-        Self {
-            link,
+    fn prepare(&self, options: TransactionOptions) -> Arc<dyn StoreTransaction> {
+        Arc::new(Transaction {
+            link: self.clone(),
             options,
-            run,
+            run: self.log.lock().runs.len(),
             staged: Mutex::default(),
             closed: AtomicBool::new(false),
-        }
+        })
     }
 }
 
@@ -44,45 +51,33 @@ impl StoreTransaction for Transaction {
         true
     }
 
-    async fn stage(&self, record: &Option<(&Claim, Bytes)>) -> Result<Staged, StoreError> {
-        let (claim, response) = record.clone().expect("every request has a key");
-        *self.staged.lock() = Some((claim.clone(), response.clone()));
-        Ok(
-            match self.link.write(claim, Operation::Stage(response)).await? {
-                Ownership::Held => Staged::Ready,
-                _ => Staged::KeyLost,
-            },
-        )
+    async fn until_stuck(&self) {
+        pending().await
+    }
+
+    async fn stage(&self, entry: Option<&FencedEntry>) -> Result<Staged, StoreError> {
+        let entry = entry.expect("every request has a key");
+        let Some(fenced) = Fenced::stage(&self.link, entry).await? else {
+            return Ok(Staged::KeyLost);
+        };
+        *self.staged.lock() = Some(fenced);
+        Ok(Staged::Ready)
     }
 
     async fn commit(&self) -> Result<Commit, StoreError> {
         assert!(!self.closed.swap(true, SeqCst), "a commit after the end");
-        let (claim, response) = self.staged.lock().take().expect("a staged response");
-        Ok(
-            match self
-                .link
-                .write(&claim, Operation::Commit(response, self.run))
-                .await?
-            {
-                Ownership::Held => Commit::Done,
-                _ => Commit::Refused(None),
-            },
-        )
+        let fenced = self.staged.lock().take().expect("a staged response");
+        fenced.commit(Effect::OfRun(self.run)).await?;
+        Ok(Commit::Done)
     }
 
     fn close(&self) {
         self.closed.store(true, SeqCst);
+        self.staged.lock().take();
     }
 
     async fn roll_back(&self) -> Rollback {
         self.close();
         Rollback::Whole
-    }
-
-    async fn abandon(&self, claim: &Claim) -> Result<Option<Record>, StoreError> {
-        match self.link.send(claim, Operation::Abandon).await? {
-            Outcome::Abandoned(record) => Ok(record),
-            other => unreachable!("{other:?}"),
-        }
     }
 }

@@ -14,14 +14,14 @@ use tokio::{
 use tower_idempotency::{FingerprintRules, IdempotencyLayer, Scope};
 
 use crate::{
-    app::{App, MAX_RESPONSE_BODY},
+    app::{App, MAX_RESPONSE_BODY, wait},
     history::{History, Life, Log},
     invariants::{self, Broken},
     network::Network,
+    operator::{Deed, Errand},
     plan::{
-        Action, Call, Key, LOCK_TIMEOUT, MAX_RUN_TIME, Millis, PATIENT_LOCK_TIMEOUT,
-        PATIENT_STORE_TIMEOUT, Plan, Rng, SERVICE_TIME, SHORT_TTL, STORE_TIMEOUT, STORM, Variant,
-        ms,
+        Action, Call, Handler, Key, LOCK_TIMEOUT, MAX_RUN_TIME, Millis, PATIENT_LOCK_TIMEOUT,
+        PATIENT_STORE_TIMEOUT, Plan, Rng, SHORT_TTL, STORE_TIMEOUT, STORM, Twist, Variant, ms,
     },
     sabotage::Sabotage,
 };
@@ -31,7 +31,7 @@ const LONGEST_STEP: Millis = 150;
 /// Whatever is unfinished after this long never will be.
 const DOOMSDAY: Millis = 120_000;
 
-pub(crate) fn paused_runtime() -> Runtime {
+fn paused_runtime() -> Runtime {
     let mut builder = Builder::new_current_thread();
     builder.enable_time().start_paused(true).build().unwrap()
 }
@@ -48,7 +48,6 @@ struct Process {
 }
 
 struct World {
-    variant: Variant,
     plan: Plan,
     sabotage: Sabotage,
     rng: Rng,
@@ -60,32 +59,20 @@ struct World {
 }
 
 /// Plays the history of `seed`, and returns it with the invariants that it breaks.
-pub(crate) fn play(seed: u64, sabotage: Sabotage, traced: bool) -> (History, Vec<Broken>) {
-    play_variant(Variant::Plain, seed, sabotage, traced)
-}
-
-pub(crate) fn play_variant(
+pub(crate) fn play(
     variant: Variant,
     seed: u64,
     sabotage: Sabotage,
     traced: bool,
 ) -> (History, Vec<Broken>) {
     let mut rng = Rng::seed_from_u64(seed);
-    let (mut plan, mut service_time) = (Plan::new(&mut rng), 0);
-    if variant == Variant::Overload {
-        plan.flood(&mut rng);
-        service_time = SERVICE_TIME;
-    }
-    if variant == Variant::Checkout {
-        plan.check_out(&mut rng);
-    }
+    let plan = Plan::new(variant, &mut rng);
     let mut world = World {
-        variant,
+        network: Network::new(&plan, sabotage),
         plan,
         sabotage,
         rng,
         log: Log::default(),
-        network: Network::new(sabotage, service_time),
         processes: Vec::new(),
         lives: 0,
         now: 0,
@@ -121,16 +108,19 @@ impl World {
                 .tasks
                 .push(Box::pin(async move { layer.drain().await }));
         }
-        self.finish_tasks("drain_ends")
+        self.finish_tasks("drain_ends")?;
+        self.network.database.take_stock(&mut self.log.lock());
+        Ok(())
     }
 
     /// Lets every lease lapse, then repeats each different request on a new process.
     fn probe(&mut self) -> Result<(), Broken> {
         self.processes.clear();
+        self.network.forget_unsent();
         self.step_until(self.now + LOCK_TIMEOUT);
-        match self.variant {
-            Variant::Expiry => self.step_until(self.now + SHORT_TTL),
-            Variant::Overload => self.step_until(self.now + PATIENT_LOCK_TIMEOUT),
+        match self.plan.variant.twist {
+            Twist::Expiry => self.step_until(self.now + SHORT_TTL),
+            Twist::Overload => self.step_until(self.now + PATIENT_LOCK_TIMEOUT),
             _ => {}
         }
         let process = self.boot(0);
@@ -165,13 +155,16 @@ impl World {
             .max_response_body(MAX_RESPONSE_BODY)
             .wait_for(ms(wait_for))
             .on_abandoned(policy);
-        let layer = match self.variant {
-            Variant::Overload => (layer.lock_timeout(ms(PATIENT_LOCK_TIMEOUT)))
+        let layer = match self.plan.variant.twist {
+            Twist::Overload => (layer.lock_timeout(ms(PATIENT_LOCK_TIMEOUT)))
                 .store_timeout(ms(PATIENT_STORE_TIMEOUT)),
-            Variant::Expiry => layer.ttl(ms(SHORT_TTL)),
-            #[cfg(feature = "postgres")]
-            Variant::Transactions => layer.transaction(Default::default()),
-            Variant::Checkout => layer.resumable(),
+            Twist::Expiry => layer.ttl(ms(SHORT_TTL)),
+            _ => layer,
+        };
+        let layer = match self.plan.variant.handler {
+            #[cfg(feature = "postgres-base")]
+            Handler::Transaction => layer.transaction(Default::default()),
+            Handler::Checkout => layer.resumable(),
             _ => layer,
         };
         let layer = match self.sabotage {
@@ -201,6 +194,15 @@ impl World {
         let life = self.processes[index].app.life;
         match action {
             Action::Send(call) => return self.send(index, call, false),
+            Action::Operate(errand) => {
+                let process = &mut self.processes[index];
+                return (process.tasks).push(Box::pin(errand.run(process.app.link.clone())));
+            }
+            Action::Failover => {
+                let mut history = self.log.lock();
+                history.troubled.extend(0..self.lives);
+                return self.network.database.fail_over(&mut self.rng, &mut history);
+            }
             Action::Pause(span) => self.processes[index].paused_until = self.now + span,
             Action::Outage(span) => self.network.cut(life, self.now + span),
             Action::Crash => {
@@ -229,6 +231,23 @@ impl World {
             .push(Box::pin(process.app.send(call, is_probe)));
     }
 
+    /// Sends a retry or an operator after a call whose transaction is open. Chance alone seldom does.
+    fn race(&mut self, Call { key, body, .. }: Call) {
+        let index = self.rng.random_range(0..self.processes.len());
+        let delay = self.rng.random_range(0..LOCK_TIMEOUT / 4);
+        let errand = (self.plan.variant.twist == Twist::Operators && self.rng.random())
+            .then(|| Errand::new(key, &Deed::ALL, &mut self.rng));
+        let Process { app, tasks, .. } = &mut self.processes[index];
+        let app = app.clone();
+        tasks.push(Box::pin(async move {
+            wait(delay).await;
+            match errand {
+                Some(errand) => errand.run(app.link).await,
+                None => app.send(Call::plain(key, body), false).await,
+            }
+        }));
+    }
+
     fn finish_tasks(&mut self, invariant: &'static str) -> Result<(), Broken> {
         let is_idle = |process: &Process| process.tasks.is_empty();
         let doomsday = self.now + DOOMSDAY;
@@ -248,8 +267,13 @@ impl World {
         }
     }
 
+    /// Moves on by `span` at most.
     fn step(&mut self, span: Millis) {
         let start = self.now;
+        // A flood's timeouts are long, and its calls too many for a step each.
+        let patience =
+            (self.network.patience(start)).filter(|_| self.plan.variant.twist != Twist::Overload);
+        let span = span.min(patience.unwrap_or(span));
         self.now += span;
         for process in &mut self.processes {
             if process.paused_until > start {
@@ -275,7 +299,13 @@ impl World {
         history.now = self.now;
         self.network.step(&self.plan, &mut self.rng, &mut history);
         let strikes = std::mem::take(&mut history.strikes);
+        let fenced = std::mem::take(&mut history.fenced).into_iter();
+        let calls = fenced.map(|owner| *history.call(history.run_of(owner).unwrap().request));
+        let calls: Vec<_> = calls.collect();
         drop(history);
+        if self.plan.races_commits && self.now < STORM {
+            calls.into_iter().for_each(|call| self.race(call));
+        }
         for (life, action) in strikes {
             if let Some(index) = self.processes.iter().position(|it| it.app.life == life) {
                 self.act(index, action);

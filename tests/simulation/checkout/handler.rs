@@ -3,7 +3,8 @@
 use std::{future::pending, io, panic::resume_unwind};
 
 use http::Response;
-use tower_idempotency::{Once, StepError, Steps};
+use tokio::time::timeout;
+use tower_idempotency::{Once, StepError, Steps, store::StoreError};
 
 use super::{
     script::{Mishap, OnStepError, Point, Script},
@@ -11,8 +12,9 @@ use super::{
 };
 use crate::{
     app::{Body, PlannedPanic, finish, wait, whole},
-    link::Link,
-    plan::Action,
+    fence::Fenced,
+    link::{Effect, Link},
+    plan::{Action, LOCK_TIMEOUT, ms},
 };
 
 pub(crate) struct Checkout {
@@ -31,6 +33,12 @@ impl From<StepError> for Failure {
     fn from(_: StepError) -> Self {
         Self::Step
     }
+}
+
+/// The deadline of the handler's own driver.
+async fn in_time<T>(call: impl Future<Output = Result<T, StoreError>>) -> Result<T, Failure> {
+    let answer = timeout(ms(LOCK_TIMEOUT), call).await;
+    answer.ok().and_then(Result::ok).ok_or(Failure::Error)
 }
 
 impl Checkout {
@@ -64,9 +72,11 @@ impl Checkout {
         let order = steps.transaction("order", async |step| {
             self.start("order");
             let result = step.result(request)?;
+            self.pass(Point::BeforeFence).await?;
+            let fenced = in_time(Fenced::execute(&self.link, result.parameter())).await?;
+            let fenced = fenced.ok_or(Failure::Error)?;
             self.pass(Point::BeforeCommit).await?;
-            let commit = self.link.commit_order(request, result.parameter());
-            commit.await.or(Err(Failure::Error))?;
+            in_time(fenced.commit(Effect::Order(request))).await?;
             self.pass(Point::AfterCommit).await?;
             Ok::<_, Failure>(result)
         });

@@ -8,6 +8,7 @@ use crate::plan::{Action, Call, Client, Ending, LOCK_TIMEOUT, Millis, Plan, Rng,
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Point {
     BeforeOrder,
+    BeforeFence,
     BeforeCommit,
     AfterCommit,
     BeforeCharge,
@@ -20,11 +21,11 @@ pub(crate) enum Point {
 }
 
 #[rustfmt::skip]
-const POINTS: [Point; 10] = {
+const POINTS: [Point; 11] = {
     use Point::*;
     [
-        BeforeOrder, BeforeCommit, AfterCommit, BeforeCharge, BeforeProvider, AfterProvider,
-        BeforeReceipt, BeforeMail, AfterMail, AtEnd,
+        BeforeOrder, BeforeFence, BeforeCommit, AfterCommit, BeforeCharge, BeforeProvider,
+        AfterProvider, BeforeReceipt, BeforeMail, AfterMail, AtEnd,
     ]
 };
 
@@ -90,7 +91,10 @@ impl Plan {
         let mut retries = Vec::new();
         for (at, process, action) in &mut self.actions {
             let Action::Send(call) = action else { continue };
-            let script = Script::new(rng);
+            let mut script = Script::new(rng);
+            if self.races_commits {
+                script.pauses[Point::BeforeFence as usize] = call.work;
+            }
             (call.work, call.ending, call.script) = (0, Ending::Responds, Some(script));
             if let Some((_, Mishap::Crashes | Mishap::Freezes(_))) = script.mishap {
                 let retry = Call {
@@ -104,6 +108,5 @@ impl Plan {
             }
         }
         self.actions.extend(retries);
-        self.actions.sort_by_key(|(at, ..)| *at);
     }
 }

@@ -1,6 +1,6 @@
 //! What holds when each handler is a resumable checkout.
 
-use super::{Checker, Verdict, is_refusal};
+use super::{Checker, Verdict, contains, is_refusal};
 use crate::{
     checkout::shop::{Payment, confirmation},
     history::{Answer, Reply},
@@ -20,10 +20,11 @@ impl Checker<'_> {
         self.history.call(request).key
     }
 
-    /// Each of the requests must be the only one for its key.
+    /// Each of the requests must be the only one for its key, until that is forgotten.
     fn one_for_each_key(&self, requests: &[usize], effect: &str) -> Verdict {
         for (index, &request) in requests.iter().enumerate() {
-            let same_key = |other: &&usize| self.key(**other) == self.key(request);
+            let record = self.history.record_of(request);
+            let same_key = |other: &&usize| self.history.record_of(**other) == record;
             let earlier = requests[..index].iter().find(same_key);
             ensure!(earlier.is_none(), "{request} {effect} after {earlier:?}");
         }
@@ -80,12 +81,10 @@ impl Checker<'_> {
     pub(super) fn no_recorded_step_starts_again(&mut self) -> Verdict {
         let history = self.history;
         for run in &history.runs {
-            let mut acquisitions = history.acquisitions.iter();
-            let claim = acquisitions.find(|it| it.owner == run.owner).unwrap();
+            let claim = history.claim(run);
             let started = history.shop.started.iter();
             for (request, step) in started.filter(|(request, _)| *request == run.request) {
-                // An entry's name is one byte for its kind, and then the step's name.
-                let is_recorded = (claim.recorded.iter()).any(|name| name[1..] == *step.as_bytes());
+                let is_recorded = claim.recorded.iter().any(|entry| contains(entry, step));
                 ensure!(!is_recorded, "request {request} started {step} again");
             }
             self.seen.extend(match claim.recorded.len() {
@@ -95,6 +94,18 @@ impl Checker<'_> {
                 3 => Some("resumed inside the receipt"),
                 _ => Some("resumed after the receipt"),
             });
+        }
+        Ok(())
+    }
+
+    pub(super) fn no_step_is_recorded_twice(&mut self) -> Verdict {
+        for row in self.history.rows_left.values() {
+            for (index, entry) in row.entries.iter().enumerate() {
+                ensure!(
+                    !row.entries[..index].contains(entry),
+                    "entry {index} is a copy"
+                );
+            }
         }
         Ok(())
     }

@@ -1,11 +1,13 @@
 //! The promise, checked on a finished history.
 
-use tower_idempotency::OnAbandoned;
+use std::collections::BTreeSet;
+
+use tower_idempotency::{OnAbandoned, store::StorageKey};
 
 use crate::{
     app::reply,
-    history::{Answer, History, Run},
-    plan::{Ending, Key, Variant},
+    history::{Acquisition, Answer, History, Run},
+    plan::{Ending, Handler, Key, Twist, Variant},
 };
 
 #[derive(Debug)]
@@ -33,6 +35,7 @@ macro_rules! ensure {
 
 mod checkout;
 mod expiry;
+mod operators;
 mod overload;
 mod transactions;
 
@@ -47,11 +50,24 @@ pub(crate) fn check(history: &mut History, policy: OnAbandoned, variant: Variant
             vec![$(checker.$invariant().map_err(|detail| Broken::new(stringify!($invariant), detail))),+]
         };
     }
-    let verdicts = match variant {
-        Variant::Plain => check_each!(
+    let mut verdicts = check_each!(a_claim_that_never_ran_is_released);
+    verdicts.extend(match variant.handler {
+        Handler::Plain | Handler::Transaction => check_each!(
             no_second_start_under_refuse,
             a_rerun_needs_trouble_and_the_same_request,
             no_replay_crosses_a_scope_or_a_fingerprint,
+        ),
+        Handler::Checkout => check_each!(
+            no_duplicate_order,
+            no_duplicate_charge,
+            no_charge_without_an_order,
+            at_most_one_receipt,
+            no_recorded_step_starts_again,
+            no_step_is_recorded_twice,
+        ),
+    });
+    verdicts.extend(match (variant.handler, variant.twist) {
+        (Handler::Plain, Twist::None) => check_each!(
             all_replays_of_a_key_are_identical,
             the_first_caller_gets_its_own_response,
             each_refusal_has_its_cause,
@@ -59,42 +75,56 @@ pub(crate) fn check(history: &mut History, policy: OnAbandoned, variant: Variant
             a_request_that_never_ran_is_not_refused,
             a_response_whose_process_lived_is_replayed,
         ),
-        Variant::Expiry => check_each!(
+        (Handler::Plain, Twist::Expiry) => check_each!(
             no_second_start_while_the_record_lives,
             no_replay_outlives_its_ttl,
             an_expired_key_is_new,
-            no_replay_crosses_a_scope_or_a_fingerprint,
             the_first_caller_gets_its_own_response,
         ),
-        Variant::Overload => check_each!(
+        (Handler::Plain, Twist::Overload) => check_each!(
             no_lease_is_lost_to_load,
             no_call_waits_in_the_store_past_its_deadline,
-            no_second_start_under_refuse,
             all_replays_of_a_key_are_identical,
             a_request_that_never_ran_is_not_refused,
             a_response_whose_process_lived_is_replayed,
         ),
-        Variant::Checkout => check_each!(
-            no_duplicate_order,
-            no_duplicate_charge,
-            no_charge_without_an_order,
+        // A replay does not wait for the replica, so a failover can lose what has been replayed.
+        (Handler::Plain, Twist::Failover) => check_each!(
+            the_first_caller_gets_its_own_response,
+            a_request_that_never_ran_is_not_refused,
+            a_response_whose_process_lived_is_replayed,
+        ),
+        (Handler::Plain, Twist::Operators) => check_each!(
+            all_replays_of_a_key_are_identical,
+            the_first_caller_gets_its_own_response,
+        ),
+        (Handler::Transaction, twist) => {
+            let mut verdicts = check_each!(
+                a_keys_writes_commit_at_most_once,
+                a_success_means_that_its_writes_committed,
+                all_replays_of_a_key_are_identical,
+            );
+            if twist != Twist::Operators {
+                verdicts.extend(check_each!(committed_writes_are_replayed));
+            }
+            verdicts
+        }
+        (Handler::Checkout, Twist::Operators) => Vec::new(),
+        (Handler::Checkout, _) => check_each!(
             one_charge_key_with_unchanged_parameters,
-            at_most_one_receipt,
-            no_recorded_step_starts_again,
             no_outcome_is_unknown,
             every_success_agrees_with_the_effects,
             a_retry_finishes_once_faults_end,
         ),
-        Variant::Transactions => check_each!(
-            a_keys_writes_commit_at_most_once,
-            a_success_means_that_its_writes_committed,
-            committed_writes_are_replayed,
-            no_second_start_under_refuse,
-            a_rerun_needs_trouble_and_the_same_request,
-            no_replay_crosses_a_scope_or_a_fingerprint,
-            all_replays_of_a_key_are_identical,
-        ),
-    };
+    });
+    if variant.twist == Twist::Operators {
+        verdicts.extend(check_each!(
+            only_an_abandoned_key_is_resolved_or_forgotten,
+            an_operators_success_took_effect,
+            a_resolution_is_the_keys_only_replay,
+            nothing_outlives_an_erasure,
+        ));
+    }
     for situation in checker.seen {
         history.saw(situation);
     }
@@ -117,19 +147,37 @@ impl Checker<'_> {
         self.history.crashed.contains(&self.history.life(request))
     }
 
-    fn was_taken_over(&self, key: Key, attempt: u32) -> bool {
-        let mut acquisitions = self.history.acquisitions.iter();
-        acquisitions.any(|later| later.key == key && later.attempt > attempt)
+    fn was_taken_over(&self, run: &Run) -> bool {
+        self.history.was_taken_over(self.history.claim(run).owner)
+    }
+
+    /// The run's rivals, but for those whose record had expired or been forgotten.
+    fn rivals(&self, run: &Run) -> Vec<usize> {
+        let era = |request| self.history.record_of(request).1;
+        let rivals = run.rivals.iter().copied();
+        rivals.filter(|&it| era(it) == era(run.request)).collect()
+    }
+
+    /// The latest claim of whoever still held the key when every process had drained.
+    fn claim_left(&self, key: &StorageKey) -> Option<&Acquisition> {
+        let holder = self.history.rows_left.get(key)?.holder?;
+        (self.history.acquisitions.iter()).rfind(|claim| claim.owner == holder)
+    }
+
+    /// Whether nobody could release the claim. The second case is the one order of events that is
+    /// excused: a copy of a refused claim lands after its row has gone.
+    fn is_orphan(&self, claim: &Acquisition) -> bool {
+        self.history.crashed.contains(&claim.life) || claim.outlived_its_row
     }
 
     fn no_second_start_under_refuse(&mut self) -> Verdict {
         for (index, run) in self.history.runs.iter().enumerate() {
-            let Run {
-                request,
+            let (
+                Run {
+                    request, attempt, ..
+                },
                 rivals,
-                attempt,
-                ..
-            } = run;
+            ) = (run, self.rivals(run));
             let earlier = &self.history.runs[..index];
             ensure!(
                 earlier.iter().all(|run| run.request != *request),
@@ -152,14 +200,11 @@ impl Checker<'_> {
     }
 
     fn a_rerun_needs_trouble_and_the_same_request(&mut self) -> Verdict {
-        for &Run {
-            request,
-            attempt,
-            ref rivals,
-            ..
+        for run @ &Run {
+            request, attempt, ..
         } in &self.history.runs
         {
-            for &rival in rivals {
+            for rival in self.rivals(run) {
                 self.seen.push("rerun of an abandoned key");
                 let bodies = [request, rival].map(|request| self.history.call(request).body);
                 ensure!(
@@ -228,7 +273,7 @@ impl Checker<'_> {
         for (request, sent, answer) in self.history.answers() {
             let is_right = match (self.history.run(request), sent.call.ending, answer) {
                 (_, _, Answer::HungUp) => true,
-                (None, _, answer) => matches!(answer, Answer::Replay(_) | Answer::Refused(_)),
+                (None, _, answer) => !matches!(answer, Answer::Fresh(_) | Answer::Failed),
                 // Only `max_run_time` stops a handler.
                 (Some(run), ..) if !run.finished => {
                     self.seen.push("run stopped at max_run_time");
@@ -296,11 +341,7 @@ impl Checker<'_> {
                 continue;
             };
             let was_stored = self.history.call(first).ending != Ending::Releases;
-            if was_stored
-                && !self.is_troubled(first)
-                && !self.was_taken_over(sent.call.key, run.attempt)
-                && !self.history.renewed_after_lapse.contains(&run.owner)
-            {
+            if was_stored && !self.is_troubled(first) && !self.was_taken_over(run) {
                 self.seen.push("immediate retry on a healthy store");
                 ensure!(
                     !is_refusal(answer, "request_in_progress"),
@@ -311,36 +352,55 @@ impl Checker<'_> {
         Ok(())
     }
 
+    /// Undoing a takeover gives the key back to the claim before it, which may have left meanwhile.
+    /// The next retry then takes over again.
+    fn a_claim_that_never_ran_is_released(&mut self) -> Verdict {
+        let history = self.history;
+        let claims = history
+            .rows_left
+            .keys()
+            .filter_map(|key| self.claim_left(key));
+        for claim @ &Acquisition { owner, life, .. } in claims {
+            let has_run = history.run_of(owner).is_some();
+            ensure!(
+                has_run || self.is_orphan(claim) || history.was_taken_over(owner),
+                "life {life} left one"
+            );
+        }
+        Ok(())
+    }
+
     /// Of a key that nothing ran on, or only handlers that released it, the first probe must run.
     fn a_request_that_never_ran_is_not_refused(&mut self) -> Verdict {
         let history = self.history;
-        let mut probed = Vec::new();
+        let mut probed = BTreeSet::new();
         for (request, sent, answer) in history.answers().filter(|(_, sent, _)| sent.is_probe) {
             let key = sent.call.key;
-            let is_held = history.holders(key).any(|run| run.request < request);
-            let mut acquisitions = history.acquisitions.iter().filter(|taken| taken.key == key);
-            let was_orphaned = (acquisitions.clone().filter(|taken| !taken.settled)).any(|taken| {
-                history.crashed.contains(&taken.life) || history.was_refused_and_left(taken.owner)
-            });
-            if probed.contains(&key) || is_held || was_orphaned {
+            if probed.contains(&key) || history.holders(key).any(|run| run.request < request) {
                 continue;
             }
-            // Undoing a takeover restores the abandoned record, and with it the first fingerprint.
-            if self.was_taken_over(key, 1) && is_refusal(answer, "key_reused") {
-                continue;
-            }
-            probed.push(key);
-            ensure!(
-                history.run(request).is_some(),
-                "probe {request} got {answer:?}"
-            );
-            let runs = history
-                .runs
+            let storage_key = key.storage_key();
+            let mut claims = history
+                .acquisitions
                 .iter()
-                .filter(|run| history.call(run.request).key == key);
-            if acquisitions.nth(runs.count()).is_some() {
-                self.seen.push("key freed after a claim that never ran");
+                .filter(|it| it.key == storage_key);
+            if history.run(request).is_some() {
+                probed.insert(key);
+                if claims.any(|claim| history.run_of(claim.owner).is_none()) {
+                    self.seen.push("key freed after a claim that never ran");
+                }
+                continue;
             }
+            let is_orphaned = (self.claim_left(&storage_key)).is_some_and(|it| self.is_orphan(it));
+            let has_cause = if is_refusal(answer, "key_reused") {
+                // Undoing a takeover restores the abandoned record, and with it its fingerprint.
+                is_orphaned || claims.any(|claim| claim.taken_from.is_some())
+            } else {
+                is_orphaned
+                    && self.policy == OnAbandoned::Refuse
+                    && is_refusal(answer, "outcome_unknown")
+            };
+            ensure!(has_cause, "probe {request} got {answer:?}");
         }
         Ok(())
     }
@@ -351,7 +411,7 @@ impl Checker<'_> {
             let key = sent.call.key;
             for run in history.holders(key).filter(|run| run.request < request) {
                 let (first, call) = (run.request, history.call(run.request));
-                if self.has_crashed(first) || self.was_taken_over(key, run.attempt) {
+                if self.has_crashed(first) || self.was_taken_over(run) {
                     continue;
                 }
                 let refusal = |code: &str| Answer::Refused(code.into());
@@ -375,6 +435,10 @@ impl Checker<'_> {
         }
         Ok(())
     }
+}
+
+fn contains(bytes: &[u8], text: &str) -> bool {
+    memchr::memmem::find(bytes, text.as_bytes()).is_some()
 }
 
 fn is_refusal(answer: &Answer, code: &str) -> bool {
