@@ -14,8 +14,6 @@ jobs:
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v5
-        with:
-          fetch-depth: 0 # the rolling-deploy test builds the first release from the history
       # Pinned, since a newer clippy brings new warnings.
       - run: rustup toolchain install 1.95 --profile default && rustup default 1.95
       - run: .ci/run
