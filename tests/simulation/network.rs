@@ -108,6 +108,7 @@ impl Network {
     pub(crate) fn step(&mut self, plan: &Plan, rng: &mut Rng, history: &mut History) {
         let now = history.now;
         while let Ok((message, caller)) = self.inbox.try_recv() {
+            self.database.witness.sent(&message);
             let fault = self.choose_fault(&message, plan, rng, now);
             if self.swallows(&message, fault, history) {
                 self.post(now, Packet::Reply(caller, Outcome::Written(Written::Yes)));

@@ -32,6 +32,8 @@ struct Facts {
 #[derive(Default)]
 pub(crate) struct Witness {
     facts: HashMap<Version, Facts>,
+    /// The holder in each write that was sent, since the next may expect one that never lands.
+    writers: HashMap<Version, Holder>,
     eras: HashMap<StorageKey, Era>,
     /// When a write of each life's last reached each key.
     met_at: HashMap<StorageKey, HashMap<Life, SystemTime>>,
@@ -45,6 +47,13 @@ pub(crate) struct Witness {
 }
 
 impl Witness {
+    pub(crate) fn sent(&mut self, message: &Message) {
+        if let Call::Write(_, write) = &message.call {
+            self.writers
+                .extend(write.holder.map(|it| (write.version, it)));
+        }
+    }
+
     pub(crate) fn expired(&mut self, key: StorageKey) {
         *self.eras.entry(key).or_default() += 1;
         self.gone(key);
@@ -175,8 +184,7 @@ impl Witness {
         now: SystemTime,
     ) -> Option<&'static str> {
         let facts = &self.facts[&row.version];
-        let writer = expected.and_then(|version| self.facts.get(&version)?.owner);
-        // It may expect a renewal that has not landed.
+        let writer = expected.and_then(|version| self.writers.get(&version).copied());
         let is_own = writer.is_none() || writer == facts.owner;
         let is_released = |(life, at)| life == message.life && at > message.sent_at;
         Some(match (Operation::of(write), write.holder) {
