@@ -391,8 +391,8 @@ async fn plans_that_were_made_for_empty_tables_read_no_whole_table_later() {
         live_and_end(claims(&format!("quiet {round}/"), 2)).await;
     }
     let burst = "
-        INSERT INTO idempotency_records (storage_key, format, attempt, fingerprint, scoped_key, claimed_at)
-        SELECT sha256(int4send(n)), 1, 1, '', '', now() FROM generate_series(1, 5000) n;
+        INSERT INTO idempotency_records (storage_key, format, claimed_at, expires_at, queue)
+        SELECT sha256(int4send(n)), 3, now(), now() + '1 day', 1 FROM generate_series(1, 5000) n;
         INSERT INTO idempotency_records_leases (storage_key, format, settled_owners, expires_at)
         SELECT sha256(int4send(n)), 1, '', now() + '1 day' FROM generate_series(1, 5000) n;
         INSERT INTO idempotency_records_entries (storage_key, id, value)

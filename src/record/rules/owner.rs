@@ -194,9 +194,9 @@ pub(super) fn suspend(found: &Found, record: Option<&Arc<Record>>, claim: &Claim
     }
 }
 
-/// Whether it is a first claim, whose work need not have started.
+/// Whether it is a claim whose work need not have started.
 fn may_be_unacknowledged(found: &Found, record: &Record) -> bool {
-    record.holder().is_some() && record.attempt == 1 && found.entries == 0 && !found.is_old
+    record.holder().is_some() && found.entries == 0 && !found.is_old
 }
 
 fn is_held_by(record: &Record, claim: &Claim) -> bool {

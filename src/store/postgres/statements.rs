@@ -33,8 +33,10 @@ const WITH_THEIR_ROWS: &str = r#"
         OFFSET 0
     ) l ON true"#;
 
+/// A bare comparison would imply an expiry. A plan that was made for an empty table could then take
+/// the index of those, and walk all of it for each key.
 const IS_AS_EXPECTED: &str = "r.storage_key = given.storage_key AND r.format = 3 \
-    AND r.version = given.expected AND r.expires_at > clock_timestamp()";
+    AND r.version = given.expected AND coalesce(r.expires_at > clock_timestamp(), false)";
 
 /// Part of both writes: the entries of each row that was `written`.
 const APPENDED: &str = r#", appended AS (

@@ -194,9 +194,13 @@ async fn an_owners_own_renewal_defeats_neither_its_completion_nor_its_lapse() {
     for (ending, state) in endings {
         let link = Link::default();
         let owner = link.started(Kind::Plain).await;
-        link.inject(Fault::LoseReply);
-        assert!(link.try_to(&owner, Action::Renew).await.is_err());
+        // The first lands unseen, and the second is still on its way.
+        for fault in [Fault::LoseReply, Fault::Delay] {
+            link.inject(fault);
+            assert!(link.try_to(&owner, Action::Renew).await.is_err());
+        }
         assert!(link.applies(&owner, ending).await);
+        assert!(!link.deliver().await);
         assert!(!link.applies(&owner, Action::Renew).await);
         assert_eq!(link.state().await, Some((state, 1)));
     }

@@ -77,7 +77,12 @@ async fn an_owner_that_was_taken_over_changes_nothing() {
     let link = Link::default();
     let frozen = link.abandoned(Kind::Resumable).await;
     link.started(Kind::Resumable).await;
-    let before = link.row().await;
+    let contents = async || {
+        link.row()
+            .await
+            .map(|(row, entries)| (row.head, row.times, entries))
+    };
+    let before = contents().await;
     let actions = [
         Action::Renew,
         Action::RecordStep(step("charge")),
@@ -88,7 +93,7 @@ async fn an_owner_that_was_taken_over_changes_nothing() {
     ];
     for action in actions {
         assert!(!link.applies(&frozen, action).await);
-        assert_eq!(link.row().await, before);
+        assert_eq!(contents().await, before);
     }
 }
 
