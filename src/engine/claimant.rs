@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
 use tokio::{runtime::Handle, time::Instant};
 
@@ -11,7 +11,7 @@ use super::{
     state::Engine,
 };
 use crate::{
-    record::{Action, Claim, Fingerprint, Outcome, Route},
+    record::{Action, Claim, Fingerprint, Outcome, Route, apply_as_owner},
     store::{ScopedKey, StoreError, error::within},
 };
 
@@ -61,17 +61,15 @@ impl Claimant {
     }
 
     /// `claim` is its own, on other terms.
-    pub(super) fn send_as<'a>(
-        &'a self,
-        claim: &'a Claim,
-        turn: Turn<'a>,
-        action: &'a Action,
-    ) -> impl Future<Output = Result<Outcome, StoreError>> {
-        let (settings, call) = (
-            &self.engine.settings,
-            self.engine.shared.apply(claim, action),
-        );
-        turn.send(settings.store_timeout, settings.lock_timeout, call)
+    pub(super) async fn send_as(
+        &self,
+        claim: &Claim,
+        turn: Turn<'_>,
+        action: &Action,
+    ) -> Result<Outcome, StoreError> {
+        let (settings, store) = (&self.engine.settings, &*self.engine.shared.store);
+        let call = pin!(apply_as_owner(store, claim, action));
+        (turn.send(settings.store_timeout, settings.lock_timeout, call)).await
     }
 
     /// Stops renewing the lease, and tries once to make it lapse now.

@@ -26,6 +26,9 @@ pub(crate) const FAILED: u8 = 3;
 /// How much longer than its payload an envelope in clear is.
 pub(crate) const OVERHEAD: usize = 5;
 
+/// The same for an encrypted one: its head, nonce and tag.
+const ENCRYPTED_OVERHEAD: usize = 45;
+
 /// Wraps and opens the parts of one record.
 pub(crate) struct Envelopes<'a> {
     key: StorageKey,
@@ -61,7 +64,8 @@ impl<'a> Envelopes<'a> {
 
     pub(crate) fn wrap(&self, name: &[u8], mut payload: Vec<u8>) -> Bytes {
         if let Some(cipher) = self.cipher {
-            let mut envelope = head(cipher).to_vec();
+            let mut envelope = Vec::with_capacity(ENCRYPTED_OVERHEAD + payload.len());
+            envelope.extend_from_slice(&head(cipher));
             cipher.encrypt(&self.context(cipher, name), &payload, &mut envelope);
             return envelope.into();
         }

@@ -8,7 +8,7 @@
 //! The response comes last, so that a listing needs only the start of a head. It has a checksum of
 //! its own. A later version adds fields, and a field's number is never used again.
 
-use std::{num::NonZeroU16, time::Duration};
+use std::{cell::Cell, num::NonZeroU16, time::Duration};
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
@@ -27,8 +27,10 @@ use crate::store::{
 pub(super) const FORMAT: u8 = 3;
 const FIELDS_OFFSET: usize = 5;
 
-/// Of a head without its texts and its response. Counting it exactly costs as much as writing it.
-const USUAL_LENGTH: usize = 80;
+thread_local! {
+    /// `Fields` must own its fingerprint, and an allocation for each write shows in the throughput.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// Why a head is no record.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -95,6 +97,11 @@ pub(super) fn encode(record: &Record) -> Bytes {
         None => (None, None),
     };
     let target = record.route.as_ref().and_then(|route| route.target);
+    let mut fingerprint = SPARE.take();
+    fingerprint.clear();
+    if !record.is_erased() {
+        fingerprint.extend_from_slice(record.fingerprint.as_bytes());
+    }
     let fields = Fields {
         least_reader: record.least_reader,
         state: i32::from(match record.state {
@@ -107,10 +114,7 @@ pub(super) fn encode(record: &Record) -> Bytes {
         key: record.key.clone(),
         route,
         target: target.map_or(0, |target| target.get().into()),
-        fingerprint: match record.state {
-            State::Erased => Vec::new(),
-            _ => record.fingerprint.as_bytes().to_vec(),
-        },
+        fingerprint,
         key_id: record.key_id.map(|id| u32::from_le_bytes(id.0)),
         attempt: record.attempt,
         owner: record.owner.0,
@@ -124,15 +128,16 @@ pub(super) fn encode(record: &Record) -> Bytes {
         began_micros: record.began.map(to_micros),
         route_checksum,
     };
-    let texts = fields.key.len() + fields.route.as_ref().map_or(0, Bytes::len);
-    let mut head =
-        Vec::with_capacity(USUAL_LENGTH + texts + fields.last_step.len() + response.len());
+    let length = fields.encoded_len();
+    let response_offset = FIELDS_OFFSET + prost::length_delimiter_len(length) + length;
+    // Exact, so that it becomes `Bytes` with no further allocation.
+    let mut head = Vec::with_capacity(response_offset + response.len());
     head.put_slice(&[FORMAT, 0, 0, 0, 0]);
     // It fails only for want of room, and a `Vec` grows.
     let _ = fields.encode_length_delimited(&mut head);
+    SPARE.set(fields.fingerprint);
     let checksum = crc32fast::hash(&head[FIELDS_OFFSET..]);
     head[1..FIELDS_OFFSET].copy_from_slice(&checksum.to_be_bytes());
-    head.reserve_exact(response.len());
     head.put_slice(response);
     head.into()
 }

@@ -215,6 +215,20 @@ async fn renewals_that_land_after_their_timeout_keep_the_lease() {
     }
 }
 
+/// Each renewal changes the version that the completion expects.
+#[tokio::test(start_paused = true)]
+async fn a_completion_that_is_slower_than_the_renewals_lands_between_them() {
+    let store = FaultyStore::default();
+    store.set(Operation::Complete, Fault::Delay(SECOND * 3 / 10));
+    let first = App::slow(store.layer().lock_timeout(SECOND), SECOND)
+        .begin(payment())
+        .await;
+    let rival = store.other_process().on_abandoned(OnAbandoned::Rerun);
+    let rival = App::charging(rival.wait_for(3 * SECOND));
+    rival.send(payment()).await.assert_replay("charge 1");
+    first.await.unwrap().assert_fresh("charge 1");
+}
+
 #[tokio::test(start_paused = true)]
 async fn route_can_choose_to_run_unprotected() {
     for fault in Fault::ALL {

@@ -57,7 +57,6 @@ impl Cipher for Key {
     fn encrypt(&self, context: &[u8], payload: &[u8], out: &mut Vec<u8>) {
         let mut nonce = [0; 24];
         rand::fill(&mut nonce);
-        out.reserve_exact(nonce.len() + payload.len() + 16);
         out.extend_from_slice(&nonce);
         let start = out.len();
         out.extend_from_slice(payload);

@@ -20,18 +20,17 @@ use crate::{
 /// does not fill the store.
 const FREE_FOR: Duration = Duration::from_mins(10);
 
-/// Both parts are large, and on the heap so that handing them on copies nothing.
 pub(in crate::record) struct Change {
     /// `None` frees the key.
     record: Option<Arc<Record>>,
     /// It has no head until [`finish`](Self::finish).
-    write: Box<Write>,
+    write: Write,
 }
 
 impl Change {
     /// Frees a key. Its row stays, under a new version, so that no claim sent earlier can land.
     pub(super) fn free() -> Self {
-        let (record, write) = (None, Box::new(Write::free(FREE_FOR)));
+        let (record, write) = (None, Write::free(FREE_FOR));
         Self { record, write }
     }
 
@@ -39,7 +38,7 @@ impl Change {
     pub(super) fn to(record: impl Into<Arc<Record>>, purpose: Purpose) -> Self {
         Self {
             record: Some(record.into()),
-            write: Box::new(Write::new(purpose, Bytes::new(), Expiry::Keep)),
+            write: Write::new(purpose, Bytes::new(), Expiry::Keep),
         }
     }
 
@@ -90,7 +89,7 @@ impl Change {
     }
 
     /// The write, and what the key holds once that is acknowledged.
-    pub(in crate::record) fn finish(mut self, found: &Found) -> (Box<Write>, Found) {
+    pub(in crate::record) fn finish(mut self, found: &Found) -> (Write, Found) {
         if found.is_old {
             self = self.unless_entries_were_added(found);
         }

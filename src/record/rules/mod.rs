@@ -23,6 +23,10 @@ use super::{
     operation::{Action, Operation, Outcome},
 };
 
+#[allow(
+    clippy::large_enum_variant,
+    reason = "nearly every decision is a write"
+)]
 pub(super) enum Decision {
     Answer(Outcome),
     /// Read the key, with its times and entries, and decide again.

@@ -11,7 +11,7 @@ use super::{
     layout::{self, Stored},
     script::{self, MAYBE_HASH},
 };
-use crate::store::{Expiry, Purpose, Row, StorageKey, StoreError, Version, Write, Written};
+use crate::store::{Expiry, Lease, Purpose, Row, StorageKey, StoreError, Version, Write, Written};
 
 /// The Redis keys under one prefix.
 #[derive(Clone)]
@@ -76,22 +76,43 @@ impl Keyspace {
         expected: Option<Version>,
         write: &Write,
     ) -> Result<Written, StoreError> {
-        let (name, resends_before) = (self.name(key), self.connection.resends());
+        let resends_before = self.connection.resends();
+        let name = [self.prefix.as_bytes(), &in_hex(key)];
         let mut digits = itoa::Buffer::new();
         let life = match write.expiry {
             Expiry::In(life) => digits.format(life.as_millis() as u64).as_bytes(),
             Expiry::Keep => b"",
         };
         if let Some(duration) = life_of_new_string(expected, write) {
-            let set = script::command(
-                &[b"SET", &name, &layout::first_value(write, duration)],
-                &[b"NX", b"GET", b"PX", life],
-            );
+            let header = layout::first_header(write, duration);
+            let value: &[&[u8]] = &[&header, &layout::queue(write.queue), &write.head];
+            let words = [&[&b"SET"[..]][..], &name, value];
+            let set = script::joined(&words, &[b"NX", b"GET", b"PX", life]);
             if let Some(written) = self.try_bare(set).await? {
                 return Ok(written);
             }
         }
 
+        if let Some(expected) = expected.filter(|_| only_replaces_the_head(write)) {
+            let [old, new] = [expected, write.version].map(layout::start);
+            let arguments = [&old[..], &new, &write.head, life];
+            let reply = script::REPLACE.run_at(&self.connection, &name, &arguments);
+            if reply.await.map_err(StoreError::unavailable)? == Value::Int(1) {
+                return Ok(Written::Yes);
+            }
+        }
+        // Boxed, or the two usual writes would pay for the larger future.
+        Box::pin(self.write_any(&self.name(key), expected, write, life, resends_before)).await
+    }
+
+    async fn write_any(
+        &self,
+        name: &[u8],
+        expected: Option<Version>,
+        write: &Write,
+        life: &[u8],
+        resends_before: Option<u64>,
+    ) -> Result<Written, StoreError> {
         let script = match write.purpose {
             Purpose::Start => &script::WRITE,
             _ => &script::WRITE_WHEN_FULL,
@@ -106,7 +127,7 @@ impl Keyspace {
             &write.head,
         ];
         arguments.extend(write.appends.iter().map(|entry| &entry[..]));
-        match script.run(&self.connection, &name, &arguments).await {
+        match script.run(&self.connection, name, &arguments).await {
             Ok(Value::Int(1)) => Ok(Written::Yes),
             Err(error) if error.code() == Some("OOM") => {
                 // After a resend the first copy may be on its way still.
@@ -136,11 +157,15 @@ impl Keyspace {
 
     /// The prefix, then the storage key in hexadecimal.
     pub(super) fn name(&self, key: &StorageKey) -> Vec<u8> {
-        let mut digits = [0; 64];
-        // It fails only for a buffer of the wrong length.
-        let _ = hex::encode_to_slice(key.as_bytes(), &mut digits);
-        [self.prefix.as_bytes(), &digits].concat()
+        [self.prefix.as_bytes(), &in_hex(key)].concat()
     }
+}
+
+fn in_hex(key: &StorageKey) -> [u8; 64] {
+    let mut digits = [0; 64];
+    // It fails only for a buffer of the wrong length.
+    let _ = hex::encode_to_slice(key.as_bytes(), &mut digits);
+    digits
 }
 
 /// The row's life, if the write is one that `SET … NX` can make.
@@ -150,6 +175,13 @@ fn life_of_new_string(expected: Option<Version>, write: &Write) -> Option<Durati
         Expiry::In(life) if expected.is_none() && is_string => Some(life),
         _ => None,
     }
+}
+
+/// Whether `replace.lua` can make the write.
+fn only_replaces_the_head(write: &Write) -> bool {
+    let is_string = !write.expects_entries && !write.clears && write.appends.is_empty();
+    let has_plain_times = write.lease == Lease::None && write.expiry != Expiry::Keep;
+    is_string && has_plain_times && !write.purpose.begins() && write.queue.is_none()
 }
 
 impl Found {

@@ -122,23 +122,27 @@ impl Header {
     }
 }
 
-/// The string that `write` leaves under an absent key, which is to expire in `life`.
-pub(super) fn first_value(write: &Write, life: Duration) -> Vec<u8> {
+/// The header, up to its queue, that `write` leaves under an absent key which is to expire in `life`.
+pub(super) fn first_header(write: &Write, life: Duration) -> [u8; 37] {
     let began = -millis(life);
     let margin = match write.lease {
         Lease::For(lease) => millis(life) - millis(lease),
         Lease::None | Lease::Keep => NO_LEASE,
     };
-    let mut value = Vec::with_capacity(LONGEST_HEADER + write.head.len());
-    value.put_u8(FORMAT);
-    value.put_u64(write.version.0);
+    let mut header = [0; 37];
+    let mut value = &mut header[..];
+    value.put_slice(&start(write.version));
     for number in [began, margin, began + margin + 1.0] {
         value.put_f64(number);
     }
-    value.put_u32(0);
-    put_queue(&mut value, write.queue);
-    value.put_slice(&write.head);
-    value
+    header
+}
+
+/// What stands before a value's times.
+pub(super) fn start(version: Version) -> [u8; 9] {
+    let mut start = [FORMAT; 9];
+    start[1..].copy_from_slice(&version.0.to_be_bytes());
+    start
 }
 
 /// What `write.lua` needs to know of a write, but for its expiry, head and entries.
@@ -153,19 +157,22 @@ pub(super) fn plan(write: &Write) -> Vec<u8> {
         Lease::None => NONE,
     });
     plan.extend([write.purpose.begins(), write.clears, write.expects_entries].map(u8::from));
-    plan.put_u8(if write.queue.is_some() { 21 } else { 1 });
-    put_queue(&mut plan, write.queue);
+    let queue = queue(write.queue);
+    plan.put_u8(queue.len() as u8);
+    plan.put_slice(&queue);
     plan
 }
 
-fn put_queue(bytes: &mut Vec<u8>, queued: Option<Queued>) {
+/// The header's last field.
+pub(super) fn queue(queued: Option<Queued>) -> Bytes {
     let Some(Queued { queue, delay }) = queued else {
-        return bytes.put_u8(b'-');
+        return Bytes::from_static(b"-");
     };
-    bytes.put_u8(b'Q');
+    let mut bytes = vec![b'Q'];
     bytes.put_u64(queue.0);
     bytes.put_u64(delay.as_millis() as u64);
-    bytes.put_u32(crc32fast::hash(&bytes[bytes.len() - 16..]));
+    bytes.put_u32(crc32fast::hash(&bytes[1..]));
+    bytes.into()
 }
 
 fn millis(duration: Duration) -> f64 {

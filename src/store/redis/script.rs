@@ -1,8 +1,8 @@
 //! The Lua scripts. Each touches one key, so that a cluster can route it.
 
-use std::sync::LazyLock;
+use std::{io::Write, sync::LazyLock};
 
-use redis::{Cmd, RedisResult, ServerErrorKind, Value};
+use redis::{Cmd, RedisResult, RedisWrite, ServerErrorKind, Value};
 
 use super::connection::Connection;
 
@@ -28,6 +28,7 @@ pub(super) static READ: Script = script!("", "find", "read");
 /// With no flags, a full server runs it and refuses only its first write. So it still replays.
 pub(super) static WRITE: Script = script!("", "find", "write");
 pub(super) static WRITE_WHEN_FULL: Script = script!("#!lua flags=allow-oom\n", "find", "write");
+pub(super) static REPLACE: Script = script!("#!lua flags=allow-oom\n", "replace");
 pub(super) static INDEX: Script = script!("", "index");
 pub(super) static INDEX_WHEN_FULL: Script = script!("#!lua flags=allow-oom\n", "index");
 /// Unlike a bare `SCAN`, this goes to the primary that serves its key.
@@ -41,8 +42,21 @@ impl Script {
         key: &[u8],
         arguments: &[&[u8]],
     ) -> RedisResult<Value> {
+        self.run_at(connection, &[key], arguments).await
+    }
+
+    /// The same for a key whose name is in pieces.
+    pub(super) async fn run_at(
+        &self,
+        connection: &Connection,
+        key: &[&[u8]],
+        arguments: &[&[u8]],
+    ) -> RedisResult<Value> {
         let invoke = |verb: &str, script: &str| {
-            command(&[verb.as_bytes(), script.as_bytes(), b"1", key], arguments)
+            joined(
+                &[&[verb.as_bytes()], &[script.as_bytes()], &[b"1"], key],
+                arguments,
+            )
         };
         match connection.send(&invoke("EVALSHA", &self.digest)).await {
             // `EVAL` caches the script too, and unlike `SCRIPT LOAD` needs only this key's node.
@@ -54,12 +68,21 @@ impl Script {
     }
 }
 
-/// A command whose buffers are allocated once.
 pub(super) fn command(head: &[&[u8]], tail: &[&[u8]]) -> Cmd {
-    let words = head.iter().chain(tail);
-    let size = words.clone().map(|word| word.len()).sum();
+    joined(&[], &[head, tail].concat())
+}
+
+/// A command whose buffers are allocated once. Each of its first words is joined from pieces.
+pub(super) fn joined(head: &[&[&[u8]]], tail: &[&[u8]]) -> Cmd {
+    let pieces = head.iter().copied().flatten().chain(tail);
+    let size = pieces.map(|piece| piece.len()).sum();
     let mut command = Cmd::with_capacity(head.len() + tail.len(), size);
-    for word in words {
+    for pieces in head {
+        let mut word = command.writer_for_next_arg();
+        // It writes to memory, which cannot fail.
+        pieces.iter().for_each(|piece| drop(word.write_all(piece)));
+    }
+    for word in tail {
         command.arg(*word);
     }
     command
