@@ -100,7 +100,7 @@ async fn load(
     routes: &RouteNames,
 ) -> (StorageKey, Result<Option<Entry>, StoreError>) {
     let found = match Found::in_scan(row) {
-        Some(found) => routes.fill_in(store, found).await,
+        Some(found) => found.with_route(store, routes).await,
         None => record::read(store, &key, routes).await,
     };
     (key, found.and_then(Entry::new))

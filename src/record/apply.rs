@@ -99,5 +99,5 @@ pub(crate) async fn read(
         Some((row, entries)) => Found::with_entries(row, entries),
         None => Found::absent(Source::Read),
     };
-    routes.fill_in(store, found).await
+    found.with_route(store, routes).await
 }

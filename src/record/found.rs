@@ -8,10 +8,10 @@ use super::{
     contents::{Record, State},
     envelope::RESPONSE,
     layout::{self, FORMAT, Unreadable},
-    old,
+    old::{self, RouteNames},
     step::StepEntry,
 };
-use crate::store::{Row, Times, Version, write::FREE_HEAD};
+use crate::store::{Row, Store, StoreError, Times, Version, write::FREE_HEAD};
 
 #[derive(Clone)]
 pub(crate) struct Found {
@@ -142,6 +142,18 @@ impl Found {
         self.source.is_conflict()
             && !record.has_ended()
             && (self.times.is_none() || may_have_committed)
+    }
+
+    /// The same, with the text of an old record's route.
+    pub(crate) async fn with_route(
+        mut self,
+        store: &(impl Store + ?Sized),
+        routes: &RouteNames,
+    ) -> Result<Self, StoreError> {
+        if let Ok(Some(record)) = &mut self.record {
+            routes.fill_in(store, record).await?;
+        }
+        Ok(self)
     }
 
     /// When the record was first claimed.

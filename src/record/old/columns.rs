@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use prost::Message;
 
-use super::{Extent, Fields, Old, Progress};
+use super::fields::{Extent, Fields, Old, Progress};
 use crate::{
     record::{layout::Unreadable, step::StepEntry},
     store::{Times, old_columns::OldColumns},

@@ -1,33 +1,21 @@
-//! The route of an old record.
-//!
-//! Its tag is `rt`, a CRC-32 of the route's text, and the 16 bits of its target. The text is in a
-//! marker of its own, padded with zeros, under the SHA-256 of the tag's first six bytes.
+//! The text of an old record's route. It is in a marker of its own, padded with zeros, under the
+//! SHA-256 of the first six bytes of the route's tag.
 
-use std::{num::NonZeroU16, sync::Arc};
+use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::{Extent, Old, parse};
+use super::{
+    fields::{Extent, MARK, Old},
+    head::parse,
+};
 use crate::{
-    record::{
-        found::Found,
-        route::{Name, Route},
-    },
+    record::{contents::Record, route::Name},
     store::{StorageKey, Store, StoreError},
 };
-
-const MARK: &[u8] = b"rt";
-
-pub(super) fn in_tag(tag: &[u8]) -> Option<Route> {
-    let mut tag = tag.strip_prefix(MARK)?;
-    Some(Route {
-        name: Name::Checksum(tag.try_get_u32().ok()?),
-        target: NonZeroU16::new(tag.try_get_u16().ok()?),
-    })
-}
 
 /// The texts that have been looked up so far.
 #[derive(Default)]
@@ -35,16 +23,13 @@ pub(crate) struct RouteNames(Mutex<HashMap<u32, Option<Bytes>>>);
 
 impl RouteNames {
     /// Gives an old record the text of its route, if the store still has that.
-    pub(crate) async fn fill_in(
+    pub(in crate::record) async fn fill_in(
         &self,
         store: &(impl Store + ?Sized),
-        mut found: Found,
-    ) -> Result<Found, StoreError> {
-        let Ok(Some(record)) = &mut found.record else {
-            return Ok(found);
-        };
+        record: &mut Arc<Record>,
+    ) -> Result<(), StoreError> {
         let Some(Name::Checksum(checksum)) = record.route.as_ref().map(|it| it.name.clone()) else {
-            return Ok(found);
+            return Ok(());
         };
         let known = self.0.lock().get(&checksum).cloned();
         let text = match known {
@@ -55,7 +40,7 @@ impl RouteNames {
         if let Some((route, text)) = Arc::make_mut(record).route.as_mut().zip(text) {
             route.name = Name::Text(text);
         }
-        Ok(found)
+        Ok(())
     }
 }
 

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
-use super::{Extent, Fields, Old, Progress};
+use super::fields::{Extent, Fields, Old, Progress};
 use crate::store::{Times, time::to_time};
 
 const MARKER: &[u8] = b"\x01Released";

@@ -1,10 +1,9 @@
-//! The write that gives a key its next record.
+//! What a rule decides, and the write that gives a key its next record.
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
-use super::Decision;
 use crate::{
     record::{
         contents::{Record, State},
@@ -19,6 +18,22 @@ use crate::{
 /// Long enough to stop a delayed copy of a claim, and short enough that a flood of refused requests
 /// does not fill the store.
 const FREE_FOR: Duration = Duration::from_mins(10);
+
+#[allow(
+    clippy::large_enum_variant,
+    reason = "nearly every decision is a write"
+)]
+pub(in crate::record) enum Decision {
+    Answer(Outcome),
+    /// Read the key, with its times and entries, and decide again.
+    Read,
+    /// The outcome stands once the write is acknowledged. After a conflict, decide again.
+    Write(Change, Outcome),
+}
+
+pub(super) fn refused(record: Option<&Arc<Record>>) -> Decision {
+    Decision::Answer(Outcome::Refused(record.cloned()))
+}
 
 pub(in crate::record) struct Change {
     /// `None` frees the key.

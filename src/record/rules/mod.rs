@@ -1,7 +1,7 @@
 //! Every rule of a record's life, as one pure function.
 //!
 //! It looks at what a key was found to hold, and says what to write on the condition that the key
-//! is still so. Only [`Outcome::Acquired`] lets work start.
+//! is still so. Only `Outcome::Acquired` lets work start.
 //!
 //! An operation that finds its own write makes it again: what can be read may not have reached the
 //! store's replicas, so only [`Written::Yes`](crate::store::Written::Yes) acknowledges anything.
@@ -12,28 +12,14 @@ mod owner;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-
-pub(super) use change::Change;
+pub(super) use change::Decision;
 
 use super::{
-    contents::{READER, Record},
+    contents::READER,
     found::Found,
     layout::Unreadable,
-    operation::{Action, Operation, Outcome},
+    operation::{Action, Operation},
 };
-
-#[allow(
-    clippy::large_enum_variant,
-    reason = "nearly every decision is a write"
-)]
-pub(super) enum Decision {
-    Answer(Outcome),
-    /// Read the key, with its times and entries, and decide again.
-    Read,
-    /// The outcome stands once the write is acknowledged. After a conflict, decide again.
-    Write(Change, Outcome),
-}
 
 pub(super) fn decide(found: &Found, operation: Operation<'_>) -> Result<Decision, Unreadable> {
     if found.is_partial() {
@@ -64,8 +50,4 @@ pub(super) fn decide(found: &Found, operation: Operation<'_>) -> Result<Decision
         }
         _ => Ok(decision),
     }
-}
-
-fn refused(record: Option<&Arc<Record>>) -> Decision {
-    Decision::Answer(Outcome::Refused(record.cloned()))
 }

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Change, Decision, refused};
+use super::change::{Change, Decision, refused};
 use crate::record::{
     claim::CENTURY,
     contents::{KeyState, Record, State},

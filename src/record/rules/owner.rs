@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
-use super::{Change, Decision, refused};
+use super::change::{Change, Decision, refused};
 use crate::{
     record::{
         claim::{Claim, Kind},
