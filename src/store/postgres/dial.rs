@@ -48,6 +48,7 @@ pub(super) struct Session {
     /// Whether even one statement needs a transaction, to keep its server connection or to run at
     /// READ COMMITTED.
     pub(super) needs_transaction: bool,
+    /// When the handshake began. By the time that its last answer is read, the server may be gone.
     pub(super) opened_at: Instant,
     /// The pool's options at that time.
     options: Arc<PgConnectOptions>,
@@ -79,7 +80,7 @@ impl Dialer {
 
     /// Returns once the server has answered, which through a pooler can be long after the login.
     pub(super) async fn open(&self) -> sqlx::Result<Session> {
-        let options = self.pool.connect_options();
+        let (options, opened_at) = (self.pool.connect_options(), Instant::now());
         let (mut connection, peer) = match self.open_unless_pooler(&options).await? {
             Some(opened) => opened,
             None => {
@@ -104,7 +105,7 @@ impl Dialer {
             connection,
             peer,
             needs_transaction,
-            opened_at: Instant::now(),
+            opened_at,
             options,
         })
     }
