@@ -23,6 +23,8 @@ async fn each_kind_of_request_takes_its_round_trips_and_no_more() {
     let connection = client.get_multiplexed_async_connection_with_config(&patient);
     let store = RedisStore::from_connection(connection.await.unwrap());
     let shop = Shop::new(store.await.unwrap());
+    // These also load each script, which costs a server one more round trip, once.
+    assert_eq!(shop.send("/plain", "completed").await, 200);
     shop.leave_running("/plain", "running").await;
     shop.leave_running("/steps/1/9", "stepping").await;
     shop.send("/refuse", "released").await;
