@@ -47,7 +47,7 @@
 //! | `axum` (default) | Extractors, the full path under `nest`, and `ConnectInfo`, for axum 0.8 |
 //! | `redis` | `RedisStore`, for Redis and Valkey, on `redis` 1 |
 //! | `postgres` | `PostgresStore` and the request `Transaction`, on sqlx 0.9, which needs Rust 1.94 |
-//! | `redis-base`, `postgres-base` | The same two, but the application [chooses their TLS](#tls) |
+//! | `tls-rustls-aws-lc-rs`, `tls-rustls-ring` | [TLS](manual::stores#tls) for those two. Choose the provider that the application already has |
 //! | `sqlite` | `SqliteStore`, on sqlx 0.9, which needs Rust 1.94 |
 //! | `encryption` | `Keyring`, which encrypts what is stored |
 //! | `grpc` | gRPC statuses and `NamedService`, for tonic 0.14 |
@@ -61,20 +61,6 @@
 //! of `/b/pay`.
 //!
 //! A feature stays on its dependency's major version; a new major version gets a new feature.
-//!
-//! # TLS
-//!
-//! `redis` and `postgres` turn on rustls with its *ring* provider. If something else in the
-//! application turns on rustls's default, aws-lc-rs, then the application's own
-//! `ClientConfig::builder()` or `ServerConfig::builder()` panics:
-//!
-//! ```text
-//! Could not automatically determine the process-level CryptoProvider from Rustls crate features.
-//! ```
-//!
-//! Use `redis-base` and `postgres-base` in their place, and turn on the TLS that you want in your own
-//! `redis` and `sqlx` dependencies. Or keep the features, and start `main` with
-//! `rustls::crypto::aws_lc_rs::default_provider().install_default()`.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod admin;
@@ -109,15 +95,15 @@ pub use store::{OnAbandoned, Store, memory::MemoryStore};
 pub use engine::MetricLabel;
 #[cfg(feature = "encryption")]
 pub use record::keyring::{KeyId, Keyring};
-#[cfg(all(feature = "axum", feature = "postgres-base"))]
+#[cfg(all(feature = "axum", feature = "postgres"))]
 pub use server::MissingTransaction;
 #[cfg(feature = "axum")]
 pub use server::{MissingIdempotency, ReleaseOnRejection};
-#[cfg(feature = "redis-base")]
+#[cfg(feature = "redis")]
 pub use store::redis::RedisStore;
 #[cfg(feature = "sqlite")]
 pub use store::sqlite::{SqliteStore, SqliteStoreBuilder};
-#[cfg(feature = "postgres-base")]
+#[cfg(feature = "postgres")]
 pub use {
     server::{CommitOnError, Transaction, TransactionConnection},
     store::{

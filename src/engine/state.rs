@@ -79,7 +79,7 @@ impl Engine {
         self.per_caller = Some(Arc::new(PerCaller::new(max)));
     }
 
-    #[cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub(crate) fn has_transactions(&self) -> bool {
         self.shared.store.abilities().transactions.is_some()
     }

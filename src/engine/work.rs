@@ -54,7 +54,7 @@ impl Waiter for Patient {
 /// How the work asks to end.
 pub(crate) enum Ending {
     /// Retries get these bytes, which commit together with the work's transaction or not at all.
-    #[cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     Commit(Vec<u8>),
     /// The work's transaction, if it has one, rolls back first.
     Settle(Settlement),

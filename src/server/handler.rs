@@ -70,7 +70,7 @@ where
         if attempt.is_resumable() {
             head.extensions.insert(attempt.steps());
         }
-        #[cfg(feature = "postgres-base")]
+        #[cfg(feature = "postgres")]
         super::transaction::attach(attempt, &mut head.extensions);
         let method = head.method.clone();
 
@@ -91,10 +91,10 @@ where
         }
         let is_stored = attempt.is_recorded() && self.options.stores(&head);
         // A handler further out may return this response after work of its own.
-        #[cfg_attr(not(feature = "postgres-base"), allow(unused_variables))]
+        #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
         let is_released = head.extensions.remove::<ReleaseKey>().is_some();
         mark_if_misleading(&mut head);
-        #[cfg(feature = "postgres-base")]
+        #[cfg(feature = "postgres")]
         if let Some(commit) = super::transaction::Commit::asked_by(attempt, &mut head)
             && !is_released
         {

@@ -202,7 +202,7 @@ impl IdempotencyLayer {
     ///
     /// If the layer's store is not a [`PostgresStore`](crate::PostgresStore), or a wrapper that
     /// returns the [`Store::abilities`] of one, or if the layer is [resumable](Self::resumable).
-    #[cfg(feature = "postgres-base")]
+    #[cfg(feature = "postgres")]
     #[track_caller]
     pub fn transaction(self, isolation: crate::Isolation) -> Self {
         assert!(

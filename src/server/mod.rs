@@ -26,7 +26,7 @@ mod scope;
 mod serve;
 mod service;
 mod stored;
-#[cfg(feature = "postgres-base")]
+#[cfg(feature = "postgres")]
 mod transaction;
 
 #[cfg(feature = "axum")]
@@ -44,7 +44,7 @@ pub use resolve::resolve;
 pub use scope::Scope;
 pub use service::IdempotencyService;
 pub use stored::StoredResponse;
-#[cfg(all(feature = "postgres-base", feature = "axum"))]
+#[cfg(all(feature = "postgres", feature = "axum"))]
 pub use transaction::MissingTransaction;
-#[cfg(feature = "postgres-base")]
+#[cfg(feature = "postgres")]
 pub use transaction::{CommitOnError, Transaction, TransactionConnection};

@@ -62,7 +62,7 @@ impl StoreError {
     }
 
     /// The same failure for another caller that shared the operation.
-    #[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
+    #[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
     pub(crate) fn duplicate(&self) -> Self {
         Self::new(self.kind, self.cause.to_string().into())
     }
@@ -75,7 +75,7 @@ impl StoreError {
         }
     }
 
-    #[cfg(feature = "redis-base")]
+    #[cfg(feature = "redis")]
     pub(crate) fn into_cause(self) -> BoxError {
         self.cause
     }

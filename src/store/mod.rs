@@ -5,31 +5,33 @@
 //! implement [`Store`].
 
 mod any;
-#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
+#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
 mod batcher;
 mod connect_error;
 mod contract;
 pub(crate) mod error;
 mod fence;
 mod key;
-#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
+#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
 mod lazy;
 pub(crate) mod memory;
 pub(crate) mod old_columns;
-#[cfg(feature = "postgres-base")]
+#[cfg(feature = "postgres")]
 pub(crate) mod postgres;
-#[cfg(feature = "redis-base")]
+#[cfg(feature = "redis")]
 pub(crate) mod redis;
 mod row;
 mod scan;
 pub(crate) mod shares;
-#[cfg(any(feature = "postgres-base", feature = "sqlite"))]
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
 pub(crate) mod sqlite;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 pub(crate) mod time;
+#[cfg(any(feature = "redis", feature = "postgres"))]
+mod tls;
 pub mod transaction;
 pub(crate) mod write;
 

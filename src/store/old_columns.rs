@@ -33,7 +33,7 @@ impl OldColumns {
     /// The row has no entries. Its version covers its times, since an old renewal changes only those.
     ///
     /// A row of a later format, or a damaged one, goes this way too, so that it can be forgotten.
-    #[cfg(any(feature = "postgres-base", feature = "sqlite"))]
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
     pub(super) fn into_row(self, times: super::Times) -> super::Row {
         use sha2::{Digest, Sha256};
 

@@ -44,7 +44,7 @@ pub(crate) struct Variant {
 pub(crate) enum Handler {
     Plain,
     /// It writes in a request transaction.
-    #[cfg_attr(not(feature = "postgres-base"), expect(dead_code))]
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     Transaction,
     /// It is a resumable checkout.
     Checkout,

@@ -79,7 +79,7 @@ mod plain {
     }
 }
 
-#[cfg(feature = "postgres-base")]
+#[cfg(feature = "postgres")]
 mod transactions {
     use super::*;
 

@@ -162,7 +162,7 @@ impl World {
             _ => layer,
         };
         let layer = match self.plan.variant.handler {
-            #[cfg(feature = "postgres-base")]
+            #[cfg(feature = "postgres")]
             Handler::Transaction => layer.transaction(Default::default()),
             Handler::Checkout => layer.resumable(),
             _ => layer,

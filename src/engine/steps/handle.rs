@@ -137,7 +137,7 @@ impl Steps {
     /// not commit, the key fails for good**, because its writes may have committed alone.
     ///
     /// ```no_run
-    /// # #[cfg(feature = "postgres-base")]
+    /// # #[cfg(feature = "postgres")]
     /// async fn order(steps: &tower_idempotency::Steps, pool: &sqlx::PgPool) -> Result<i64, tower::BoxError> {
     ///     steps.transaction("order", async |step| {
     ///         let mut tx = pool.begin().await?;

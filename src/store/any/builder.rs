@@ -1,20 +1,20 @@
 use std::fmt;
 
 use super::store::{AnyStore, Kind};
-#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
+#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
 use crate::store::lazy::Lazy;
 use crate::{
     MemoryStore,
     store::{ConnectError, ConnectErrorKind},
 };
 
-#[cfg(feature = "redis-base")]
+#[cfg(feature = "redis")]
 type ConfigureRedis = dyn Fn(crate::RedisStore) -> crate::RedisStore + Send + Sync;
 
 /// Holds options for each kind of store, and uses those of the one that the URL names.
 ///
 /// ```no_run
-/// # #[cfg(all(feature = "postgres-base", feature = "redis-base"))]
+/// # #[cfg(all(feature = "postgres", feature = "redis"))]
 /// # async fn example(url: &str) -> Result<(), tower::BoxError> {
 /// use tower_idempotency::{MemoryStore, PostgresStore, store::AnyStore};
 ///
@@ -30,9 +30,9 @@ type ConfigureRedis = dyn Fn(crate::RedisStore) -> crate::RedisStore + Send + Sy
 #[must_use]
 pub struct AnyStoreBuilder {
     memory: Option<MemoryStore>,
-    #[cfg(feature = "redis-base")]
+    #[cfg(feature = "redis")]
     redis: Option<std::sync::Arc<ConfigureRedis>>,
-    #[cfg(feature = "postgres-base")]
+    #[cfg(feature = "postgres")]
     postgres: crate::PostgresStoreBuilder,
     #[cfg(feature = "sqlite")]
     sqlite: crate::SqliteStoreBuilder,
@@ -53,7 +53,7 @@ impl AnyStoreBuilder {
     }
 
     /// Sets a Redis store's options, once it has connected.
-    #[cfg(feature = "redis-base")]
+    #[cfg(feature = "redis")]
     pub fn redis(
         mut self,
         configure: impl Fn(crate::RedisStore) -> crate::RedisStore + Send + Sync + 'static,
@@ -63,7 +63,7 @@ impl AnyStoreBuilder {
     }
 
     /// The options of a PostgreSQL store.
-    #[cfg(feature = "postgres-base")]
+    #[cfg(feature = "postgres")]
     pub fn postgres(mut self, options: crate::PostgresStoreBuilder) -> Self {
         self.postgres = options;
         self
@@ -110,7 +110,7 @@ impl AnyStoreBuilder {
         Ok(AnyStore(kind))
     }
 
-    #[cfg(feature = "redis-base")]
+    #[cfg(feature = "redis")]
     fn on_redis(self, url: &str) -> Result<Kind, ConnectError> {
         crate::RedisStore::check_url(url)?;
         let (url, configure) = (url.to_owned(), self.redis);
@@ -126,7 +126,7 @@ impl AnyStoreBuilder {
         })))
     }
 
-    #[cfg(feature = "postgres-base")]
+    #[cfg(feature = "postgres")]
     fn on_postgres(self, url: &str) -> Result<Kind, ConnectError> {
         self.postgres.check(url)?;
         let (url, options) = (url.to_owned(), self.postgres);
@@ -142,12 +142,12 @@ impl AnyStoreBuilder {
         Ok(Kind::Sqlite(Lazy::new(open)))
     }
 
-    #[cfg(not(feature = "redis-base"))]
+    #[cfg(not(feature = "redis"))]
     fn on_redis(self, _: &str) -> Result<Kind, ConnectError> {
         Err(invalid("Redis needs tower-idempotency's feature `redis`"))
     }
 
-    #[cfg(not(feature = "postgres-base"))]
+    #[cfg(not(feature = "postgres"))]
     fn on_postgres(self, _: &str) -> Result<Kind, ConnectError> {
         Err(invalid(
             "PostgreSQL needs tower-idempotency's feature `postgres`",

@@ -1,5 +1,5 @@
 use std::fmt;
-#[cfg(any(feature = "redis-base", feature = "postgres-base", feature = "sqlite"))]
+#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite"))]
 use {crate::store::lazy::Lazy, std::sync::Arc};
 
 use async_trait::async_trait;
@@ -20,9 +20,9 @@ pub struct AnyStore(pub(super) Kind);
 #[derive(Clone)]
 pub(super) enum Kind {
     Memory(MemoryStore),
-    #[cfg(feature = "redis-base")]
+    #[cfg(feature = "redis")]
     Redis(Arc<Lazy<crate::RedisStore>>),
-    #[cfg(feature = "postgres-base")]
+    #[cfg(feature = "postgres")]
     Postgres(Arc<Lazy<crate::PostgresStore>>, crate::store::postgres::Sql),
     #[cfg(feature = "sqlite")]
     Sqlite(Arc<Lazy<crate::SqliteStore>>),
@@ -34,7 +34,7 @@ impl AnyStore {
     /// # Errors
     ///
     /// If the URL named another store, or a [lazy](super::connect_lazy) one cannot be opened yet.
-    #[cfg(feature = "postgres-base")]
+    #[cfg(feature = "postgres")]
     pub async fn postgres(&self) -> Result<&crate::PostgresStore, StoreError> {
         match &self.0 {
             Kind::Postgres(lazy, _) => lazy.get().await,
@@ -45,9 +45,9 @@ impl AnyStore {
     pub(super) async fn open(&self) -> Result<(), ConnectError> {
         match &self.0 {
             Kind::Memory(_) => Ok(()),
-            #[cfg(feature = "redis-base")]
+            #[cfg(feature = "redis")]
             Kind::Redis(lazy) => lazy.open().await,
-            #[cfg(feature = "postgres-base")]
+            #[cfg(feature = "postgres")]
             Kind::Postgres(lazy, _) => lazy.open().await,
             #[cfg(feature = "sqlite")]
             Kind::Sqlite(lazy) => lazy.open().await,
@@ -57,9 +57,9 @@ impl AnyStore {
     async fn opened(&self) -> Result<&dyn Store, StoreError> {
         Ok(match &self.0 {
             Kind::Memory(store) => store,
-            #[cfg(feature = "redis-base")]
+            #[cfg(feature = "redis")]
             Kind::Redis(lazy) => lazy.get().await?,
-            #[cfg(feature = "postgres-base")]
+            #[cfg(feature = "postgres")]
             Kind::Postgres(lazy, _) => lazy.get().await?,
             #[cfg(feature = "sqlite")]
             Kind::Sqlite(lazy) => lazy.get().await?,
@@ -69,9 +69,9 @@ impl AnyStore {
     fn if_open(&self) -> Option<&dyn Store> {
         Some(match &self.0 {
             Kind::Memory(store) => store,
-            #[cfg(feature = "redis-base")]
+            #[cfg(feature = "redis")]
             Kind::Redis(lazy) => lazy.if_open()?,
-            #[cfg(feature = "postgres-base")]
+            #[cfg(feature = "postgres")]
             Kind::Postgres(lazy, _) => lazy.if_open()?,
             #[cfg(feature = "sqlite")]
             Kind::Sqlite(lazy) => lazy.if_open()?,
@@ -109,7 +109,7 @@ impl Store for AnyStore {
 
     fn abilities(&self) -> Abilities<'_> {
         match &self.0 {
-            #[cfg(feature = "postgres-base")]
+            #[cfg(feature = "postgres")]
             Kind::Postgres(_, sql) => sql.abilities(),
             _ => Abilities::default(),
         }

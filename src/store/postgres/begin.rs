@@ -11,6 +11,7 @@ use super::{
     error::is_stale,
     peer::{Peer, forget_statements},
     pooled::Pooled,
+    tls,
 };
 use crate::store::transaction::{Isolation, TransactionOptions};
 
@@ -58,6 +59,7 @@ async fn acquire(dialer: &Dialer) -> sqlx::Result<PoolConnection<Postgres>> {
     {
         return Ok(idle);
     }
+    tls::prepare(&dialer.pool.connect_options())?;
     dialer.pool.acquire().await
 }
 

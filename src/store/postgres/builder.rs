@@ -15,6 +15,7 @@ use super::{
     migrations::MIGRATIONS,
     set_up::{Failure, SetUp, in_time},
     source::Sql,
+    tls,
 };
 use crate::store::{
     ConnectError,
@@ -138,7 +139,7 @@ impl PostgresStoreBuilder {
 
     /// Finds the mistakes that need no server to be found.
     pub(in crate::store) fn check(&self, url: &str) -> Result<(), ConnectError> {
-        parse_url(url).map_err(invalid)?;
+        tls::prepare(&parse_url(url).map_err(invalid)?).map_err(invalid)?;
         self.parse_table().map(drop)
     }
 

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use sqlx::{Connection, PgConnection, PgPool, Row, postgres::PgConnectOptions};
 use tokio::time::Instant;
 
-use super::{error::refuses_parameter, peer::Peer};
+use super::{error::refuses_parameter, peer::Peer, tls};
 
 /// A connection keeps the role and the server that it began with, whatever has changed since.
 const MAX_LIFETIME: Duration = Duration::from_mins(30);
@@ -141,6 +141,7 @@ impl Dialer {
     }
 
     async fn connect(&self, options: PgConnectOptions) -> sqlx::Result<PgConnection> {
+        tls::prepare(&options)?;
         if self.pool_owner == PoolOwner::Store {
             return PgConnection::connect_with(&options).await;
         }

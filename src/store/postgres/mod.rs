@@ -17,6 +17,7 @@ mod pooled;
 mod set_up;
 mod source;
 mod statements;
+mod tls;
 mod transaction;
 
 use std::{fmt, sync::Arc};

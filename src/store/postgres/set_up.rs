@@ -229,12 +229,7 @@ impl From<sqlx::Error> for Failure {
                 Self(kind, format!("{}: {cure}", error.message()).into())
             }
             (None, sqlx::Error::Database(error)) => Self(kind, error.message().into()),
-            (_, sqlx::Error::Tls(_)) if !sqlx_core::net::tls::available() => {
-                let cause = "`sslmode` asks for TLS, which is not compiled in; enable \
-                    tower-idempotency's feature `postgres`, or one of sqlx's, such as \
-                    `tls-rustls-aws-lc-rs` or `tls-native-tls`";
-                Self(ConnectErrorKind::InvalidOptions, cause.into())
-            }
+            (_, sqlx::Error::Configuration(cause)) => Self(kind, cause),
             (_, other) => Self(kind, other.into()),
         }
     }

@@ -69,10 +69,6 @@ pub(super) struct Dialer {
 
 impl Dialer {
     pub(super) fn new(url: RedisUrl) -> Self {
-        #[cfg(feature = "redis")]
-        if url.tls.is_some() {
-            super::tls::install_ring();
-        }
         Self {
             url,
             sentinels: Sentinels::default(),

@@ -83,9 +83,6 @@ impl RedisStore {
     /// query may set `prefix`, `wait_for_replicas`, `sentinel_username`, `sentinel_password`, and the
     /// PEM files `ca_file`, `cert_file` and `key_file`.
     ///
-    /// With TLS and the feature `redis`, this makes *ring* the process's rustls provider unless one
-    /// is installed already. With only `redis-base`, [the application chooses](crate#tls).
-    ///
     /// # Errors
     ///
     /// If the URL is malformed, or the server is unreachable, refuses the password, is a replica,

@@ -1,6 +1,6 @@
 //! Uses whichever TLS the `redis` crate was built with: rustls, native-tls or none.
 //!
-//! With `redis-base` the application makes that choice, and `cfg` cannot see another crate's
+//! The application can make that choice in its own manifest, and `cfg` cannot see another crate's
 //! features. So each item that the driver has only with TLS has a stand-in here, which Rust
 //! resolves to only where the real one is missing.
 
@@ -11,9 +11,10 @@ use redis::{
 
 #[allow(unused_imports, reason = "the driver's features decide which are used")]
 use self::stand_in::{ClientTlsConfig, TlsCertificates, WithoutRustls, WithoutTls};
+use crate::store::tls::install_provider;
 
 const NO_TLS: &str = "the URL asks for TLS, which is not compiled in; enable tower-idempotency's \
-    feature `redis`, or the redis crate's `tokio-rustls-comp` or `tokio-native-tls-comp`";
+    feature `tls-rustls-aws-lc-rs` or `tls-rustls-ring`";
 
 /// The contents of the PEM files that a URL names.
 #[derive(Clone)]
@@ -29,21 +30,15 @@ pub(super) fn check_available() -> Result<(), &'static str> {
     parsed.map(drop).map_err(|_| NO_TLS)
 }
 
-/// Left to choose, rustls panics when the application enables a second provider.
-#[cfg(feature = "redis")]
-#[allow(deprecated, reason = "an application can install another one first")]
-pub(super) fn install_ring() {
-    // This fails only if a provider is installed already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
-}
-
 #[allow(clippy::useless_conversion, reason = "only the stand-ins need none")]
 impl Certificates {
     pub(super) fn client(&self, node: ConnectionInfo) -> RedisResult<Client> {
+        install_provider();
         Client::build_with_tls(node, self.clone().into())
     }
 
     pub(super) fn cluster(&self, builder: ClusterClientBuilder) -> RedisResult<ClusterClient> {
+        install_provider();
         builder.certs(self.clone().into()).build()
     }
 }
@@ -78,7 +73,7 @@ mod stand_in {
     use super::{Certificates, NO_TLS};
 
     const NO_FILES: &str = "with native-tls a cluster takes no `ca_file`, `cert_file` or \
-        `key_file`; enable the redis crate's `tokio-rustls-comp` in its place";
+        `key_file`; enable `tls-rustls-aws-lc-rs` or `tls-rustls-ring` in its place";
 
     pub(super) struct TlsCertificates {
         pub(super) client_tls: Option<ClientTlsConfig>,

@@ -34,7 +34,7 @@ impl Table {
     }
 
     /// The same table, whatever the search path. `schema` is as the server quoted it.
-    #[cfg(feature = "postgres-base")]
+    #[cfg(feature = "postgres")]
     pub(crate) fn in_schema(&self, schema: &str) -> Self {
         let name = self.opening.rsplit('.').next().unwrap_or_default();
         let opening = format!("{schema}.{name}");

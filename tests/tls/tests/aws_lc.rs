@@ -1,4 +1,4 @@
-//! The base features, in an application that chose rustls with its default provider.
+//! `tls-rustls-aws-lc-rs`, in an application that has rustls's default provider and installs none.
 
 mod support;
 
@@ -21,6 +21,6 @@ async fn a_cluster_trusts_the_urls_authority() {
 
 #[tokio::test]
 async fn postgres_uses_the_applications_provider() {
-    assert_postgres_has_tls().await;
     assert_eq!(own_provider(), "AwsLcRs");
+    assert_postgres_has_tls().await;
 }

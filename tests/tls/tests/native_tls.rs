@@ -1,4 +1,4 @@
-//! The base features, in an application that chose the system's TLS.
+//! An application that chose the system's TLS.
 
 mod support;
 
@@ -22,5 +22,5 @@ async fn a_cluster_refuses_an_authority_that_its_driver_cannot_take() {
     let url = trusting(&cluster.url(), cluster.nodes[0].certificates());
     let error = RedisStore::connect(url).await.unwrap_err();
     assert_eq!(error.kind(), ConnectErrorKind::InvalidOptions, "{error}");
-    assert!(error.to_string().contains("tokio-rustls-comp"), "{error}");
+    assert!(error.to_string().contains("tls-rustls-ring"), "{error}");
 }

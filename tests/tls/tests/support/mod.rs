@@ -51,7 +51,7 @@ pub async fn assert_postgres_has_tls() {
 }
 
 /// The provider of the application's own TLS clients: `Ring` or `AwsLcRs`.
-#[cfg(any(feature = "aws-lc", feature = "both-providers"))]
+#[cfg(any(feature = "aws-lc", feature = "own-rustls", feature = "both-providers"))]
 #[allow(deprecated, reason = "it is the call that panics in applications")]
 pub fn own_provider() -> String {
     let builder = rustls::ClientConfig::builder();
