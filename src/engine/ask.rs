@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     protocol::ErrorCode,
-    record::{Action, KeyState, Outcome, Record, envelope::Envelopes},
+    record::{Action, Claim, KeyState, Outcome, Record, RouteNames, envelope::Envelopes, read},
     store::{StoreError, StoreErrorKind},
 };
 
@@ -89,18 +89,21 @@ pub(super) async fn ask(
         },
     };
     progress.seen = number;
-    let asked = match turn {
-        Ok(turn) => {
+    // The key's record may have gone, and then neither a claim nor an unprotected run may start it.
+    let started = (!is_first).then(|| claimant.slot.state.lock().started_here().cloned());
+    let asked = match (turn, started.flatten()) {
+        (Ok(turn), Some(owner)) => Box::pin(look(claimant, turn, &owner)).await,
+        (Ok(turn), None) => {
             *owes = Some(LastWrite::Release);
             let asked = send(claimant, turn, &mut progress.needs_release).await;
             *owes = None;
             asked
         }
-        Err(code) => {
+        (Err(code), started) => {
             shared.refuse_unsent(number, code);
-            return match code {
-                ErrorCode::StoreUnavailable => Asked::StoreFailed,
-                code => Asked::Refused(code),
+            return match (code, started) {
+                (ErrorCode::StoreUnavailable, None) => Asked::StoreFailed,
+                (code, _) => Asked::Refused(code),
             };
         }
     };
@@ -135,8 +138,28 @@ async fn queue_up(claimant: &Claimant) -> Result<Turn<'_>, ErrorCode> {
     Err(ErrorCode::StoreUnavailable)
 }
 
+/// Reads a key that `owner`, in this process, has started. It counts as running until it has ended.
+async fn look(claimant: &Claimant, turn: Turn<'_>, owner: &Claim) -> Asked {
+    let (engine, routes) = (&claimant.engine, RouteNames::default());
+    let (settings, store) = (&engine.settings, &*engine.shared.store);
+    let call = pin!(read(store, owner.storage_key(), &routes));
+    let found = (turn.send(settings.store_timeout, settings.lock_timeout, call)).await;
+    match found.and_then(|found| Ok(found.record?)) {
+        Ok(Some(record)) if record.has_ended() => Asked::Held(record),
+        Ok(Some(record)) => Asked::Held(Arc::new(record.as_running())),
+        Ok(None) => Asked::Held(Arc::new(owner.first_record())),
+        Err(error) if error.kind() == StoreErrorKind::Unreadable => {
+            Asked::Refused(unreadable(&error))
+        }
+        Err(error) => {
+            tracing::warn!(%error, "could not read the key");
+            Asked::Refused(ErrorCode::StoreUnavailable)
+        }
+    }
+}
+
 async fn send(claimant: &Claimant, turn: Turn<'_>, needs_release: &mut bool) -> Asked {
-    // After an outage a lease can have lapsed while its owner, here, is about to settle.
+    // After an outage a lease can have lapsed while its owner, here, is about to release it.
     let is_cautious = claimant.claim.takes_over() && claimant.slot.state.lock().is_unsettled();
     let cautious = is_cautious.then(|| claimant.claim.without_takeover());
     let (claim, sent) = (cautious.as_ref().unwrap_or(&claimant.claim), Instant::now());
@@ -165,7 +188,7 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, needs_release: &mut bool) -> 
                 record
             });
         }
-        Ok(Outcome::Refused(None) | Outcome::Applied) => {
+        Ok(Outcome::Refused(None) | Outcome::Applied | Outcome::Restored) => {
             StoreError::unreadable("a claim neither got its key nor found a record")
         }
         Err(error) => error,

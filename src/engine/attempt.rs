@@ -8,6 +8,7 @@ use super::{
     metrics::{self, Gauge},
     state::Engine,
     steps::{Journal, Recorded, Steps, Stop},
+    workers::unparked,
     writes::{LastWrite, settle},
 };
 use crate::{
@@ -15,7 +16,6 @@ use crate::{
     protocol::ErrorCode,
     record::{Claim, envelope},
     store::transaction::{StoreTransaction, TransactionOptions},
-    unparked::unparked,
 };
 
 /// The right to run the work once. Dropping it unsettled leaves the claim to be abandoned.
@@ -30,7 +30,7 @@ pub(crate) struct Attempt {
     pub(super) journal: Option<Arc<Journal>>,
     /// `None` if the store has no claim to settle: the work has no key, or runs unprotected.
     pub(super) claimant: Option<Claimant>,
-    deadline: Option<Instant>,
+    pub(super) deadline: Option<Instant>,
     _in_progress: Option<Gauge>,
 }
 
@@ -205,6 +205,13 @@ impl Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
+        if let Some(claimant) = &self.claimant {
+            tracing::error!(
+                key = claimant.claim.key().key(),
+                "dropped a running handler or job, so its key is left abandoned; \
+                 drain before the runtime ends, and poll a job to its end"
+            );
+        }
         if let Some(transaction) = &self.transaction {
             transaction.close();
         }

@@ -12,6 +12,7 @@ use super::{
     metrics, sharing,
     state::Engine,
     work::{Patient, Waiter, unless_cancelled},
+    workers::unparked,
     writes::{Guarded, LastWrite, release_in_background},
 };
 use crate::{
@@ -21,7 +22,6 @@ use crate::{
         envelope::{Envelopes, RESPONSE},
     },
     store::StoreError,
-    unparked::unparked,
 };
 
 /// The longest that a waiter goes without asking.

@@ -6,6 +6,7 @@ use super::{
     call::Call,
     keys::{KeySlot, Lease, Schedule, Stage},
     labels::Labels,
+    loss::note_refusal,
     queue::Turn,
     renewal::ensure_renewer,
     state::Engine,
@@ -77,7 +78,18 @@ impl Claimant {
         if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
             (lease.renewal, lease.is_running) = (None, false);
         }
-        self.try_once(Call::Renew, &Action::Suspend).await
+        let outcome = self.try_once(Call::Renew, &Action::Suspend).await?;
+        if let Outcome::Refused(found) = &outcome {
+            note_refusal(&self.slot, &self.claim, found.as_deref(), |_| true);
+        }
+        Ok(outcome)
+    }
+
+    /// Call it before the last write is sent, since that may be why a renewal is refused.
+    pub(super) fn end_work(&self, next: Stage) {
+        if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
+            lease.stage = next;
+        }
     }
 
     /// Waits for a turn for `store_timeout` at most.
@@ -125,13 +137,15 @@ impl Claimant {
             claim: self.claim.clone(),
             stage,
             renewal,
-            is_renewal_queued: false,
+            renewal_queued: None,
             did_renewal_fail: false,
             confirmed: claim_sent,
             is_running: renewal.is_some(),
             until: claim_sent
                 + self.engine.settings.max_run_time
                 + self.engine.settings.store_timeout,
+            loss: None,
+            labels: self.labels.clone(),
         });
     }
 

@@ -12,6 +12,7 @@ use hashbrown::{HashMap, hash_map::Entry};
 use parking_lot::Mutex;
 use tokio::{runtime, sync::Notify, time::Instant};
 
+use super::labels::Labels;
 use crate::{
     protocol::ErrorCode,
     record::{Claim, Fingerprint, Record},
@@ -58,7 +59,8 @@ pub(super) struct Lease {
     pub(super) stage: Stage,
     /// `None` for a claim that may have landed unseen, and is being released.
     pub(super) renewal: Option<Schedule>,
-    pub(super) is_renewal_queued: bool,
+    /// Since when a renewal has waited for its turn.
+    pub(super) renewal_queued: Option<Instant>,
     pub(super) did_renewal_fail: bool,
     /// When the latest claim or renewal that the store confirmed was sent.
     pub(super) confirmed: Instant,
@@ -66,6 +68,16 @@ pub(super) struct Lease {
     pub(super) is_running: bool,
     /// A request that nobody polls, or a write that never lands, must not hold its key for ever.
     pub(super) until: Instant,
+    /// The gravest that has been reported.
+    pub(super) loss: Option<Loss>,
+    pub(super) labels: Labels,
+}
+
+/// How an attempt lost its key.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Loss {
+    Taken,
+    Gone,
 }
 
 /// What an unsettled claim is waiting for.
@@ -76,7 +88,7 @@ pub(super) enum Stage {
     Releasing,
 }
 
-/// Leases with the same schedule are renewed by one task.
+/// Leases with the same schedule are renewed together.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Schedule {
     /// A lease must not depend on another runtime, which could stop first.
@@ -134,6 +146,13 @@ impl KeySlot {
     }
 }
 
+impl Lease {
+    /// The earliest time at which the store could call it lapsed.
+    pub(super) fn lapses(&self) -> Instant {
+        self.confirmed + self.claim.lease()
+    }
+}
+
 impl SlotState {
     pub(super) fn lease(&mut self, owner: Holder) -> Option<&mut Lease> {
         (self.leases.iter_mut()).find(|lease| lease.claim.owner() == owner)
@@ -144,9 +163,17 @@ impl SlotState {
         self.leases.iter().any(|lease| Instant::now() < lease.until)
     }
 
+    /// An attempt of this process's whose work is running, or has a response yet to store.
+    pub(super) fn started_here(&self) -> Option<&Claim> {
+        let has_started = |lease: &&Lease| {
+            !matches!(lease.stage, Stage::Releasing) && Instant::now() < lease.until
+        };
+        Some(&self.leases.iter().find(has_started)?.claim)
+    }
+
     /// The key's owner, if that runs here under a lease that cannot have lapsed.
     pub(super) fn running_here(&self) -> Option<&Claim> {
-        let ends = |lease: &Lease| lease.until.min(lease.confirmed + lease.claim.lease());
+        let ends = |lease: &Lease| lease.until.min(lease.lapses());
         let is_certain = |lease: &&Lease| lease.is_running && Instant::now() < ends(lease);
         Some(&self.leases.iter().find(is_certain)?.claim)
     }

@@ -15,6 +15,7 @@ const BUFFERED_BYTES: &str = "idempotency_buffered_request_bytes";
 const CLAIMS_IN_PROGRESS: &str = "idempotency_claims_in_progress";
 const ABANDONED_CLAIMS: &str = "idempotency_abandoned_claims_total";
 const LEASES_LOST: &str = "idempotency_leases_lost_total";
+const RECORDS_LOST: &str = "idempotency_records_lost_total";
 
 const OPERATIONS: [&str; 5] = ["claim", "renew", "complete", "step", "release"];
 const ERROR_KINDS: [&str; 4] = ["unavailable", "full", "refused", "unreadable"];
@@ -38,10 +39,8 @@ pub(super) fn describe() {
 
         describe_counter!(REQUESTS, "Keyed requests, by outcome.");
         describe_counter!(ABANDONED_CLAIMS, "Requests that met an abandoned claim.");
-        describe_counter!(
-            LEASES_LOST,
-            "Attempts that finished after losing their key."
-        );
+        describe_counter!(LEASES_LOST, "Attempts that lost their key.");
+        describe_counter!(RECORDS_LOST, "Attempts that found their record gone.");
         describe_gauge!(CLAIMS_IN_PROGRESS, "Claims whose handler is running.");
         start_at_zero(&Labels::default());
 
@@ -84,7 +83,7 @@ pub(super) fn start_at_zero(labels: &Labels) {
         {
             requests(outcome, labels).increment(0);
         }
-        for name in [ABANDONED_CLAIMS, LEASES_LOST] {
+        for name in [ABANDONED_CLAIMS, LEASES_LOST, RECORDS_LOST] {
             metrics::counter!(name, labels.to_vec()).increment(0);
         }
         metrics::gauge!(CLAIMS_IN_PROGRESS, labels.to_vec()).increment(0);
@@ -112,6 +111,11 @@ pub(super) fn abandoned_claim_seen(labels: &Labels) {
 pub(super) fn lease_lost(labels: &Labels) {
     #[cfg(feature = "metrics")]
     metrics::counter!(LEASES_LOST, labels.to_vec()).increment(1);
+}
+
+pub(super) fn record_lost(labels: &Labels) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!(RECORDS_LOST, labels.to_vec()).increment(1);
 }
 
 pub(crate) fn buffered_bytes_changed(by: f64) {

@@ -5,6 +5,7 @@ use super::{
     claim::{Claimed, claim, claim_unparked},
     claimant::Identity,
     resumable::settle_resumable,
+    start::{may_start, refusal_to_start},
     state::Engine,
     transaction::{abandon_stuck, commit, roll_back},
     work::{Ending, Exit, Failure, Settlement, Work, run_work},
@@ -44,6 +45,13 @@ pub(crate) async fn run(
             }
         }
     };
+
+    // The claim may have been heard late. No work starts on a lease that may have lapsed.
+    if !may_start(&attempt)
+        && let Some(answer) = Box::pin(refusal_to_start(&mut attempt)).await
+    {
+        return answer;
+    }
 
     // Run. The attempt's lease is renewed from here until it is settled.
     let mut settlement = match run_work(work, &attempt).await {

@@ -30,7 +30,7 @@ pub(super) struct Shared {
     pub(super) store: Box<dyn Store>,
     pub(super) activity: Activity,
     pub(super) keys: Keys,
-    /// The schedules that a task is renewing leases on.
+    /// The schedules that leases are being renewed on.
     pub(super) renewers: Mutex<Vec<Schedule>>,
     pub(super) queue: Queue,
     label_sets: LabelSets,

@@ -12,7 +12,6 @@ use super::{
     call::{Call, store_call},
     claim::answer_from,
     claimant::Claimant,
-    metrics,
 };
 use crate::{
     protocol::ErrorCode,
@@ -80,7 +79,7 @@ pub(super) async fn commit(
         }
         Err(error) => tracing::warn!(%error, "the reply to a commit was lost"),
     }
-    Ok(match claimant.zip(response) {
+    let answer = match claimant.zip(response) {
         Some((claimant, response)) => {
             let answer = find_out(claimant, attempt.number, &response).await;
             answer.unwrap_or_else(|| match commit {
@@ -91,7 +90,9 @@ pub(super) async fn commit(
         // With no record, nothing can tell what became of a commit whose reply was lost.
         None if commit.is_err() => Answer::Refused(ErrorCode::OutcomeUnknown),
         None => Answer::Refused(ErrorCode::StoreUnavailable),
-    })
+    };
+    attempt.claimant = None;
+    Ok(answer)
 }
 
 /// Moves a response that has committed as an entry into the row's head. It replays either way, and
@@ -117,7 +118,6 @@ async fn find_out(claimant: &Claimant, attempt: u32, staged: &Bytes) -> Option<A
     if record.attempt() == attempt && record.response() == Some(staged) {
         return Some(Answer::Ran(Ran::Completed));
     }
-    metrics::lease_lost(&claimant.labels);
     tracing::warn!("another attempt took the key; this one's writes are rolled back");
     Some(match answer_from(&record, &claimant.claim) {
         Answer::Refused(ErrorCode::OutcomeUnknown) => after_rollback(claimant),

@@ -17,15 +17,16 @@ use super::{
     backoff::Backoff,
     call::Call,
     claimant::Claimant,
-    keys::Stage,
-    metrics::{self, Gauge},
+    keys::{Lease, Stage},
+    loss::note_refusal,
+    metrics::Gauge,
     queue::Turn,
+    workers::unparked,
 };
 use crate::{
     deadline::until,
     record::{Action, Outcome, Record},
     store::{StoreError, StoreErrorKind},
-    unparked::unparked,
 };
 
 /// Retries last for a TTL, and under a short TTL still long enough to outlast an outage.
@@ -47,6 +48,13 @@ impl LastWrite {
         match self {
             Self::Complete(_) => Call::Complete,
             Self::Release | Self::Suspend => Call::Release,
+        }
+    }
+
+    fn stage(&self) -> Stage {
+        match self {
+            Self::Complete(_) => Stage::Completing,
+            Self::Release | Self::Suspend => Stage::Releasing,
         }
     }
 
@@ -83,14 +91,11 @@ impl Guarded {
 
 impl Drop for Guarded {
     fn drop(&mut self) {
-        if let (Some(claimant), Some(write)) = (self.claimant.take(), self.owes.take())
-            && let Ok(runtime) = Handle::try_current()
-        {
-            runtime.spawn(
-                PendingWrite::new(claimant, write)
-                    .finish(None)
-                    .in_current_span(),
-            );
+        if let (Some(claimant), Some(write)) = (self.claimant.take(), self.owes.take()) {
+            let write = PendingWrite::new(claimant, write);
+            if let Ok(runtime) = Handle::try_current() {
+                runtime.spawn(write.finish(None).in_current_span());
+            }
         }
     }
 }
@@ -107,6 +112,7 @@ async fn settle_in_place(claimant: Claimant, write: LastWrite) -> Option<Lost> {
     let started = Instant::now();
     let (mut guarded, mut failure) = (Guarded::new(claimant, Some(write.clone())), None);
     let (claimant, owes) = guarded.parts();
+    claimant.end_work(write.stage());
     if let Some(turn) = claimant.engine.shared.queue.try_turn(write.call()) {
         match send(claimant, turn, &write).await {
             Ok(lost) => {
@@ -126,9 +132,7 @@ async fn settle_in_place(claimant: Claimant, write: LastWrite) -> Option<Lost> {
     let mut rest = tokio::spawn(rest.in_current_span());
     let ended = until(|| deadline, &mut rest).await;
     if ended.is_none() && is_one_too_many {
-        tracing::error!(
-            "gave up settling a claim, since too many writes are waiting for the store"
-        );
+        tracing::error!("too many writes are waiting for the store to keep another");
         rest.abort();
     }
     ended?.ok()?
@@ -147,25 +151,33 @@ pub(super) fn release_in_background(claimant: Claimant) {
 struct PendingWrite {
     claimant: Claimant,
     write: LastWrite,
+    has_ended: bool,
     _gauge: Gauge,
 }
 
 impl PendingWrite {
     fn new(claimant: Claimant, write: LastWrite) -> Self {
         claimant.engine.shared.activity.write_began(write.bytes());
-        let (stage, gauge) = match write {
-            LastWrite::Complete(_) => (Stage::Completing, Gauge::PENDING_COMPLETIONS),
-            LastWrite::Release | LastWrite::Suspend => (Stage::Releasing, Gauge::PENDING_RELEASES),
+        let gauge = match write {
+            LastWrite::Complete(_) => Gauge::PENDING_COMPLETIONS,
+            LastWrite::Release | LastWrite::Suspend => Gauge::PENDING_RELEASES,
         };
-        claimant.stop_running(stage);
+        claimant.stop_running(write.stage());
         Self {
             claimant,
             write,
+            has_ended: false,
             _gauge: Gauge::raise(gauge),
         }
     }
 
-    async fn finish(self, first_failure: Option<StoreError>) -> Option<Lost> {
+    async fn finish(mut self, first_failure: Option<StoreError>) -> Option<Lost> {
+        let lost = self.retry(first_failure).await;
+        self.has_ended = true;
+        lost
+    }
+
+    async fn retry(&self, first_failure: Option<StoreError>) -> Option<Lost> {
         let mut error = match first_failure {
             Some(error) => error,
             None => match self.send_in_turn(self.write.call()).await {
@@ -200,6 +212,18 @@ impl PendingWrite {
 
 impl Drop for PendingWrite {
     fn drop(&mut self) {
+        if !self.has_ended {
+            let (key, operation) = (
+                self.claimant.claim.key().key(),
+                self.write.call().operation(),
+            );
+            tracing::error!(
+                key,
+                operation,
+                "dropped a write that the store had yet to take, so its key may be left abandoned; \
+                 drain before the runtime ends"
+            );
+        }
         self.claimant
             .engine
             .shared
@@ -218,12 +242,24 @@ async fn send(
         LastWrite::Release => Action::Release,
         LastWrite::Suspend => Action::Suspend,
     };
-    let Outcome::Refused(record) = claimant.send(turn, &action).await? else {
-        return Ok(None);
+    let (slot, claim) = (&claimant.slot, &claimant.claim);
+    let found = match claimant.send(turn, &action).await? {
+        Outcome::Refused(found) => found,
+        Outcome::Restored => {
+            note_refusal(slot, claim, None, |_| true);
+            return Ok(None);
+        }
+        Outcome::Applied | Outcome::Acquired(..) => return Ok(None),
     };
     if let LastWrite::Complete(_) = write {
-        metrics::lease_lost(&claimant.labels);
+        note_refusal(slot, claim, found.as_deref(), |_| true);
         tracing::warn!("another attempt took the key; this response is not stored");
+    } else {
+        // An earlier copy of this write may have given the key up, and a retry have taken it.
+        let had_lapsed =
+            |lease: &Lease| lease.renewal.is_some() && Instant::now() >= lease.lapses();
+        let is_loss = |lease: &Lease| found.is_none() || had_lapsed(lease);
+        note_refusal(slot, claim, found.as_deref(), is_loss);
     }
-    Ok(Some(Lost(record)))
+    Ok(Some(Lost(found)))
 }

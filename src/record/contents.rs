@@ -32,7 +32,7 @@ pub struct Record {
     pub(super) state: State,
     pub(super) attempt: u32,
     /// Whoever last began or ended an attempt. It holds the key only while the record is running.
-    pub(super) owner: Holder,
+    pub(crate) owner: Holder,
     /// What releasing a takeover goes back to.
     pub(super) previous: Option<Previous>,
     pub(crate) is_resumable: bool,

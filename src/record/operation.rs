@@ -50,7 +50,9 @@ pub(crate) enum Outcome {
     Acquired(u32, Vec<StepEntry>),
     /// Another operation took effect.
     Applied,
-    /// It did not, and the key holds this record or none.
+    /// A completion took effect, on a key whose record had gone.
+    Restored,
+    /// It took no effect, and the key holds this record or none.
     Refused(Option<Arc<Record>>),
 }
 
@@ -78,6 +80,6 @@ impl Forget {
 
 impl Outcome {
     pub(crate) fn is_applied(&self) -> bool {
-        matches!(self, Self::Applied)
+        matches!(self, Self::Applied | Self::Restored)
     }
 }

@@ -2,7 +2,10 @@
 #![cfg(feature = "axum")]
 
 mod apalis;
+mod blocked;
 mod faults;
+mod gone;
+mod lapsed;
 mod layer;
 mod parked;
 mod records;
@@ -19,7 +22,7 @@ use tokio::task::JoinHandle;
 use tower_idempotency::{
     ErrorCode, MemoryStore,
     job::{JobError, Jobs, Ran},
-    store::{Entry, Filter, StoreAdmin},
+    store::{Entry, Filter, Forget, StoreAdmin},
 };
 
 type Delivered<T = usize> = Result<Ran<T>, JobError<&'static str>>;
@@ -42,6 +45,11 @@ impl FaultyStore {
         let page = self.memory.list(&Filter::new(), None).await.unwrap();
         let [entry] = page.entries.try_into().unwrap();
         entry
+    }
+
+    async fn lose_record(&self) {
+        let key = self.only_entry().await.key.storage_key();
+        assert!(self.memory.forget(&key, Forget::Always).await.unwrap());
     }
 }
 

@@ -165,10 +165,13 @@ fn start(log: &Log, request: usize, attempt: u32) {
     let key = history.call(request).key;
     let rivals = history.holders(key).map(|run| run.request).collect();
     let started_at = history.now;
-    let acquisition = history.latest_acquisition.take().expect("a claim");
+    let acquisition = history.take_heard(request);
+    let owner = history.acquisitions[acquisition].owner;
+    let had_lease_at_start = history.lease_ends[&owner] > history.clock();
     history.runs.push(Run {
         acquisition,
         started_at,
+        had_lease_at_start,
         finished_at: None,
         request,
         attempt,

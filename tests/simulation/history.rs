@@ -8,7 +8,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, MutexGuard};
-use tower_idempotency::store::{Bytes, Holder, StorageKey};
+use tower_idempotency::store::{Bytes, Caller, Holder, ScopedKey, StorageKey};
 
 use crate::{
     checkout::shop::Shop,
@@ -42,8 +42,10 @@ pub(crate) struct History {
     pub(crate) strikes: Vec<(Life, Action)>,
     /// The holders that have just passed the fence, likewise.
     pub(crate) fenced: Vec<Holder>,
-    /// The claim that a process last heard was written. Its handler is the next to start.
-    pub(crate) latest_acquisition: Option<usize>,
+    /// The claims that processes heard were written, and whose handlers have not started.
+    pub(crate) heard: Vec<(ScopedKey, usize)>,
+    /// The latest end that the store has given each owner's lease.
+    pub(crate) lease_ends: HashMap<Holder, SystemTime>,
     pub(crate) longest_wait_in_store: Millis,
     /// When the first call of each owner's latest claim reached an overloaded store.
     pub(crate) claims_queued_at: HashMap<Holder, Millis>,
@@ -93,6 +95,7 @@ pub(crate) struct Run {
     /// Whether the handler has returned, and the last of its body has been taken.
     pub(crate) finished: bool,
     pub(crate) started_at: Millis,
+    pub(crate) had_lease_at_start: bool,
     pub(crate) finished_at: Option<Millis>,
     /// The earlier runs of its key that had not released it when this one started.
     pub(crate) rivals: Vec<usize>,
@@ -135,6 +138,17 @@ impl History {
     /// The claim that let the run start.
     pub(crate) fn claim(&self, run: &Run) -> &Acquisition {
         &self.acquisitions[run.acquisition]
+    }
+
+    /// Takes the latest claim that the request's process has heard of for its key.
+    pub(crate) fn take_heard(&mut self, request: usize) -> usize {
+        let (key, life) = (self.call(request).key, self.life(request));
+        let is_own = |(heard, claim): &(ScopedKey, usize)| {
+            let is_users = heard.caller() == Caller::Global || heard.caller().value() == key.user;
+            self.acquisitions[*claim].life == life && heard.key() == key.text && is_users
+        };
+        let latest = self.heard.iter().rposition(is_own).expect("a claim");
+        self.heard.remove(latest).1
     }
 
     /// Names the record that the request ran under.

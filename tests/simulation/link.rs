@@ -119,7 +119,8 @@ impl Store for Link {
         {
             Outcome::Written(written) => Ok(written),
             Outcome::Acquired(acquisition) => {
-                self.log.lock().latest_acquisition = Some(acquisition);
+                let key = write.caller.clone().expect("an owner names its key");
+                self.log.lock().heard.push((key, acquisition));
                 Ok(Written::Yes)
             }
             other => unreachable!("{other:?}"),

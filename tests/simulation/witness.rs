@@ -7,7 +7,9 @@ use std::{
     time::SystemTime,
 };
 
-use tower_idempotency::store::{Bytes, Holder, Purpose, StorageKey, Version, Write, Written};
+use tower_idempotency::store::{
+    Bytes, Holder, Lease, Purpose, StorageKey, Version, Write, Written,
+};
 
 use crate::{
     history::{Acquisition, Era, History, Intervention, Life},
@@ -123,6 +125,10 @@ impl Witness {
     ) {
         let (key, now) = (message.key, history.clock());
         let old = before.map_or_else(Facts::default, |row| self.facts[&row.version].clone());
+        if let (Some(owner), Lease::For(lease)) = (write.holder, write.lease) {
+            let ends = history.lease_ends.entry(owner).or_insert(now);
+            *ends = (now + lease).max(*ends);
+        }
         let era = self.eras.entry(key).or_default();
         let mut facts = Facts {
             owner: write.holder.or(old.owner),

@@ -123,6 +123,7 @@ impl Steps {
         }
         let start = stored::start(&journal.claim, name, journal.attempt);
         journal.record(start).await.map_err(failed)?;
+        journal.confirm_lease().await.map_err(failed)?;
         let value = work(Step::new(journal, name)).await?;
         Ok(Once::Done(
             finish(journal, name, value).await.map_err(failed)?,

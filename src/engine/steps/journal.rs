@@ -5,17 +5,24 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
     error::{Cause, LONGEST_NAME, MOST_STEPS},
     stored::{self, Recorded},
 };
 use crate::{
-    engine::{backoff::Backoff, call::Call, claimant::Claimant, keys::KeySlot, state::Engine},
-    record::{Action, Claim, StepEntry, envelope::Envelopes},
-    store::{Fence, StoreError, StoreErrorKind},
-    unparked::unparked,
+    engine::{
+        backoff::retried,
+        call::Call,
+        claimant::Claimant,
+        confirm::{Unconfirmed, confirm, is_fresh},
+        keys::KeySlot,
+        loss::{is_working, note_refusal},
+        state::Engine,
+        workers::unparked,
+    },
+    record::{Action, Claim, Outcome, StepEntry, envelope::Envelopes},
+    store::{Fence, StoreError},
 };
 
 pub(in crate::engine) struct Journal {
@@ -123,26 +130,30 @@ impl Journal {
         Ok(())
     }
 
-    /// Call it before a step starts. It costs nothing while the lease is being renewed.
-    pub(super) async fn confirm_lease(self: &Arc<Self>) -> Result<(), Cause> {
-        let confirmed = (self.slot.state.lock().lease(self.claim.owner()))
-            .and_then(|lease| lease.is_running.then_some(lease.confirmed));
-        let confirmed = confirmed.ok_or_else(|| self.interrupt())?;
-        if confirmed.elapsed() >= self.claim.lease() / 2 {
-            let (journal, sent) = (Arc::clone(self), Instant::now());
-            unparked(async move { journal.write(Call::Renew, &Action::Renew).await }).await?;
-            if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
-                lease.confirmed = lease.confirmed.max(sent);
+    /// Call it just before a step starts. It costs nothing while the lease is being renewed.
+    pub(super) async fn confirm_lease(&self) -> Result<(), Cause> {
+        self.unless_stopped()?;
+        if !is_fresh(&self.slot, &self.claim) {
+            match confirm(&self.engine, &self.slot, &self.claim).await {
+                Ok(()) => self.unless_stopped()?,
+                Err(Unconfirmed::Lost(_)) => return Err(self.interrupt()),
+                Err(Unconfirmed::Failed(error)) => return Err(self.failed(&error)),
             }
         }
-        self.unless_stopped()
+        Ok(())
     }
 
     pub(super) async fn record(self: &Arc<Self>, step: StepEntry) -> Result<(), Cause> {
         let journal = Arc::clone(self);
         let record = async move {
             let _only_writer = journal.writing.lock().await;
-            journal.write(Call::Step, &Action::RecordStep(step)).await
+            let (claim, action) = (&journal.claim, Action::RecordStep(step));
+            let write = || journal.engine.shared.apply(claim, &action);
+            if let Outcome::Refused(found) = journal.call(write).await? {
+                note_refusal(&journal.slot, claim, found.as_deref(), is_working);
+                return Err(journal.interrupt());
+            }
+            Ok(())
         };
         unparked(record).await
     }
@@ -157,7 +168,7 @@ impl Journal {
         let id = StepEntry::id(&name);
         let read = async move {
             let (fence, key) = (journal.fence()?, journal.claim.storage_key());
-            journal.call(Call::Step, || fence.committed(key, id)).await
+            journal.call(|| fence.committed(key, id)).await
         };
         let Some(entry) = unparked(read).await? else {
             self.stop(Stop::FailedForGood);
@@ -176,39 +187,12 @@ impl Journal {
         }
     }
 
-    /// Sends `call` again after a failure, for `store_timeout` in all.
-    async fn call<T, F>(&self, kind: Call, call: impl Fn() -> F) -> Result<T, Cause>
+    async fn call<T, F>(&self, call: impl Fn() -> F) -> Result<T, Cause>
     where
         F: Future<Output = Result<T, StoreError>> + Unpin,
     {
-        let (settings, queue) = (&self.engine.settings, &self.engine.shared.queue);
-        let give_up = Instant::now() + settings.store_timeout;
-        let mut backoff = Backoff::new(self.claim.storage_key());
-        loop {
-            let pause = backoff.next_pause();
-            let Ok(turn) = timeout_at(give_up, queue.turn(kind)).await else {
-                return Err(self.failed(&StoreError::unavailable("the call's turn did not come")));
-            };
-            match turn
-                .send(settings.store_timeout, settings.lock_timeout, call())
-                .await
-            {
-                Ok(answer) => return Ok(answer),
-                Err(error)
-                    if error.kind() == StoreErrorKind::Unreadable
-                        || Instant::now() + pause >= give_up =>
-                {
-                    return Err(self.failed(&error));
-                }
-                Err(_) => sleep(pause).await,
-            }
-        }
-    }
-
-    async fn write(&self, kind: Call, action: &Action) -> Result<(), Cause> {
-        let write = || self.engine.shared.apply(&self.claim, action);
-        let is_held = self.call(kind, write).await?.is_applied();
-        is_held.then_some(()).ok_or_else(|| self.interrupt())
+        let answer = retried(&self.engine, &self.claim, Call::Step, call).await;
+        answer.map_err(|error| self.failed(&error))
     }
 
     fn failed(&self, error: &StoreError) -> Cause {

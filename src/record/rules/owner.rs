@@ -103,7 +103,7 @@ pub(super) fn complete(
         Some(own) if is_done_by(own, claim) => done_again(found, own, claim),
         Some(_) => return refused(record),
     };
-    change.then(Outcome::Applied)
+    change.then(record.map_or(Outcome::Restored, |_| Outcome::Applied))
 }
 
 /// It only moves the entry. If that has been lost, so have the writes that committed with it, and if

@@ -50,7 +50,10 @@ pub(crate) fn check(history: &mut History, policy: OnAbandoned, variant: Variant
             vec![$(checker.$invariant().map_err(|detail| Broken::new(stringify!($invariant), detail))),+]
         };
     }
-    let mut verdicts = check_each!(a_claim_that_never_ran_is_released);
+    let mut verdicts = check_each!(
+        no_start_on_a_lapsed_lease,
+        a_claim_that_never_ran_is_released
+    );
     verdicts.extend(match variant.handler {
         Handler::Plain | Handler::Transaction => check_each!(
             no_second_start_under_refuse,
@@ -168,6 +171,13 @@ impl Checker<'_> {
     /// excused: a copy of a refused claim lands after its row has gone.
     fn is_orphan(&self, claim: &Acquisition) -> bool {
         self.history.crashed.contains(&claim.life) || claim.outlived_its_row
+    }
+
+    fn no_start_on_a_lapsed_lease(&mut self) -> Verdict {
+        for run in &self.history.runs {
+            ensure!(run.had_lease_at_start, "request {} started", run.request);
+        }
+        Ok(())
     }
 
     fn no_second_start_under_refuse(&mut self) -> Verdict {
