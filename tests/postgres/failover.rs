@@ -110,7 +110,7 @@ async fn a_standby_that_lags_is_not_asked_whether_a_step_committed() {
     });
 
     let (answer, ()) = tokio::join!(send(&app, "key"), async {
-        let refusal = "cannot execute SELECT in a read-only transaction";
+        let refusal = "in a read-only transaction";
         eventually(refusal, async || pair.standby.log().contains(refusal)).await;
         name.set_upstream(pair.primary.port());
     });

@@ -1,4 +1,9 @@
-use std::{future::pending, time::Duration};
+use std::{
+    collections::BTreeSet,
+    future::pending,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, future::join_all};
 use test_servers::{Postgres, Proxy};
@@ -55,28 +60,39 @@ fn jobs(store: &PostgresStore) -> Jobs {
     jobs.lock_timeout(HOUR).store_timeout(HOUR)
 }
 
-/// Sends the claim of a job, and drops the job after `wait`, without polling it again.
-async fn drop_while_claiming(jobs: &Jobs, key: &str, wait: impl Future<Output = ()>) {
-    let mut job = Box::pin(jobs.run(key, [], |_| pending::<Result<(), BoxError>>()));
+/// Sends the claim of a job, and drops the job after `wait`, without polling it again. Returns whether
+/// it had started: a thread that is preempted can find its claim answered within the first poll.
+async fn drop_while_claiming(jobs: &Jobs, key: &str, wait: impl Future<Output = ()>) -> bool {
+    let has_started = AtomicBool::new(false);
+    let mut job = Box::pin(jobs.run(key, [], |_| {
+        has_started.store(true, SeqCst);
+        pending::<Result<(), BoxError>>()
+    }));
     assert!(job.as_mut().now_or_never().is_none());
     wait.await;
+    has_started.load(SeqCst)
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_release_that_races_its_own_claim_always_wins() {
     let store = store().await;
     let jobs = jobs(&store);
+    let mut started = BTreeSet::new();
     for key in 0..300 {
         let wait = async {
             for _ in 0..key % 10 {
                 yield_now().await;
             }
         };
-        drop_while_claiming(&jobs, &key.to_string(), wait).await;
+        if drop_while_claiming(&jobs, &key.to_string(), wait).await {
+            started.insert(key.to_string());
+        }
     }
     jobs.drain().await;
     let page = store.list(&Filter::new(), None).await.unwrap();
-    assert!(page.entries.is_empty(), "{page:?}");
+    let left = page.entries.iter().map(|entry| entry.key.key().to_owned());
+    assert_eq!(BTreeSet::from_iter(left), started);
+    assert!(started.len() < 100, "too few claims were raced");
 }
 
 #[tokio::test]

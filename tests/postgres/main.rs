@@ -5,18 +5,22 @@ mod batches;
 mod contract;
 mod costs;
 mod credentials;
+mod durability;
 mod failover;
 mod faults;
 mod fence;
 mod fixtures;
 mod handshakes;
+mod limits;
 mod migrations;
 mod parking;
 mod pooler;
 mod rows;
+mod schemas;
 mod set_up;
 #[path = "../sql/mod.rs"]
 mod sql;
+mod standby;
 mod transaction;
 
 use std::sync::LazyLock;

@@ -217,7 +217,7 @@ async fn a_table_with_the_longest_name_is_migrated_once_and_has_a_fence() {
 #[tokio::test]
 #[ignore = "a measurement, which writes a gigabyte"]
 async fn time_to_start_on_two_million_old_rows() {
-    let server = Postgres::start_with(&["fsync=on", "shared_buffers=128MB"]);
+    let server = Postgres::start_with(&["shared_buffers=128MB"]);
     let url = server.url();
     server.psql(&url, V1);
     let copies = "

@@ -139,15 +139,24 @@ impl Batched for Read {
     }
 
     fn statement(sql: &Statements, calls: &[&Self], sharing: Sharing) -> Statement<'static> {
-        let with_entries = calls.iter().filter(|it| matches!(it, Self::WithEntries(_)));
-        sqlx::query(sql.read.clone())
-            .bind(array(calls, |call| *call.key().as_bytes()))
-            .bind(sharing.largest_row())
-            .bind(Vec::from_iter(with_entries.map(|it| *it.key().as_bytes())))
+        Self::bind(&sql.read, calls, sharing)
     }
 }
 
 impl Read {
+    fn bind(sql: &SqlStr, calls: &[&Self], sharing: Sharing) -> Statement<'static> {
+        let with_entries = calls.iter().filter(|it| matches!(it, Self::WithEntries(_)));
+        sqlx::query(sql.clone())
+            .bind(array(calls, |call| *call.key().as_bytes()))
+            .bind(sharing.largest_row())
+            .bind(Vec::from_iter(with_entries.map(|it| *it.key().as_bytes())))
+    }
+
+    /// Like [`alone`](Self::alone), but answered only once a synchronous standby has what it read.
+    pub(super) fn confirmed(&self, sql: &Statements) -> Statement<'static> {
+        Self::bind(&sql.read_confirmed, &[self], Sharing::Alone)
+    }
+
     /// The statement for this key alone, which leaves nothing out and so always returns a row.
     pub(super) fn alone(&self, sql: &Statements) -> Statement<'static> {
         Self::statement(sql, &[self], Sharing::Alone)

@@ -1,19 +1,24 @@
 //! Begins a request transaction, on a connection of the pool that can store its response.
 
-use std::{io, time::Duration};
+use std::{io, pin::pin, time::Duration};
 
+use futures_util::future::{Either, select};
 use sqlx::{AssertSqlSafe, FromRow, Postgres, pool::PoolConnection};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{
+    connections::Connections,
     database::Database,
-    dial::{Dialer, PoolOwner},
+    dial::PoolOwner,
     error::is_stale,
     peer::{Peer, forget_statements},
     pooled::Pooled,
     tls,
 };
 use crate::store::transaction::{Isolation, TransactionOptions};
+
+/// After so long, a pool that has no connection to give may be at the server's limit.
+const SLOW_TO_ACQUIRE: Duration = Duration::from_millis(250);
 
 pub(super) struct Begun {
     pub(super) connection: Pooled,
@@ -34,7 +39,7 @@ pub(super) async fn begin(database: &Database, options: TransactionOptions) -> s
     let (connections, dialer) = (&database.connections, &*database.connections.dialer);
     let mut suspects = dialer.pool.size();
     loop {
-        let mut connection = Pooled::new(acquire(dialer).await?);
+        let mut connection = Pooled::new(acquire(connections).await?);
         let started = connections.making_room(start(&mut connection, &sql, dialer.peer()));
         let started = timeout(options.timeout, started).await;
         match started.map_err(io::Error::from)? {
@@ -53,14 +58,28 @@ pub(super) async fn begin(database: &Database, options: TransactionOptions) -> s
 
 /// Beginning tests a connection as well as the pool's ping does. But skipping that also skips
 /// `before_acquire`, which an application's pool may have.
-async fn acquire(dialer: &Dialer) -> sqlx::Result<PoolConnection<Postgres>> {
+async fn acquire(connections: &Connections) -> sqlx::Result<PoolConnection<Postgres>> {
+    let dialer = &connections.dialer;
     if dialer.pool_owner == PoolOwner::Store
         && let Some(idle) = dialer.pool.try_acquire()
     {
         return Ok(idle);
     }
     tls::prepare(&dialer.pool.connect_options())?;
-    dialer.pool.acquire().await
+    // At the server's limit sqlx dials until its timeout, and takes no connection that comes back.
+    let one_is_back = async || {
+        sleep(SLOW_TO_ACQUIRE).await;
+        while dialer.pool.num_idle() == 0 {
+            connections.close_spares(SLOW_TO_ACQUIRE);
+            sleep(SLOW_TO_ACQUIRE / 10).await;
+        }
+    };
+    loop {
+        let (acquired, one_is_back) = (pin!(dialer.pool.acquire()), pin!(one_is_back()));
+        if let Either::Left((acquired, _)) = select(acquired, one_is_back).await {
+            return acquired;
+        }
+    }
 }
 
 async fn start(

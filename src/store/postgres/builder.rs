@@ -20,7 +20,7 @@ use super::{
 use crate::store::{
     ConnectError,
     ConnectErrorKind::InvalidOptions,
-    sql::{DEFAULT_TABLE, PURGE_INTERVAL, Purger, Table},
+    sql::{DEFAULT_TABLE, PURGE_INTERVAL, Purger, Table, take_accept_loss},
 };
 
 /// Sets up a [`PostgresStore`] with other than the default options.
@@ -38,6 +38,7 @@ use crate::store::{
 pub struct PostgresStoreBuilder {
     table: String,
     create: bool,
+    accepts_loss: bool,
     max_connections: u32,
     purge_interval: Duration,
 }
@@ -47,6 +48,7 @@ impl Default for PostgresStoreBuilder {
         Self {
             table: DEFAULT_TABLE.to_owned(),
             create: true,
+            accepts_loss: false,
             max_connections: 10,
             purge_interval: PURGE_INTERVAL,
         }
@@ -57,7 +59,8 @@ impl PostgresStoreBuilder {
     /// The table of records, as `name` or `schema.name`; by default `idempotency_records`. The names
     /// of the store's other tables start with it.
     ///
-    /// Each part is up to 56 lowercase letters, digits and underscores. Connecting refuses others.
+    /// Each part is up to 56 lowercase letters, digits and underscores. Connecting refuses others,
+    /// and a bare name if it would make a second table of that name, or could mean either of two.
     pub fn table(mut self, name: &str) -> Self {
         name.clone_into(&mut self.table);
         self
@@ -69,6 +72,16 @@ impl PostgresStoreBuilder {
     /// With false, connecting only checks that they can be read, which suits an operator's tools.
     pub fn create_if_missing(mut self, create: bool) -> Self {
         self.create = create;
+        self
+    }
+
+    /// Whether to use a server that can lose records, whose retries then run again; by default false.
+    /// `accept_loss=true` in the URL does the same.
+    ///
+    /// Otherwise connecting refuses `fsync = off`, unlogged tables, and a primary that has standbys
+    /// and waits for none.
+    pub fn accept_loss(mut self, accept: bool) -> Self {
+        self.accepts_loss = accept;
         self
     }
 
@@ -85,7 +98,7 @@ impl PostgresStoreBuilder {
         self
     }
 
-    /// How often to look for expired rows; by default every 10 seconds.
+    /// How often to look for expired rows, and at the server's settings; by default every 10 seconds.
     ///
     /// # Panics
     ///
@@ -122,8 +135,9 @@ impl PostgresStoreBuilder {
     /// # Errors
     ///
     /// As for [`PostgresStore::connect`], or if the table's name is invalid.
-    pub async fn connect(self, url: impl AsRef<str>) -> Result<PostgresStore, ConnectError> {
-        let options = parse_url(url.as_ref()).map_err(invalid)?;
+    pub async fn connect(mut self, url: impl AsRef<str>) -> Result<PostgresStore, ConnectError> {
+        let (options, accepts_loss) = parse_url(url.as_ref()).map_err(invalid)?;
+        self.accepts_loss |= accepts_loss;
         let pool = PgPoolOptions::new().connect_lazy_with(options);
         self.set_up(Dialer::new(pool, PoolOwner::Store)).await
     }
@@ -139,7 +153,7 @@ impl PostgresStoreBuilder {
 
     /// Finds the mistakes that need no server to be found.
     pub(in crate::store) fn check(&self, url: &str) -> Result<(), ConnectError> {
-        tls::prepare(&parse_url(url).map_err(invalid)?).map_err(invalid)?;
+        tls::prepare(&parse_url(url).map_err(invalid)?.0).map_err(invalid)?;
         self.parse_table().map(drop)
     }
 
@@ -157,17 +171,18 @@ impl PostgresStoreBuilder {
             table: &table,
             name: &self.table,
             may_create: self.create,
+            accepts_loss: self.accepts_loss,
         };
         let target = target(&dialer.pool.connect_options());
         let ready = async {
             let mut session = in_time(async { Ok(dialer.open_first().await?) }).await?;
-            let statements = set_up.run(&mut session).await?;
-            Ok((session, statements))
+            let ready = set_up.run(&mut session).await?;
+            Ok((session, ready))
         };
-        let (session, sql) =
+        let (session, ready) =
             (ready.await).map_err(|Failure(kind, cause)| ConnectError::new(kind, target, cause))?;
         let connections = Connections::new(dialer, session, self.max_connections);
-        let database = Arc::new(Database::new(connections, sql));
+        let database = Arc::new(Database::new(connections, ready, self.accepts_loss));
         Ok(PostgresStore {
             sql: Sql(Arc::<Database>::clone(&database)),
             database,
@@ -181,9 +196,11 @@ fn invalid(cause: impl Into<BoxError>) -> ConnectError {
     ConnectError::new(InvalidOptions, "PostgreSQL", cause)
 }
 
-fn parse_url(url: &str) -> Result<PgConnectOptions, BoxError> {
+/// sqlx's options, and whether the URL accepts loss.
+fn parse_url(url: &str) -> Result<(PgConnectOptions, bool), BoxError> {
     const ENCODE: &str = "percent-encode any of / ? # @ in the user name and password";
-    let url = Url::parse(url).map_err(|error| match error {
+    let (url, accepts_loss) = take_accept_loss(url.trim())?;
+    let url = Url::parse(&url).map_err(|error| match error {
         url::ParseError::InvalidPort => format!("{error}; {ENCODE}"),
         _ => format!("{error}; expected postgres://user:password@host:port/database"),
     })?;
@@ -196,7 +213,7 @@ fn parse_url(url: &str) -> Result<PgConnectOptions, BoxError> {
     if rest.any(|part| part.is_some_and(|part| part.contains('@'))) {
         return Err(format!("there is an @ after the host; {ENCODE}").into());
     }
-    Ok(PgConnectOptions::from_url(&url)?)
+    Ok((PgConnectOptions::from_url(&url)?, accepts_loss))
 }
 
 fn target(options: &PgConnectOptions) -> String {

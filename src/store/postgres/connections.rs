@@ -4,6 +4,7 @@
 //! the round trips, and with no deadline, so that a network partition can empty it for good.
 
 use std::{
+    io,
     pin::pin,
     sync::{Arc, Weak},
     time::Duration,
@@ -22,7 +23,8 @@ use tokio::{
 
 use super::{
     dial::{Dialer, MAX_IDLE_AT_POOLER, Session},
-    error::is_stale,
+    error::{is_at_limit, is_stale},
+    pace::{DialError, Pace},
     peer::Peer,
 };
 use crate::store::StoreError;
@@ -37,17 +39,28 @@ const GRACE: Duration = Duration::from_secs(10);
 /// After so long, a wait for a pooler is taken to mean that it has no server connection left.
 const POOLER_IS_FULL: Duration = Duration::from_millis(250);
 
+/// How long a store with no connection waits for one while the server is at its limit.
+const AT_LIMIT: Duration = Duration::from_secs(2);
+
 pub(super) struct Connections {
     pub(super) dialer: Arc<Dialer>,
     pub(super) max: usize,
     /// A permit for each further connection that may be opened.
     room: Arc<Semaphore>,
     idle: Arc<Idle>,
+    pace: Arc<Pace>,
+    /// Each connection that is open holds a clone.
+    open: Arc<()>,
 }
 
 struct Kept {
     session: Session,
     _room: OwnedSemaphorePermit,
+    _open: Arc<()>,
+}
+
+fn has_any(open: &Weak<()>) -> bool {
+    open.strong_count() > 1
 }
 
 struct Idle {
@@ -97,8 +110,14 @@ impl Connections {
         if session.peer != Peer::Server {
             tokio::spawn(keep_closing_spares(Arc::downgrade(&idle)));
         }
+        let open = Arc::new(());
         if let Ok(_room) = Arc::clone(&room).try_acquire_owned() {
-            idle.put(Kept { session, _room });
+            let _open = Arc::clone(&open);
+            idle.put(Kept {
+                session,
+                _room,
+                _open,
+            });
         }
         let dialer = Arc::new(dialer);
         Self {
@@ -106,6 +125,8 @@ impl Connections {
             max,
             room,
             idle,
+            pace: Arc::default(),
+            open,
         }
     }
 
@@ -142,7 +163,7 @@ impl Connections {
     /// An idle connection or a new one, whichever comes first. A pooler in session mode that has no
     /// server connection left lets a new one wait for as long as the others stay open.
     async fn take(&self) -> Result<Kept, StoreError> {
-        let (idle, new) = (pin!(self.next_idle()), pin!(self.open_for_anyone()));
+        let (idle, new) = (pin!(self.next_idle()), pin!(self.open_another()));
         select(idle, new).await.factor_first().0
     }
 
@@ -158,26 +179,63 @@ impl Connections {
         }
     }
 
+    /// A dial that fails is no answer while other connections work, since one of them will come back.
+    async fn open_another(&self) -> Result<Kept, StoreError> {
+        let started = Instant::now();
+        loop {
+            match self.open_for_anyone().await {
+                Ok(kept) => return Ok(kept),
+                Err(_) if has_any(&Arc::downgrade(&self.open)) => {}
+                // The pool may have them all.
+                Err(error) if is_at_limit(&error) && started.elapsed() < AT_LIMIT => {
+                    if let Some(mut spare) = self.dialer.pool.try_acquire() {
+                        spare.close_on_drop();
+                    }
+                }
+                Err(error) => return Err(StoreError::unavailable(error)),
+            }
+        }
+    }
+
     /// Opens a connection, which the next operation gets if this one is dropped meanwhile.
     ///
     /// After an outage each permit goes to the operation that is closest to its deadline. If the
     /// handshake ended with it, none would ever finish, and the server would be flooded with them.
-    async fn open_for_anyone(&self) -> Result<Kept, StoreError> {
+    async fn open_for_anyone(&self) -> Result<Kept, DialError> {
         let room = Arc::clone(&self.room).acquire_owned().await;
-        let _room = room.map_err(StoreError::unavailable)?;
+        let _room = room.or(Err(sqlx::Error::PoolClosed))?;
+        self.pace.turn().await?;
         let (dialer, idle) = (Arc::clone(&self.dialer), Arc::clone(&self.idle));
+        let (pace, open) = (Arc::clone(&self.pace), Arc::downgrade(&self.open));
         let (sender, receiver) = oneshot::channel();
         tokio::spawn(async move {
-            let opened = match timeout(GRACE, dialer.open()).await {
-                Ok(opened) => opened.map_err(StoreError::unavailable),
-                Err(elapsed) => Err(StoreError::unavailable(elapsed)),
-            };
-            if let Err(Ok(unwanted)) = sender.send(opened.map(|session| Kept { session, _room })) {
+            let opened = timeout(GRACE, dialer.open()).await;
+            let opened = opened.unwrap_or_else(|elapsed| Err(io::Error::from(elapsed).into()));
+            let opened = opened.map_err(Arc::new);
+            match &opened {
+                Err(error) if error.as_database_error().is_some() || has_any(&open) => {
+                    pace.slow_down(error);
+                }
+                // A server that is down is not burdened, and requests should hear of it at once.
+                _ => pace.reset(),
+            }
+            let _open = open.upgrade().unwrap_or_default();
+            let kept = opened.map(|session| Kept {
+                session,
+                _room,
+                _open,
+            });
+            if let Err(Ok(unwanted)) = sender.send(kept) {
                 idle.put(unwanted);
             }
         });
         let opened = self.making_room(receiver).await;
-        opened.map_err(StoreError::unavailable)?
+        opened.or(Err(sqlx::Error::WorkerCrashed))?
+    }
+
+    /// Closes the connections that the store has not needed for so long, but for one.
+    pub(super) fn close_spares(&self, idle_for: Duration) {
+        self.idle.close_spares(idle_for);
     }
 
     /// Waits for a connection's first answer. Through a pooler it closes spare connections meanwhile,

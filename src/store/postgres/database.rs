@@ -1,28 +1,42 @@
 //! The store's calls. A write goes in a batch, which does nothing unless it plainly applies, and
 //! else under its row's lock.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use sqlx::{Row as _, postgres::PgRow};
+use tokio::time::Instant;
 
 use super::{
     batched::{Insert, Read, Update},
     batches::Batches,
     connections::Connections,
+    durability::Durability,
     fetch::fetch,
     found::{EXTRA_COLUMN, Found, Layout, list},
     locked::Locked,
+    set_up::Ready,
     statements::{IDLE_TIME, Statement, Statements, at_key},
 };
 use crate::{
     store::{
         Cursor, EntryId, Purpose, Row, Rows, Scan, StorageKey, StoreError, Version, Write, Written,
-        sql::{PURGE_BATCH, Purge},
+        sql::Purge,
     },
     unparked::unparked,
 };
+
+/// `pg_cancel_backend` ends a commit's wait for a standby with success, and a notice that sqlx does not
+/// pass on. So a commit that took this long is not taken at its word.
+const LONG_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Database {
     pub(super) connections: Arc<Connections>,
@@ -32,15 +46,24 @@ pub(super) struct Database {
     /// Apart, so that they never queue behind large responses.
     renewals: Batches<Update>,
     reads: Batches<Read>,
+    /// As it was last seen.
+    durability: Mutex<Durability>,
+    accepts_loss: bool,
+    /// False for an operator's tool, whose role may be unable to lock a row.
+    has_claimed: AtomicBool,
 }
 
 fn decode(columns: &PgRow) -> Result<Option<Found>, StoreError> {
     Found::decode(columns).map_err(StoreError::unavailable)
 }
 
+fn required(row: Option<PgRow>) -> Result<PgRow, StoreError> {
+    row.ok_or_else(|| StoreError::unavailable(sqlx::Error::RowNotFound))
+}
+
 impl Database {
-    pub(super) fn new(connections: Connections, sql: Statements) -> Self {
-        let (connections, sql) = (Arc::new(connections), Arc::new(sql));
+    pub(super) fn new(connections: Connections, ready: Ready, accepts_loss: bool) -> Self {
+        let (connections, sql) = (Arc::new(connections), Arc::new(ready.sql));
         Self {
             inserts: Batches::new(&connections, &sql),
             updates: Batches::new(&connections, &sql),
@@ -48,10 +71,52 @@ impl Database {
             reads: Batches::new(&connections, &sql),
             connections,
             sql,
+            durability: Mutex::new(ready.durability),
+            accepts_loss,
+            has_claimed: AtomicBool::new(false),
         }
     }
 
     pub(super) async fn write(
+        &self,
+        key: StorageKey,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        if write.purpose == Purpose::Start {
+            self.has_claimed.store(true, SeqCst);
+        }
+        let risk = self.durability.lock().risk;
+        // A health check writes an absent key, and fails too.
+        if let Some(risk) = risk.filter(|risk| risk.stops_new_keys() && !self.accepts_loss)
+            && (write.purpose.starts_work() || write.purpose == Purpose::Free && expected.is_none())
+        {
+            return match Box::pin(self.head(key)).await?.map(|found| found.row) {
+                row if row.as_ref().map(|row| row.version) != expected => {
+                    Ok(Written::Conflict(row))
+                }
+                _ if write.purpose.starts_work() => Err(StoreError::refused(risk)),
+                _ => Err(StoreError::unavailable(risk)),
+            };
+        }
+        let sent = Instant::now();
+        let written = self.send(key, expected, write).await?;
+        if written != Written::Yes || write.purpose == Purpose::Renew || !self.doubts(sent) {
+            return Ok(written);
+        }
+        let confirmed = Box::pin(self.confirmed(Read::Head(key))).await?;
+        Ok(match decode(&confirmed)?.map(|found| found.row) {
+            Some(row) if row.version == write.version => Written::Yes,
+            row => Written::Conflict(row),
+        })
+    }
+
+    /// Whether a commit that was sent then, and has just succeeded, may be missing from the standby.
+    pub(super) fn doubts(&self, sent: Instant) -> bool {
+        self.durability.lock().waits_for_standby && sent.elapsed() >= LONG_WAIT
+    }
+
+    async fn send(
         &self,
         key: StorageKey,
         expected: Option<Version>,
@@ -76,7 +141,7 @@ impl Database {
                 {
                     return Ok(Written::Yes);
                 }
-                match decode(&Box::pin(self.columns(Read::Head(key))).await?)? {
+                match Box::pin(self.head(key)).await? {
                     Some(found) if found.row.version == version => {
                         found.layout != Layout::Current(write.holder)
                     }
@@ -117,14 +182,63 @@ impl Database {
         &self,
         key: StorageKey,
     ) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
-        let columns = self.columns(Read::WithEntries(key)).await?;
+        let mut columns = self.columns(Read::WithEntries(key)).await?;
+        // An entry can stand for a transaction of the handler's, which must not be reported and then
+        // lost.
+        let is_open = |found: Found| found.row.times.is_some_and(|it| it.lease_ends.is_some());
+        let waits_for_standby = self.durability.lock().waits_for_standby;
+        if waits_for_standby
+            && self.has_claimed.load(SeqCst)
+            && decode(&columns)?.is_some_and(|found| found.row.entries > 0 && is_open(found))
+        {
+            columns = self.confirmed(Read::WithEntries(key)).await?;
+        }
         let entries = list(&columns, EXTRA_COLUMN).map_err(StoreError::unavailable)?;
         Ok(decode(&columns)?.map(|found| (found.row, entries)))
     }
 
+    async fn head(&self, key: StorageKey) -> Result<Option<Found>, StoreError> {
+        decode(&self.columns(Read::Head(key)).await?)
+    }
+
     async fn columns(&self, read: Read) -> Result<PgRow, StoreError> {
-        let columns = self.reads.send(read).await?;
-        columns.ok_or_else(|| StoreError::unavailable(sqlx::Error::RowNotFound))
+        required(self.reads.send(read).await?)
+    }
+
+    async fn confirmed(&self, read: Read) -> Result<PgRow, StoreError> {
+        required(
+            self.fetch_beyond_doubt(move |sql| read.confirmed(sql))
+                .await?,
+        )
+    }
+
+    async fn fetch_beyond_doubt(
+        &self,
+        statement: impl Fn(&Statements) -> Statement<'static> + Copy + Send + Sync + 'static,
+    ) -> Result<Option<PgRow>, StoreError> {
+        loop {
+            let sent = Instant::now();
+            let row = self.fetch(statement).await?.pop();
+            if !self.doubts(sent) {
+                return Ok(row);
+            }
+        }
+    }
+
+    /// Settings can be reloaded, and a failover brings another server's.
+    async fn check_durability(&self) -> Result<(), StoreError> {
+        let mut rows = self
+            .fetch(|sql| sqlx::query(sql.durability.clone()))
+            .await?;
+        let now = Durability::decode(&required(rows.pop())?).map_err(StoreError::unavailable)?;
+        let before = std::mem::replace(&mut *self.durability.lock(), now);
+        if let Some(risk) = now
+            .risk
+            .filter(|_| now.risk != before.risk && !self.accepts_loss)
+        {
+            tracing::error!(%risk, "PostgreSQL has become unsafe for records");
+        }
+        Ok(())
     }
 
     pub(super) async fn scan(
@@ -163,21 +277,21 @@ impl Database {
         id: EntryId,
     ) -> Result<Option<Bytes>, StoreError> {
         let read = move |sql: &Statements| at_key(&sql.committed, &key).bind(id.0.cast_signed());
-        Ok(self.fetch_value::<Vec<u8>>(read).await?.map(Bytes::from))
+        let row = self.fetch_beyond_doubt(read).await?;
+        let value = row.map(|row| row.try_get::<Vec<u8>, _>(0).map(Bytes::from));
+        value.transpose().map_err(StoreError::unavailable)
     }
 
     /// For how long the server process with this id has had no statement, or `None` if it is gone.
     pub(super) async fn idle_time(&self, backend: i32) -> Result<Option<Duration>, StoreError> {
-        let millis = self.fetch_value::<i64>(move |_| sqlx::query(IDLE_TIME).bind(backend));
+        let millis = self.fetch_number(move |_| sqlx::query(IDLE_TIME).bind(backend));
         Ok((millis.await?).map(|it| Duration::from_millis(it.unsigned_abs())))
     }
 
-    async fn fetch_value<
-        T: sqlx::Type<sqlx::Postgres> + for<'r> sqlx::Decode<'r, sqlx::Postgres>,
-    >(
+    async fn fetch_number(
         &self,
         statement: impl Fn(&Statements) -> Statement<'static> + Send + Sync + 'static,
-    ) -> Result<Option<T>, StoreError> {
+    ) -> Result<Option<i64>, StoreError> {
         let value = self.fetch(statement).await?.pop().map(|row| row.try_get(0));
         value.transpose().map_err(StoreError::unavailable)
     }
@@ -191,9 +305,13 @@ impl Database {
 }
 
 impl Purge for Database {
-    async fn purge(&self) -> Result<u64, StoreError> {
-        let purge = |sql: &Statements| sqlx::query(sql.purge.clone()).bind(PURGE_BATCH);
-        let deleted = self.fetch_value::<i64>(purge).await?;
+    async fn purge(&self, batch: u32) -> Result<u64, StoreError> {
+        let purge = move |sql: &Statements| sqlx::query(sql.purge.clone()).bind(i64::from(batch));
+        let deleted = self.fetch_number(purge).await?;
         Ok(deleted.unwrap_or_default().unsigned_abs())
+    }
+
+    async fn inspect(&self) -> Result<(), StoreError> {
+        self.check_durability().await
     }
 }

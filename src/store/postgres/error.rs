@@ -53,6 +53,11 @@ pub(super) fn is_stale(error: &sqlx::Error) -> bool {
     is_disconnect(error) || is_denied(error)
 }
 
+/// The server, the database or the role has as many connections as it may.
+pub(super) fn is_at_limit(error: &sqlx::Error) -> bool {
+    has_code(error, &["53300"])
+}
+
 /// PgBouncer gives all its errors one code.
 fn pooler_says(error: &sqlx::Error, words: &str) -> bool {
     let message = error.as_database_error().map(|error| error.message());

@@ -7,11 +7,13 @@ mod builder;
 mod connections;
 mod database;
 mod dial;
+mod durability;
 mod error;
 mod fetch;
 mod found;
 mod locked;
 mod migrations;
+mod pace;
 mod peer;
 mod pooled;
 mod set_up;
@@ -61,7 +63,7 @@ impl PostgresStore {
     /// # Errors
     ///
     /// If the URL is malformed, the server is unreachable or refuses the password, or the tables
-    /// cannot be created or used.
+    /// cannot be created or used. Also if the server [can lose records](PostgresStoreBuilder::accept_loss).
     pub async fn connect(url: impl AsRef<str>) -> Result<Self, ConnectError> {
         Self::builder().connect(url).await
     }

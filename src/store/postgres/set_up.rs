@@ -9,10 +9,10 @@ use tower::BoxError;
 use super::{
     batched::Read,
     dial::Session,
+    durability::Durability,
     error::{connect_error_kind, is_disconnect, is_lock_failure, is_read_only, pooler_cure},
     fetch::BEGIN,
     migrations::{MIGRATIONS, Migration},
-    peer::Peer,
     statements::Statements,
 };
 use crate::store::{
@@ -41,30 +41,39 @@ const WRITABLE: &str = "
     FROM unnest($1::text[]) AS name,
         unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege";
 
-const DURABLE: &str =
-    "SELECT 'off' NOT IN (current_setting('fsync'), current_setting('synchronous_commit'))";
-
 /// The schema of the records, as an identifier.
 const LOCATE: &str = r#"
     SELECT relnamespace::regnamespace::text FROM pg_class
     WHERE oid = '"idempotency_records"'::regclass"#;
 
-const HAS_NAMESAKE: &str = r#"
-    SELECT EXISTS (SELECT FROM pg_class ours JOIN pg_class other USING (relname, relkind)
-        WHERE ours.oid = '"idempotency_records"'::regclass AND other.oid <> ours.oid
-            AND has_table_privilege(other.oid, 'INSERT'))"#;
+/// A table named `$1` that the search path does not lead to: its schema, and whether this role could
+/// use it. The catalogue shows it whatever the role's rights.
+const NAMESAKE: &str = "
+    SELECT relnamespace::regnamespace::text,
+        has_table_privilege(oid, 'INSERT') AND has_schema_privilege(relnamespace, 'USAGE') AS is_usable
+    FROM pg_class
+    WHERE relname = $1 AND relkind IN ('r', 'p') AND relpersistence <> 't'
+        AND oid IS DISTINCT FROM to_regclass(quote_ident($1))
+    ORDER BY is_usable DESC, 1 LIMIT 1";
 
 pub(super) struct SetUp<'a> {
     pub(super) table: &'a Table,
     /// The table's name as the application gave it.
     pub(super) name: &'a str,
     pub(super) may_create: bool,
+    pub(super) accepts_loss: bool,
+}
+
+/// Tables that can be used.
+pub(super) struct Ready {
+    pub(super) sql: Statements,
+    pub(super) durability: Durability,
 }
 
 impl SetUp<'_> {
-    pub(super) async fn run(&self, session: &mut Session) -> Result<Statements, Failure> {
-        if let Some(sql) = in_time(self.check(session)).await? {
-            return Ok(sql);
+    pub(super) async fn run(&self, session: &mut Session) -> Result<Ready, Failure> {
+        if let Some(ready) = in_time(self.check(session)).await? {
+            return Ok(ready);
         }
         let too_slow = |_| Failure(Unreachable, "the migrations did not end in time".into());
         (timeout(MIGRATION_TIMEOUT, self.migrate(session)).await).map_err(too_slow)?
@@ -72,19 +81,19 @@ impl SetUp<'_> {
 
     /// `None` if a migration is missing, and may be applied. It is one transaction, so that a pooler
     /// sends all of it over one server connection.
-    async fn check(&self, session: &mut Session) -> Result<Option<Statements>, Failure> {
+    async fn check(&self, session: &mut Session) -> Result<Option<Ready>, Failure> {
         let mut transaction = session.connection.begin_with(BEGIN).await?;
-        let sql = match self.next_migration(&mut transaction).await? {
-            None => Some(self.prepare(session.peer, &mut transaction).await?),
+        let ready = match self.next_migration(&mut transaction).await? {
+            None => Some(self.prepare(&mut transaction).await?),
             Some(_) if self.may_create => None,
             Some((missing, _)) => return Err(self.lacks(missing, "`create_if_missing` is off")),
         };
         transaction.commit().await?;
-        Ok(sql)
+        Ok(ready)
     }
 
     /// It is one transaction too, so a start that is killed leaves all of it to the next.
-    async fn migrate(&self, session: &mut Session) -> Result<Statements, Failure> {
+    async fn migrate(&self, session: &mut Session) -> Result<Ready, Failure> {
         let mut transaction = session.connection.begin_with(BEGIN_MIGRATING).await?;
         while let Some((next, table)) = self.next_migration(&mut transaction).await? {
             match sqlx::raw_sql(table.statement(next.sql))
@@ -106,18 +115,21 @@ impl SetUp<'_> {
                 applied => applied?,
             };
         }
-        let sql = self.prepare(session.peer, &mut transaction).await?;
+        let ready = self.prepare(&mut transaction).await?;
         transaction.commit().await?;
-        Ok(sql)
+        Ok(ready)
     }
 
     /// The first that is missing, and the table to apply it to.
     async fn next_migration(
         &self,
         connection: &mut PgConnection,
-    ) -> sqlx::Result<Option<(&'static Migration, Table)>> {
+    ) -> Result<Option<(&'static Migration, Table)>, Failure> {
         let [first, later @ ..] = &MIGRATIONS;
         if !first.is_applied(self.table, connection).await? {
+            if let Some((schema, _)) = self.namesake(connection).await? {
+                return Err(self.is_ambiguous(&schema));
+            }
             return Ok(Some((first, self.table.clone())));
         }
         let table = self.locate(connection).await?;
@@ -148,53 +160,16 @@ impl SetUp<'_> {
         Ok(self.table.in_schema(&schema.fetch_one(connection).await?))
     }
 
-    async fn prepare(
-        &self,
-        peer: Peer,
-        connection: &mut PgConnection,
-    ) -> Result<Statements, Failure> {
-        if peer != Peer::Server {
-            self.check_unambiguous(connection).await?;
+    async fn prepare(&self, connection: &mut PgConnection) -> Result<Ready, Failure> {
+        match self.namesake(connection).await? {
+            Some((schema, true)) => return Err(self.is_ambiguous(&schema)),
+            // It is another role's, which may well be another service's.
+            Some((schema, false)) => tracing::warn!("{}", self.is_ambiguous(&schema).1),
+            None => {}
         }
         let table = self.locate(connection).await?;
-        if self.may_create {
-            self.check_writable(&table, connection).await?;
-        }
-        let sql = Statements::new(&table);
-        // It names every column that is read, so it fails on a table that is somebody else's.
-        let probe = Read::Head(StorageKey::from_bytes([0; 32])).alone(&sql);
-        probe.execute(connection).await?;
-        Ok(sql)
-    }
-
-    async fn ask(&self, question: &str, connection: &mut PgConnection) -> sqlx::Result<bool> {
-        let question = sqlx::query_scalar(self.table.statement(question));
-        question.fetch_one(connection).await
-    }
-
-    /// A pooler's server connections can each have another search path, left by whoever set it last.
-    /// Two instances could then settle on two tables, and each run the same request.
-    async fn check_unambiguous(&self, connection: &mut PgConnection) -> Result<(), Failure> {
-        if !self.name.contains('.') && self.ask(HAS_NAMESAKE, connection).await? {
-            let cause = format!(
-                "more than one schema has a table {0}, and through a connection pooler the search \
-                 path cannot choose between them: name the table as schema.{0}",
-                self.name
-            );
-            return Err(Failure(Unusable, cause.into()));
-        }
-        Ok(())
-    }
-
-    async fn check_writable(
-        &self,
-        table: &Table,
-        connection: &mut PgConnection,
-    ) -> Result<(), Failure> {
-        let names = ["", "_entries", "_leases", "_steps"]
-            .map(|suffix| table.rename(&format!("\"idempotency_records{suffix}\"")));
-        let is_writable = sqlx::query_scalar::<_, bool>(WRITABLE).bind(&names[..]);
-        if !is_writable.fetch_one(&mut *connection).await? {
+        let is_writable = is_writable(&table, connection).await?;
+        if self.may_create && !is_writable {
             let cause = format!(
                 "the server is read-only, or the role may not SELECT, INSERT, UPDATE and DELETE in \
                  {0}, {0}_entries, {0}_leases and {0}_steps",
@@ -202,14 +177,47 @@ impl SetUp<'_> {
             );
             return Err(Failure(Unusable, cause.into()));
         }
-        if !self.ask(DURABLE, connection).await? {
-            tracing::warn!(
-                "PostgreSQL has fsync or synchronous_commit off: a crash of the server can lose \
-                 records, and their retries then run again"
-            );
+        let sql = Statements::new(&table);
+        // It names every column that is read, so it fails on a table that is somebody else's.
+        let probe = Read::Head(StorageKey::from_bytes([0; 32])).alone(&sql);
+        probe.execute(&mut *connection).await?;
+        let durability = sqlx::query(sql.durability.clone()).fetch_one(connection);
+        let durability = Durability::decode(&durability.await?)?;
+        match durability.risk {
+            Some(risk) if is_writable && !self.accepts_loss => Err(Failure(Unusable, risk.into())),
+            _ => Ok(Ready { sql, durability }),
         }
-        Ok(())
     }
+
+    /// A search path can differ by role, by start, and by a pooler's server connection. Two instances
+    /// could then settle on two tables, and each run the same request.
+    async fn namesake(
+        &self,
+        connection: &mut PgConnection,
+    ) -> sqlx::Result<Option<(String, bool)>> {
+        if self.name.contains('.') {
+            return Ok(None);
+        }
+        let namesake = sqlx::query_as(NAMESAKE).bind(self.name);
+        namesake.fetch_optional(connection).await
+    }
+
+    fn is_ambiguous(&self, schema: &str) -> Failure {
+        let cause = format!(
+            "the schema {schema:?} has a table {0} that this search path does not lead to, and \
+             instances that use different tables each run the same request: say which is meant, \
+             with `table(\"schema.{0}\")` on the store's builder",
+            self.name
+        );
+        Failure(Unusable, cause.into())
+    }
+}
+
+async fn is_writable(table: &Table, connection: &mut PgConnection) -> sqlx::Result<bool> {
+    let names = ["", "_entries", "_leases", "_steps"]
+        .map(|suffix| table.rename(&format!("\"idempotency_records{suffix}\"")));
+    let is_writable = sqlx::query_scalar(WRITABLE).bind(&names[..]);
+    is_writable.fetch_one(connection).await
 }
 
 pub(super) async fn in_time<T>(

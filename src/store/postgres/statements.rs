@@ -1,6 +1,6 @@
 //! The store's statements. `$1` is the storage key, or an array of them.
 
-use sqlx::{Postgres, SqlStr, postgres::PgArguments, query::Query};
+use sqlx::{AssertSqlSafe, Postgres, SqlSafeStr, SqlStr, postgres::PgArguments, query::Query};
 
 use crate::store::{Row, StorageKey, sql::Table};
 
@@ -9,6 +9,20 @@ use crate::store::{Row, StorageKey, sql::Table};
 const FENCE: &str = include_str!("sql/fence.sql");
 
 const INSERT: &str = include_str!("sql/insert.sql");
+
+/// True, and has this transaction's commit wait for the disk and for a synchronous standby, whatever
+/// the server, the role or the session has set. It is part of each statement that needs it, since a
+/// pooler keeps no session's settings.
+const SYNCHRONOUS: &str = "(SELECT current_setting('synchronous_commit') IN ('on', 'remote_apply') \
+    OR set_config('synchronous_commit', 'on', true) <> '')";
+
+/// True, and has the statement's commit wait until a synchronous standby has all that it has read.
+/// Only a commit that has logged something waits, and a row lock is the least that is logged. A standby
+/// refuses it.
+const CONFIRMED: &str = r#"(SELECT count(*) >= 0 FROM (
+    SELECT FROM "idempotency_records"
+    WHERE storage_key = {key} AND current_setting('synchronous_standby_names') <> '' AND {synchronous}
+    FOR KEY SHARE) AS locked)"#;
 
 /// What [`Found`](super::found::Found) reads.
 const COLUMNS: &str = include_str!("sql/columns.sql");
@@ -57,7 +71,7 @@ const READ: &str = r#"
                 AND given.storage_key = ANY ($3::bytea[])
         ) AS entries
     WHERE (octet_length(coalesce(r.response, r.head, '')) + coalesce(entries.bytes, 0) <= $2::integer)
-        IS NOT FALSE"#;
+        IS NOT FALSE AND {condition}"#;
 
 /// `$3` is a queue.
 const SCAN: &str = r#"
@@ -100,10 +114,10 @@ const ADOPT: &str = r#"
         response = NULL
     WHERE storage_key = $1"#;
 
-/// The idle `DELETE` makes a standby refuse it. One that lags would deny an entry that has committed.
+/// A standby that lags would deny an entry that has committed, so it must refuse this.
 const COMMITTED: &str = r#"
-    WITH on_the_primary AS (DELETE FROM "idempotency_records_entries" WHERE false)
-    SELECT value FROM "idempotency_records_entries" WHERE storage_key = $1 AND id = $2"#;
+    SELECT value FROM "idempotency_records_entries"
+    WHERE storage_key = $1 AND id = $2 AND {confirmed}"#;
 
 /// What a request transaction asks of its connection: its server process, its role as a literal, and
 /// whether it could store a response.
@@ -171,6 +185,7 @@ pub(super) struct Statements {
     pub(super) insert_with_entries: SqlStr,
     pub(super) update: SqlStr,
     pub(super) read: SqlStr,
+    pub(super) read_confirmed: SqlStr,
     pub(super) scan_all: SqlStr,
     pub(super) scan_leased: SqlStr,
     pub(super) scan_queued: SqlStr,
@@ -182,6 +197,7 @@ pub(super) struct Statements {
     pub(super) fence: String,
     pub(super) committed: SqlStr,
     pub(super) describe: String,
+    pub(super) durability: SqlStr,
     pub(super) stage: SqlStr,
     pub(super) purge: SqlStr,
 }
@@ -196,6 +212,8 @@ impl Statements {
                 ("{is_as_expected}", IS_AS_EXPECTED),
                 ("{without_old_rows}", WITHOUT_OLD_ROWS),
                 ("{fence}", FENCE),
+                ("{confirmed}", CONFIRMED),
+                ("{synchronous}", SYNCHRONOUS),
             ];
             let defaults = [
                 ("{head}", "r.head"),
@@ -204,6 +222,8 @@ impl Statements {
                 ("{is_counted}", "true"),
                 ("{step}", "value"),
                 ("{with_markers}", "false"),
+                ("{condition}", "true"),
+                ("{key}", "$1"),
             ];
             let parts = common.iter().chain(parts).chain(&defaults);
             table.statement(&parts.fold(sql.to_owned(), |sql, (name, it)| sql.replace(name, it)))
@@ -224,6 +244,10 @@ impl Statements {
             let name = hex::encode(table.rename(name));
             format!("convert_from(decode('{name}', 'hex'), 'UTF8')")
         };
+        let with_names = |sql: &str| {
+            sql.replace("{records}", &literal(r#""idempotency_records""#))
+                .replace("{entries}", &literal(r#""idempotency_records_entries""#))
+        };
         Self {
             // This is all that a replay sends, so it leaves out what that does not need.
             insert: fill(
@@ -237,6 +261,10 @@ impl Statements {
             update: statement(include_str!("sql/update.sql")),
             // An old route's name is a lease with no record.
             read: fill(READ, &[("{with_markers}", "true")]),
+            read_confirmed: fill(
+                &READ.replace("{condition}", CONFIRMED),
+                &[("{with_markers}", "true"), ("{key}", "($1::bytea[])[1]")],
+            ),
             scan_all: scan("true"),
             scan_leased: scan(IS_LEASED),
             scan_queued: scan(IS_QUEUED),
@@ -245,11 +273,11 @@ impl Statements {
             lock_out_the_holder: statement(LOCK_OUT_THE_HOLDER),
             remove: statement(REMOVE),
             adopt: statement(ADOPT),
-            fence: table.rename(FENCE),
+            fence: statement(FENCE).as_str().to_owned(),
             committed: statement(COMMITTED),
-            describe: DESCRIBE
-                .replace("{records}", &literal(r#""idempotency_records""#))
-                .replace("{entries}", &literal(r#""idempotency_records_entries""#)),
+            describe: with_names(DESCRIBE),
+            durability: AssertSqlSafe(with_names(include_str!("sql/durability.sql")))
+                .into_sql_str(),
             stage: statement(STAGE),
             purge: statement(PURGE),
         }

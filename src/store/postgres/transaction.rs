@@ -22,7 +22,7 @@ use tokio::{
     runtime::Handle,
     sync::{MappedMutexGuard, Mutex, MutexGuard},
     task::{AbortHandle, JoinHandle},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -54,6 +54,7 @@ pub(crate) struct PostgresTransaction {
     backend: OnceLock<i32>,
     used: AtomicBool,
     closed: AtomicBool,
+    has_entry: AtomicBool,
     ended_by_handler: Arc<AtomicBool>,
 }
 
@@ -79,6 +80,7 @@ impl Transactions for Sql {
             backend: OnceLock::new(),
             used: AtomicBool::new(false),
             closed: AtomicBool::new(false),
+            has_entry: AtomicBool::new(false),
             ended_by_handler: Arc::default(),
         })
     }
@@ -173,6 +175,7 @@ impl PostgresTransaction {
         let Some(entry) = entry else {
             return Ok(Staged::Ready);
         };
+        self.has_entry.store(true, SeqCst);
         let stage = sqlx::query(self.database().await?.sql.stage.clone());
         let stage = stage.bind(parameter(entry)).bind(handlers_role);
         match stage.execute(&mut *open.connection).await {
@@ -269,9 +272,18 @@ impl StoreTransaction for PostgresTransaction {
         let Some(mut open) = self.open.lock().await.take() else {
             return Ok(Commit::Refused(None));
         };
+        let sent = Instant::now();
         match open.connection.commit().await {
             Ok(()) => {
                 open.connection.give_back();
+                // The layer then looks for the entry, and that waits for the standby.
+                if self.has_entry.load(SeqCst)
+                    && self.source.if_open().is_some_and(|it| it.doubts(sent))
+                {
+                    let cause =
+                        "it took so long that its wait for a standby may have been cancelled";
+                    return Err(StoreError::unavailable(cause));
+                }
                 Ok(Commit::Done)
             }
             Err(error) if error.as_database_error().is_some() && !is_disconnect(&error) => {

@@ -8,7 +8,7 @@ use sqlx::{SqlStr, SqliteConnection, SqlitePool};
 use super::lock;
 use crate::store::{
     StoreError,
-    sql::{PURGE_BATCH, Purge, Table},
+    sql::{Purge, Table},
     time::to_micros,
 };
 
@@ -52,13 +52,13 @@ impl Expired {
         }
     }
 
-    async fn delete(&self) -> sqlx::Result<u64> {
+    async fn delete(&self, batch: u32) -> sqlx::Result<u64> {
         let mut transaction = lock::begin(&self.writes, lock::PATIENCE).await?;
         let now = to_micros(SystemTime::now());
-        let batch = |sql: &SqlStr| sqlx::query(sql.clone()).bind(now).bind(PURGE_BATCH);
-        batch(&self.entries).execute(&mut *transaction).await?;
-        let deleted = batch(&self.rows).execute(&mut *transaction).await?;
-        self.sweep(&mut transaction).await?;
+        let expired = |sql: &SqlStr| sqlx::query(sql.clone()).bind(now).bind(batch);
+        expired(&self.entries).execute(&mut *transaction).await?;
+        let deleted = expired(&self.rows).execute(&mut *transaction).await?;
+        self.sweep(&mut transaction, batch).await?;
         transaction.commit().await?;
         // While a reader keeps the log from starting again, more batches would only lengthen it.
         let is_reset = lock::reset_log(&self.writes).await?;
@@ -67,10 +67,10 @@ impl Expired {
 
     /// Looks through the next batch of entries for those whose row an earlier version, which knows
     /// of none, has deleted or overwritten.
-    async fn sweep(&self, connection: &mut SqliteConnection) -> sqlx::Result<()> {
+    async fn sweep(&self, connection: &mut SqliteConnection, batch: u32) -> sqlx::Result<()> {
         let start = self.swept_to.lock().clone();
         let end = sqlx::query_scalar(self.end_of_sweep.clone()).bind(&start);
-        let end: Option<Vec<u8>> = end.bind(PURGE_BATCH).fetch_one(&mut *connection).await?;
+        let end: Option<Vec<u8>> = end.bind(batch).fetch_one(&mut *connection).await?;
         let orphans = sqlx::query(self.orphans.clone()).bind(&start).bind(&end);
         orphans.execute(connection).await?;
         *self.swept_to.lock() = end.unwrap_or_default();
@@ -79,7 +79,7 @@ impl Expired {
 }
 
 impl Purge for Expired {
-    async fn purge(&self) -> Result<u64, StoreError> {
-        self.delete().await.map_err(lock::store_error)
+    async fn purge(&self, batch: u32) -> Result<u64, StoreError> {
+        self.delete(batch).await.map_err(lock::store_error)
     }
 }

@@ -16,8 +16,6 @@ use crate::{Certificates, Folder, Port, Process, process};
 const PACKAGE: &str = "postgresql";
 
 /// A PostgreSQL server with the superuser `postgres` and password authentication.
-///
-/// It runs with `fsync` off, which loses nothing when only its processes die.
 #[derive(Debug)]
 pub struct Postgres {
     process: Option<Process>,
@@ -169,7 +167,6 @@ impl Postgres {
 
     pub(crate) fn without_data(settings: &[&str]) -> Self {
         let defaults = [
-            "fsync=off",
             "shared_buffers=32MB",
             "max_connections=300",
             "dynamic_shared_memory_type=mmap",

@@ -25,8 +25,18 @@ impl PostgresPair {
             primary: Postgres::start_with(SETTINGS),
             standby: Postgres::without_data(SETTINGS),
         };
-        pair.attach_standby();
+        pair.attach_standby("sync");
         pair.primary.quicken_logins();
+        pair
+    }
+
+    /// Starts a primary that does not wait for its standby.
+    pub fn start_asynchronous() -> Self {
+        let mut pair = Self {
+            primary: Postgres::start(),
+            standby: Postgres::without_data(&[]),
+        };
+        pair.attach_standby("async");
         pair
     }
 
@@ -35,13 +45,13 @@ impl PostgresPair {
     pub fn fail_over(&mut self) {
         mem::swap(&mut self.primary, &mut self.standby);
         assert_eq!(self.ask_primary("SELECT pg_promote()"), "t");
-        self.attach_standby();
+        self.attach_standby("sync");
     }
 
-    fn attach_standby(&mut self) {
+    fn attach_standby(&mut self, sync_state: &str) {
         self.standby.follow(&self.primary);
-        wait_until("the standby is synchronous", || {
-            self.ask_primary("SELECT sync_state FROM pg_stat_replication") == "sync"
+        wait_until("the standby follows", || {
+            self.ask_primary("SELECT sync_state FROM pg_stat_replication") == sync_state
         });
     }
 

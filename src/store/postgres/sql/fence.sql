@@ -5,6 +5,7 @@ SELECT storage_key, id, value FROM (
     FROM string_to_array(CAST($1 AS text), ' ') AS field
 ) AS given
 WHERE set_config('idle_in_transaction_session_timeout', max_idle, true) <> ''
+    AND {synchronous}
     AND 1 = CAST(coalesce((
         SELECT text '1' FROM "idempotency_records" r
         WHERE r.storage_key = given.storage_key AND r.held_by = given.holder AND r.format = 3

@@ -21,6 +21,6 @@ WITH given AS (
     -- The same order in every instance, so that two batches cannot deadlock.
     ORDER BY storage_key
     ON CONFLICT DO NOTHING
-    RETURNING storage_key
+    RETURNING storage_key, {synchronous}
 ){appended}
 SELECT * FROM found WHERE NOT is_new OR storage_key = ANY (ARRAY (SELECT storage_key FROM written))

@@ -34,7 +34,7 @@ WITH given AS (
         FROM array_position($1, r.storage_key) AS n
     )
     WHERE storage_key = ANY (ARRAY (SELECT storage_key FROM locked))
-    RETURNING storage_key
+    RETURNING storage_key, {synchronous}
 ), cleared AS (
     DELETE FROM "idempotency_records_entries" WHERE storage_key = ANY (ARRAY (
         SELECT storage_key FROM written WHERE storage_key = ANY ($15::bytea[])))
