@@ -59,11 +59,7 @@ async fn main() -> std::io::Result<()> {
         r#"curl -i -X PUT http://{address}/orders/{} --json '{{"mugs":2}}'"#,
         random_id()
     );
-    axum::serve(listener, app)
-        .with_graceful_shutdown(async { tokio::signal::ctrl_c().await.expect("a Ctrl-C handler") })
-        .await?;
-    idempotent.drain().await;
-    Ok(())
+    idempotent.serve(listener, app).await
 }
 
 async fn order_form() -> impl IntoResponse {

@@ -50,7 +50,10 @@ async fn pay_with_hyper(url: &str, payment: &Value) -> Result<Key, BoxError> {
 
 /// Sets the key itself, as a client does that saved it before a restart.
 async fn pay_with_reqwest(url: &str, payment: &Value, key: &Key) -> Result<(), BoxError> {
-    let http = reqwest::Client::new();
+    // By default reqwest follows a 301 with a GET, whose 200 would pass for the payment's.
+    let http = reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .build()?;
     let request = http
         .post(url)
         .bearer_auth("alice")

@@ -9,6 +9,7 @@ use std::{
     net::SocketAddr,
     pin::pin,
     sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
 };
 
 use clap::Parser;
@@ -18,7 +19,7 @@ use hyper_util::{
     server::{conn::auto, graceful::GracefulShutdown},
     service::TowerToHyperService,
 };
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, time::timeout};
 use tower::{BoxError, ServiceBuilder};
 use tower_idempotency::{IdempotencyLayer, MemoryStore, RequestBody, Scope};
 
@@ -44,11 +45,11 @@ async fn main() -> Result<(), BoxError> {
 
     let server = auto::Builder::new(TokioExecutor::new());
     let connections = GracefulShutdown::new();
-    let mut ctrl_c = pin!(tokio::signal::ctrl_c());
+    let mut stop = pin!(termination());
     loop {
         let (stream, peer) = tokio::select! {
             accepted = listener.accept() => accepted?,
-            _ = &mut ctrl_c => break,
+            stopped = &mut stop => break stopped?,
         };
         let service = ServiceBuilder::new()
             // hyper does not tell services who the peer is, and the scope needs to know.
@@ -62,7 +63,24 @@ async fn main() -> Result<(), BoxError> {
         let connection = server.serve_connection(TokioIo::new(stream), service);
         tokio::spawn(connections.watch(connection.into_owned()));
     }
-    connections.shutdown().await;
-    idempotent.drain().await;
+    drop(listener);
+    // A connection may never end, and a handler whose client has left belongs to none.
+    let _ = timeout(Duration::from_secs(15), connections.shutdown()).await;
+    idempotent.drain_within(Duration::from_secs(10)).await?;
     Ok(())
+}
+
+/// Ctrl-C, or the SIGTERM of a deploy.
+async fn termination() -> std::io::Result<()> {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            interrupted = tokio::signal::ctrl_c() => interrupted,
+        }
+    }
+    #[cfg(not(unix))]
+    tokio::signal::ctrl_c().await
 }

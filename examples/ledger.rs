@@ -85,12 +85,7 @@ Send this as often as you like, and kill the server whenever you like:
 There is one transfer:
   curl http://{address}/transfers -H 'Authorization: Bearer alice'"#
     );
-    let interrupted = async { tokio::signal::ctrl_c().await.expect("a signal handler") };
-    axum::serve(listener, app)
-        .with_graceful_shutdown(interrupted)
-        .await?;
-    exactly_once.drain().await;
-    Ok(())
+    Ok(exactly_once.serve(listener, app).await?)
 }
 
 #[derive(Clone)]

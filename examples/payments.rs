@@ -65,12 +65,8 @@ async fn main() -> Result<(), BoxError> {
 
     let listener = tokio::net::TcpListener::bind(args.listen).await?;
     print_tour(listener.local_addr()?);
-    let ctrl_c = async { drop(tokio::signal::ctrl_c().await) };
-    axum::serve(listener, app)
-        .with_graceful_shutdown(ctrl_c)
-        .await?;
-    // The server has not waited for charges whose client hung up.
-    idempotent.drain_within(Duration::from_secs(30)).await?;
+    // At SIGTERM or Ctrl-C it waits for running charges, even those whose client has hung up.
+    idempotent.serve(listener, app).await?;
     println!("Drained.");
     Ok(())
 }

@@ -56,11 +56,7 @@ async fn main() -> std::io::Result<()> {
 
     let listener = tokio::net::TcpListener::bind(Args::parse().listen).await?;
     print_deliveries(listener.local_addr()?);
-    axum::serve(listener, app)
-        .with_graceful_shutdown(async { tokio::signal::ctrl_c().await.expect("a Ctrl-C handler") })
-        .await?;
-    idempotent.drain().await;
-    Ok(())
+    idempotent.serve(listener, app).await
 }
 
 #[derive(Deserialize)]

@@ -73,6 +73,7 @@ pub mod job;
 #[cfg(any(doc, doctest))]
 pub mod manual;
 mod protocol;
+mod random;
 mod record;
 mod server;
 pub mod store;
@@ -98,7 +99,7 @@ pub use record::keyring::{KeyId, Keyring};
 #[cfg(all(feature = "axum", feature = "postgres"))]
 pub use server::MissingTransaction;
 #[cfg(feature = "axum")]
-pub use server::{MissingIdempotency, ReleaseOnRejection};
+pub use server::{MissingIdempotency, ReleaseOnRejection, Serve};
 #[cfg(feature = "redis")]
 pub use store::redis::RedisStore;
 #[cfg(feature = "sqlite")]

@@ -34,11 +34,11 @@ pub(crate) async fn serve(folder: &Path, provider: &str) -> Result<(), BoxError>
     // This shop has no accounts; with them, use `Scope::user`. The lease is short for the story's sake.
     let idempotent =
         IdempotencyLayer::new(store, Scope::global()).lock_timeout(Duration::from_secs(2));
-    let app = checkout::routes(idempotent, Shop::open(folder, provider).await?);
+    let app = checkout::routes(idempotent.clone(), Shop::open(folder, provider).await?);
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     println!("http://{}", listener.local_addr()?);
-    Ok(axum::serve(listener, app).await?)
+    Ok(idempotent.serve(listener, app).await?)
 }
 
 pub(crate) struct ShopProcess {

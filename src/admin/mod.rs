@@ -110,7 +110,7 @@ pub(crate) async fn resolve(
         claimed_at: seen.claimed_at,
         steps: seen.steps.as_ref().map_or(0, Vec::len),
         response: seen.envelopes()?.wrap(RESPONSE, payload),
-        owner: Holder(rand::random()),
+        owner: Holder(crate::random::token()),
     };
     let key = &seen.key.storage_key();
     apply(

@@ -1,9 +1,12 @@
 use std::{fmt, str::FromStr};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use uuid::Uuid;
+use uuid::Builder;
 
-use crate::protocol::key::{self, InvalidKey};
+use crate::{
+    protocol::key::{self, InvalidKey},
+    random,
+};
 
 /// An idempotency key, as it is spelled in the header.
 ///
@@ -36,7 +39,9 @@ impl Key {
     /// If the operating system supplies no randomness.
     #[must_use]
     pub fn generate() -> Self {
-        let uuid = Uuid::new_v4().to_string();
+        let uuid = Builder::from_random_bytes(random::bytes())
+            .into_uuid()
+            .to_string();
         Self(uuid.try_into().expect("a UUID is printable ASCII"))
     }
 

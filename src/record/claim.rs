@@ -106,7 +106,7 @@ impl Claim {
                 remembered: Mutex::new(Found::absent(Source::Memory)),
                 is_crowded_out: AtomicBool::new(false),
             }),
-            owner: Holder(rand::random()),
+            owner: Holder(crate::random::token()),
             terms: Terms {
                 lease: whole_millis(terms.lease),
                 ttl: whole_millis(terms.ttl),

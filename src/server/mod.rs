@@ -25,6 +25,8 @@ mod respond;
 mod scope;
 mod serve;
 mod service;
+#[cfg(feature = "axum")]
+mod shutdown;
 mod stored;
 #[cfg(feature = "postgres")]
 mod transaction;
@@ -43,6 +45,8 @@ pub use release_on_rejection::ReleaseOnRejection;
 pub use resolve::resolve;
 pub use scope::Scope;
 pub use service::IdempotencyService;
+#[cfg(feature = "axum")]
+pub use shutdown::Serve;
 pub use stored::StoredResponse;
 #[cfg(all(feature = "postgres", feature = "axum"))]
 pub use transaction::MissingTransaction;

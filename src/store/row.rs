@@ -13,7 +13,7 @@ impl Version {
     /// A version that no row has.
     #[must_use]
     pub fn random() -> Self {
-        Self(rand::random())
+        Self(crate::random::token())
     }
 }
 

@@ -227,3 +227,13 @@ async fn jobs_past_max_in_flight_are_refused() {
 fn a_zero_ttl_is_refused_at_set_up() {
     drop(jobs().ttl(Duration::ZERO));
 }
+
+#[tokio::test]
+async fn a_float_replays_as_it_was_returned() {
+    let jobs = jobs();
+    let floats = Vec::from_iter((1..1000).map(|n| 1.0 / f64::from(n)));
+    for is_replay in [false, true] {
+        let ran = jobs.run("k", "", async |_| Ok(floats.clone())).await;
+        assert!(value(ran) == (floats.clone(), is_replay));
+    }
+}

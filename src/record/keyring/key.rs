@@ -55,8 +55,7 @@ impl Cipher for Key {
     }
 
     fn encrypt(&self, context: &[u8], payload: &[u8], out: &mut Vec<u8>) {
-        let mut nonce = [0; 24];
-        rand::fill(&mut nonce);
+        let nonce: [u8; 24] = crate::random::bytes();
         out.extend_from_slice(&nonce);
         let start = out.len();
         out.extend_from_slice(payload);
