@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     task::{Context, Poll},
     time::Duration,
@@ -31,6 +31,7 @@ pub(super) struct Call {
     pub(super) options: Arc<Options>,
     has_key: bool,
     attempts: AtomicU32,
+    may_have_started: AtomicBool,
 }
 
 impl Call {
@@ -39,12 +40,22 @@ impl Call {
             options,
             has_key,
             attempts: AtomicU32::new(0),
+            may_have_started: AtomicBool::new(false),
         }
     }
 
     /// How many attempts have started.
     pub(super) fn attempts(&self) -> u32 {
         self.attempts.load(Ordering::Relaxed)
+    }
+
+    /// Whether an attempt with no final answer may have started the work under the call's key.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.has_key && self.may_have_started.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn add_doubt(&self) {
+        self.may_have_started.store(true, Ordering::Relaxed);
     }
 
     async fn read<B>(&self, response: Response<B>) -> Result<Answer<B>, Failure>

@@ -1,10 +1,12 @@
 use std::fmt;
 
+use http::StatusCode;
 use tower::BoxError;
 
 use super::Key;
+use crate::protocol::ErrorCode;
 
-/// Why a call ended with no response.
+/// Why a call ended with no response, or with none that tells its outcome.
 ///
 /// If [`attempts`](Self::attempts) is above zero, the server may have done the work. To find out,
 /// send the same request again with [`key`](Self::key).
@@ -32,6 +34,9 @@ pub enum ErrorKind {
     Transport,
     /// The last attempt, or the whole call, ran out of time.
     TimedOut,
+    /// An attempt may have done the work, and the last one got a redirect or a refusal that says
+    /// nothing about that, such as a proxy's 404 or a 401. [`Error::status`] has its status.
+    OutcomeUnknown,
 }
 
 /// An error before it is known which call it ends.
@@ -45,6 +50,7 @@ pub(super) struct Failure {
 enum Cause {
     Message(String),
     Source(BoxError),
+    Refusal(StatusCode, Option<ErrorCode>),
 }
 
 impl Failure {
@@ -62,6 +68,11 @@ impl Failure {
         Self::caused_by(ErrorKind::Transport, source)
     }
 
+    pub(super) fn refusal(status: StatusCode, code: Option<ErrorCode>) -> Self {
+        let (kind, cause) = (ErrorKind::OutcomeUnknown, Cause::Refusal(status, code));
+        Self { kind, cause }
+    }
+
     pub(super) fn into_error(self, key: Option<Key>, attempts: u32) -> Error {
         Error {
             failure: self,
@@ -76,6 +87,15 @@ impl Error {
     #[must_use]
     pub fn kind(&self) -> ErrorKind {
         self.failure.kind
+    }
+
+    /// The status of the last attempt, if the kind is [`ErrorKind::OutcomeUnknown`].
+    #[must_use]
+    pub fn status(&self) -> Option<StatusCode> {
+        match self.failure.cause {
+            Cause::Refusal(status, _) => Some(status),
+            Cause::Message(_) | Cause::Source(_) => None,
+        }
     }
 
     /// The request's key, if it has a valid one.
@@ -99,12 +119,17 @@ impl fmt::Display for Error {
         }
         match self.attempts {
             0 => f.write_str(" was not sent")?,
+            _ if self.status().is_some() => f.write_str(" may have taken effect")?,
             1 => f.write_str(" got no answer in 1 attempt")?,
             attempts => write!(f, " got no answer in {attempts} attempts")?,
         }
         match &self.failure.cause {
             Cause::Message(message) => write!(f, ": {message}"),
             Cause::Source(_) => Ok(()),
+            Cause::Refusal(status, code) => {
+                write!(f, ", although its last attempt got {status}")?;
+                code.map_or(Ok(()), |code| write!(f, " ({code})"))
+            }
         }
     }
 }
@@ -112,7 +137,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         match &self.failure.cause {
-            Cause::Message(_) => None,
+            Cause::Message(_) | Cause::Refusal(..) => None,
             Cause::Source(source) => Some(&**source),
         }
     }

@@ -7,12 +7,14 @@ use super::{IdempotentRetryService, backoff::Backoff, options::Options};
 
 /// Gives an outgoing request a key, and retries it with that key until the answer is final.
 ///
-/// It retries transport errors, attempts that time out, responses that break off, 409, 429 and 5xx. It
-/// never retries a replay, or the codes `outcome_unknown`, `handler_failed`, `response_not_stored` and
-/// `response_erased`. Otherwise `Stripe-Should-Retry` or the code in `Idempotency-Error` outranks the status.
+/// It retries transport errors, attempts that time out, responses that break off, 408, 409, 429, 5xx and
+/// `request_unreadable`. It never retries a replay, or the codes `outcome_unknown`, `handler_failed`,
+/// `response_not_stored` and `response_erased`. Otherwise `Stripe-Should-Retry` or the code in
+/// `Idempotency-Error` outranks the status. A refusal that says nothing of an earlier attempt becomes
+/// [an error](super::ErrorKind::OutcomeUnknown).
 ///
-/// The inner service is any HTTP client whose request body can be made from `Bytes`. See the
-/// [module](super) for an example.
+/// The inner service is any HTTP client whose request body can be made from `Bytes`, and that follows
+/// no redirects. See the [module](super) for an example.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct IdempotentRetryLayer {
@@ -50,16 +52,18 @@ impl IdempotentRetryLayer {
         self
     }
 
-    /// The methods that get a key when the caller set none. The default is POST, PUT and PATCH.
+    /// The methods that get a key when the caller set none. The default is POST, PUT, PATCH and
+    /// DELETE.
     ///
     /// A request with no key is retried only if HTTP defines its method as idempotent, as it does
-    /// GET and DELETE. Any other is sent once, with its body unbuffered.
+    /// GET. Any other is sent once, with its body unbuffered.
     pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
         self.options.methods = methods.into_iter().collect();
         self
     }
 
-    /// How many attempts a call makes at most, the first included. The default is 10.
+    /// How many attempts a call makes at most, the first included. The default is 20, whose pauses
+    /// outlast two of the server's default leases.
     ///
     /// # Panics
     ///

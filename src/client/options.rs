@@ -25,8 +25,9 @@ impl Default for Options {
             header: IDEMPOTENCY_KEY,
             quotes_keys: false,
             replayed_header: IDEMPOTENCY_REPLAYED,
-            methods: vec![Method::POST, Method::PUT, Method::PATCH],
-            max_attempts: 10,
+            methods: vec![Method::POST, Method::PUT, Method::PATCH, Method::DELETE],
+            // Their pauses are 71 s at least, so a retry follows the lapse of a 30 s lease.
+            max_attempts: 20,
             attempt_timeout: Duration::from_secs(30),
             total_timeout: Duration::from_secs(120),
             backoff: Backoff {

@@ -18,7 +18,7 @@ use super::{
     body::buffer_request,
     error::Failure,
     options::Options,
-    policy::{RetryPolicy, is_final},
+    policy::{RetryPolicy, hides_outcome, is_final},
 };
 
 /// The service that [`IdempotentRetryLayer`](super::IdempotentRetryLayer) makes.
@@ -100,6 +100,7 @@ where
             let policy = RetryPolicy {
                 call: attempt.call.clone(),
                 started: Instant::now(),
+                is_confirming: false,
             };
             let (head, body) = request.into_parts();
             let body = buffer_request(body, policy.call.options.max_request_body).await?;
@@ -139,6 +140,15 @@ impl<B> Future for ResponseFuture<B> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.answer.as_mut().poll(cx).map(|result| {
             let (key, attempts) = (self.key.clone(), self.call.attempts());
+            let result = result.and_then(|answer| {
+                if hides_outcome(&self.call, &answer) {
+                    return Err(Failure::refusal(
+                        answer.response.status(),
+                        answer.error_code,
+                    ));
+                }
+                Ok(answer)
+            });
             let mut answer = result.map_err(|failure| failure.into_error(key.clone(), attempts))?;
             let delivery = Delivery {
                 key,

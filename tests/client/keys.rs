@@ -126,7 +126,7 @@ async fn a_cancelled_call_has_told_its_key_and_stops_retrying() {
 
 #[tokio::test(start_paused = true)]
 async fn idempotent_methods_are_retried_without_a_key() {
-    for method in [Method::GET, Method::HEAD, Method::DELETE] {
+    for method in [Method::GET, Method::HEAD, Method::OPTIONS] {
         let script = Script::new([Step::Fail, Step::status(503)]);
 
         let response = script.send(layer(), request(method, ())).await.unwrap();

@@ -3,9 +3,11 @@
 #![cfg(feature = "client")]
 
 mod bodies;
+mod doubt;
 mod keys;
 mod lossy;
 mod pauses;
 mod payments;
+mod recipe;
 mod retries;
 mod script;

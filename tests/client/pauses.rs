@@ -78,3 +78,14 @@ async fn retry_after_beyond_the_total_timeout_returns_the_response_at_once() {
         assert!(delivery(&response).gave_up());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_default_attempts_outlast_two_default_leases() {
+    for _ in 0..200 {
+        let script = Script::new((0..100).map(|_| Step::Fail));
+
+        script.pay().await.unwrap_err();
+
+        assert!(script.pauses().iter().sum::<Duration>() > Duration::from_secs(60));
+    }
+}

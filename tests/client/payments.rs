@@ -129,3 +129,24 @@ async fn the_servers_own_final_code_ends_the_retries() {
     let problem: Value = serde_json::from_slice(&body).unwrap();
     assert_eq!(problem["code"], "response_not_stored");
 }
+
+#[tokio::test]
+async fn the_manuals_reqwest_recipe_does_not_take_a_redirects_200_for_the_answer() {
+    let manual = include_str!("../../docs/rust-client.md");
+    let recipe = include_str!("recipe.rs").replace("pub(crate) ", "");
+    assert!(manual.contains(recipe.split_once("\n\n").unwrap().1));
+
+    for status in [301, 302, 303] {
+        let status = StatusCode::from_u16(status).unwrap();
+        let proxy = Router::new()
+            .route("/old", post(async move || (status, [("location", "/new")])))
+            .route("/new", axum::routing::get(async || "a list of payments"));
+        let url = format!("http://{}/old", serve(proxy).await);
+        // Its own client follows redirects.
+        let request = reqwest::Client::new().post(url).body("pay");
+
+        let response = crate::recipe::Api::new().unwrap().send(request).await;
+
+        assert_eq!(response.unwrap().status(), status);
+    }
+}

@@ -18,6 +18,8 @@ async fn failures_that_may_pass_are_retried() {
         Step::status(423).header("idempotency-error", "request_in_progress"),
         Step::status(503).header("idempotency-error", "a_future_code"),
         Step::status(429),
+        Step::status(408),
+        Step::problem(ErrorCode::RequestUnreadable),
         Step::status(500),
         Step::status(502).header("idempotency-replayed", "false"),
         Step::problem(ErrorCode::StoreUnavailable),
@@ -37,7 +39,7 @@ async fn failures_that_may_pass_are_retried() {
 
 #[tokio::test(start_paused = true)]
 async fn other_statuses_are_final() {
-    for status in [200, 204, 303, 400, 401, 402, 404, 408, 413, 422] {
+    for status in [200, 204, 303, 400, 401, 402, 404, 413, 422] {
         let response = Script::new([Step::status(status)]).pay().await.unwrap();
 
         assert_eq!(response.status(), status);
@@ -73,8 +75,8 @@ async fn a_header_outranks_the_status() {
 
 #[tokio::test(start_paused = true)]
 async fn a_conflict_is_final_for_a_request_with_no_key() {
-    let delete = request(http::Method::DELETE, "");
-    let outcome = Script::new([Step::status(409)]).send(layer(), delete).await;
+    let get = request(http::Method::GET, "");
+    let outcome = Script::new([Step::status(409)]).send(layer(), get).await;
     assert_eq!(outcome.unwrap().status(), 409);
 }
 
