@@ -1,12 +1,12 @@
-//! A job that blocks its thread, on a runtime whose other workers are idle.
+//! A job or a handler that blocks its thread, on a runtime whose other workers are idle.
 
-use std::sync::Arc;
+use std::{future::ready, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::{Condvar, Mutex};
 use tokio::{sync::oneshot, time::sleep};
 use tower_idempotency::{
-    StepError, Store,
+    IdempotencyLayer, Scope, StepError, Store,
     job::Job,
     store::{
         Abilities, Cursor, Purpose, Row, Rows, Scan, StorageKey, StoreError, Version, Write,
@@ -14,7 +14,10 @@ use tower_idempotency::{
     },
 };
 
-use crate::{support::SECOND, *};
+use crate::{
+    support::{App, SECOND, payment},
+    *,
+};
 
 /// Notes whose leases the store has renewed.
 #[derive(Debug)]
@@ -91,6 +94,7 @@ impl Store for Watched {
 /// no other takes that over.
 async fn costs_no_lease(store: impl Store) {
     let store = Watched::new(store);
+    costs_none_with_a_layers_first_request(Arc::clone(&store)).await;
     let jobs = store.jobs();
     let (end, ended) = oneshot::channel::<()>();
     let bystander = tokio::spawn({
@@ -111,6 +115,14 @@ async fn costs_no_lease(store: impl Store) {
     assert_eq!(value(blocker.await.unwrap()), (true, false));
     end.send(()).unwrap();
     assert!(bystander.await.unwrap().unwrap().into_value());
+}
+
+/// It blocks in the very poll that has its claim, and so has just started the renewals.
+async fn costs_none_with_a_layers_first_request(store: Arc<Watched>) {
+    let layer = IdempotencyLayer::new(Arc::clone(&store), Scope::global()).lock_timeout(SECOND);
+    let handler = move |_, _| ready(store.block_until_renewed(&["k"]).to_string());
+    let first = App::new(layer, handler).begin(payment()).await;
+    first.await.unwrap().assert_fresh("true");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 8)]
