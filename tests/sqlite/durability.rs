@@ -1,13 +1,15 @@
 //! What the application's pool may and may not change about the store's connections.
 
-use std::{fs, sync::Arc};
+use std::sync::Arc;
 
 use sqlx::{
     SqlitePool,
     sqlite::{SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
 };
-use tower_idempotency::SqliteStore;
-use tracing::instrument::WithSubscriber;
+use tower_idempotency::{
+    SqliteStore,
+    store::{self, ConnectErrorKind},
+};
 
 use crate::{
     File, execute, select,
@@ -36,7 +38,11 @@ fn with_hook(file: &File, sql: &str) -> SqlitePool {
 }
 
 async fn pragmas_of_writes(file: &File, pool: SqlitePool) -> String {
-    let store = SqliteStore::from_pool(pool).await.unwrap();
+    let store = SqliteStore::builder()
+        .accept_loss(true)
+        .open_pool(pool)
+        .await
+        .unwrap();
     execute(&file.pool(), WATCH).await;
     finish(&store, &claim("first")).await;
     finish(&store, &claim("second")).await;
@@ -45,12 +51,16 @@ async fn pragmas_of_writes(file: &File, pool: SqlitePool) -> String {
     select(&file.pool(), seen).await
 }
 
-async fn log_of_opening(pool: SqlitePool) -> String {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.reopen().unwrap()));
-    let open = SqliteStore::from_pool(pool).with_subscriber(subscriber.finish());
-    finish(&open.await.unwrap(), &claim("key")).await;
-    fs::read_to_string(log).unwrap()
+async fn assert_refused_unless_loss_is_accepted(pool: SqlitePool, setting: &str) {
+    let error = SqliteStore::from_pool(pool.clone()).await.unwrap_err();
+    assert_eq!(error.kind(), ConnectErrorKind::Unusable);
+    let text = error.to_string();
+    assert!(
+        text.contains(setting) && text.contains("accept_loss(true)"),
+        "{text}"
+    );
+    let accepting = SqliteStore::builder().accept_loss(true);
+    finish(&accepting.open_pool(pool).await.unwrap(), &claim("key")).await;
 }
 
 #[tokio::test]
@@ -84,38 +94,49 @@ async fn the_pools_other_hooks_cannot_undo_them_either() {
 }
 
 #[tokio::test]
-async fn a_hook_that_endangers_the_file_is_warned_of_once() {
+async fn a_hook_that_endangers_the_file_is_refused() {
     for setting in [
         "journal_mode = off",
         "journal_mode = memory",
         "synchronous = OFF",
     ] {
         let file = File::new();
-        let log = log_of_opening(with_hook(&file, &format!("PRAGMA {setting}"))).await;
-        assert!(log.contains("WARN") && log.contains(setting), "{log}");
-        assert_eq!(log.lines().count(), 1, "{log}");
+        let pool = with_hook(&file, &format!("PRAGMA {setting}"));
+        assert_refused_unless_loss_is_accepted(pool, setting).await;
     }
 }
 
 #[tokio::test]
-async fn connect_options_that_endanger_the_file_are_warned_of() {
+async fn connect_options_that_endanger_the_file_are_refused() {
     let file = File::new();
     let options = (*file.pool().connect_options()).clone();
-    let options =
-        (options.journal_mode(SqliteJournalMode::Off)).synchronous(SqliteSynchronous::Off);
-    let log = log_of_opening(SqlitePool::connect_lazy_with(options)).await;
-    assert!(log.contains("journal_mode = off"), "{log}");
-    assert!(log.contains("synchronous = OFF"), "{log}");
+    let pool = SqlitePool::connect_lazy_with(options.clone().journal_mode(SqliteJournalMode::Off));
+    assert_refused_unless_loss_is_accepted(pool, "journal_mode = off").await;
+    let file = File::new();
+    let options = options
+        .filename(&file.path)
+        .synchronous(SqliteSynchronous::Off);
+    let pool = SqlitePool::connect_lazy_with(options);
+    assert_refused_unless_loss_is_accepted(pool, "synchronous = OFF").await;
 }
 
 #[tokio::test]
-async fn a_safe_pool_on_the_bundled_sqlite_is_not_warned_of() {
+async fn a_usual_pool_on_the_bundled_sqlite_is_accepted() {
     let file = File::new();
     let usual = with_hook(
         &file,
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL",
     );
-    assert_eq!(log_of_opening(usual).await, "");
-    let in_memory = SqlitePool::connect("sqlite::memory:").await.unwrap();
-    assert_eq!(log_of_opening(in_memory).await, "");
+    finish(&SqliteStore::from_pool(usual).await.unwrap(), &claim("key")).await;
+}
+
+#[tokio::test]
+async fn a_url_takes_accept_loss_beside_the_options_of_sqlx() {
+    let file = File::new();
+    let url = |query| format!("sqlite:{}?{query}", file.path.display());
+    let store = store::connect(url("mode=rwc&accept_loss=true")).await;
+    finish(&store.unwrap(), &claim("key")).await;
+    assert_replays(&file.store().await, "key").await;
+    let error = store::connect(url("accept_loss")).await.unwrap_err();
+    assert_eq!(error.kind(), ConnectErrorKind::InvalidOptions);
 }

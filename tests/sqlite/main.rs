@@ -3,6 +3,7 @@
 
 mod contract;
 mod durability;
+mod files;
 mod migrations;
 mod old_rows;
 mod rows;

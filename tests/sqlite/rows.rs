@@ -144,6 +144,23 @@ async fn a_backlog_is_purged_without_waiting_for_the_next_interval() {
     eventually("one is left", async || select(&pool, COUNT).await == "1").await;
 }
 
+#[tokio::test]
+async fn a_standing_reader_does_not_hold_the_purge_back() {
+    let file = File::new();
+    let builder = SqliteStore::builder().purge_interval(HOUR);
+    let (store, pool) = (builder.open(&file.path).await.unwrap(), file.pool());
+    let backlog = "
+        WITH RECURSIVE numbers (n) AS (SELECT 1 UNION SELECT n + 1 FROM numbers WHERE n < 5000)
+        INSERT INTO idempotency_records (storage_key, format, expires_at, settled_owners)
+        SELECT randomblob(32), 1, n, x'' FROM numbers";
+    execute(&pool, backlog).await;
+    let reader = pool.begin_with("BEGIN; SELECT count(*) FROM idempotency_records");
+    let _reader = reader.await.unwrap();
+
+    acquire(&store, &claim("starts the purge")).await;
+    eventually("one is left", async || select(&pool, COUNT).await == "1").await;
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn two_stores_that_purge_one_file_keep_its_log_short() {
     let file = File::new();

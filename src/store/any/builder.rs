@@ -136,8 +136,8 @@ impl AnyStoreBuilder {
     }
 
     #[cfg(feature = "sqlite")]
-    fn on_sqlite(self, after_scheme: &str) -> Result<Kind, ConnectError> {
-        let (path, options) = (self.sqlite.path_in(after_scheme)?, self.sqlite);
+    fn on_sqlite(mut self, after_scheme: &str) -> Result<Kind, ConnectError> {
+        let (path, options) = (self.sqlite.read_url(after_scheme)?, self.sqlite);
         let open = move || options.clone().open(path.clone());
         Ok(Kind::Sqlite(Lazy::new(open)))
     }

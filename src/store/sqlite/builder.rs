@@ -5,19 +5,21 @@ use std::{
 
 use sqlx::{
     SqlitePool,
-    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions},
+    sqlite::{SqliteConnectOptions, SqlitePoolOptions},
 };
 
 use super::{
     SqliteStore,
-    connections::Pools,
+    connections::{Journal, Opener, Pools},
     database::Database,
+    files::Files,
     lock,
     migrations::{self, Migrations},
+    permissions,
 };
 use crate::store::{
     ConnectError, ConnectErrorKind, StorageKey,
-    sql::{DEFAULT_TABLE, PURGE_INTERVAL, Purger, Table},
+    sql::{DEFAULT_TABLE, PURGE_INTERVAL, Purger, Table, take_accept_loss},
 };
 
 /// Sets up a [`SqliteStore`] with other than the default options.
@@ -35,6 +37,7 @@ use crate::store::{
 pub struct SqliteStoreBuilder {
     table: String,
     create: bool,
+    accepts_loss: bool,
     purge_interval: Duration,
 }
 
@@ -43,6 +46,7 @@ impl Default for SqliteStoreBuilder {
         Self {
             table: DEFAULT_TABLE.to_owned(),
             create: true,
+            accepts_loss: false,
             purge_interval: PURGE_INTERVAL,
         }
     }
@@ -63,6 +67,16 @@ impl SqliteStoreBuilder {
     /// tools. A missing migration is then an error.
     pub fn create_if_missing(mut self, create: bool) -> Self {
         self.create = create;
+        self
+    }
+
+    /// Whether to use a file that can lose records, whose retries then run again; by default false.
+    /// `accept_loss=true` in a URL does the same.
+    ///
+    /// Otherwise opening refuses a pool with no journal on disk or with `synchronous = OFF`, a network
+    /// file system, and WAL mode on a version of SQLite that can corrupt a file in it.
+    pub fn accept_loss(mut self, accept: bool) -> Self {
+        self.accepts_loss = accept;
         self
     }
 
@@ -95,11 +109,8 @@ impl SqliteStoreBuilder {
     pub async fn open(self, path: impl AsRef<Path>) -> Result<SqliteStore, ConnectError> {
         let path = path.as_ref();
         check_path(path)?;
-        let mut options = SqliteConnectOptions::new().filename(path);
-        if self.create {
-            options = options.create_if_missing(true);
-            options = options.journal_mode(SqliteJournalMode::Wal);
-        }
+        let options = SqliteConnectOptions::new().filename(path);
+        let options = options.create_if_missing(self.create);
         self.set_up(options, None).await
     }
 
@@ -113,10 +124,16 @@ impl SqliteStoreBuilder {
         self.set_up(options, Some(pool.options().clone())).await
     }
 
-    /// The path in a URL of sqlx's, from what follows `sqlite:`. Its options are the application's, and
-    /// are left out. It finds the mistakes that need no file to be found.
-    pub(in crate::store) fn path_in(&self, after_scheme: &str) -> Result<PathBuf, ConnectError> {
+    /// The path in a URL of sqlx's, from what follows `sqlite:`. It takes `accept_loss` from there. The
+    /// other options are the application's, and are left out. It finds the mistakes that need no file
+    /// to be found.
+    pub(in crate::store) fn read_url(
+        &mut self,
+        after_scheme: &str,
+    ) -> Result<PathBuf, ConnectError> {
         self.parse_table()?;
+        let (after_scheme, accepts_loss) = take_accept_loss(after_scheme).map_err(invalid)?;
+        self.accepts_loss |= accepts_loss;
         if after_scheme.contains(":memory:") || after_scheme.contains("mode=memory") {
             return Err(invalid(
                 "expected a file; for a store in memory, use `memory:`",
@@ -140,7 +157,7 @@ impl SqliteStoreBuilder {
         let table = self.parse_table()?;
         let target = format!("SQLite at {}", options.get_filename().display());
         let failed = |error| connect_error(&target, error);
-        let pools = Pools::connect(options, pool).await.map_err(failed)?;
+        let (pools, files) = self.connect(options, pool, &target).await?;
         let migrations = Migrations::new(&self.table, &table);
         if self.create {
             migrations.apply(&pools).await.map_err(failed)?;
@@ -158,7 +175,46 @@ impl SqliteStoreBuilder {
         let probe = database.row_with_entries(StorageKey::from_bytes([0; 32]));
         probe.await.map_err(failed)?;
         let purger = Purger::new(self.purge_interval);
-        Ok(SqliteStore::start(database, purger, &table, &self.table))
+        Ok(SqliteStore::start(
+            database,
+            files,
+            purger,
+            &table,
+            &self.table,
+        ))
+    }
+
+    async fn connect(
+        &self,
+        options: SqliteConnectOptions,
+        pool: Option<SqlitePoolOptions>,
+        target: &str,
+    ) -> Result<(Pools, Files), ConnectError> {
+        let path = options.get_filename().to_owned();
+        let is_own = pool.is_none() && self.create;
+        let journal = match (is_own, self.accepts_loss) {
+            (false, _) => Journal::AsItIs,
+            (true, false) => Journal::WalIfSafe,
+            (true, true) => Journal::Wal,
+        };
+        // A file that the application has made keeps the mode that it has.
+        let is_to_be_private = is_own || !path.exists() && !permissions::is_uri(&path);
+        if is_own {
+            permissions::create(&path);
+        }
+        let opener = Opener::new(options, pool);
+        let first = opener.first(journal).await;
+        let (first, settings) = first.map_err(|error| connect_error(target, error))?;
+        if let Some(risk) = settings.risk().filter(|_| !self.accepts_loss) {
+            return Err(ConnectError::new(ConnectErrorKind::Unusable, target, risk));
+        }
+        if let Some(file) = settings.file().filter(|_| is_to_be_private) {
+            permissions::restrict(file);
+        }
+        let forbids_log = settings.risk_of_wal().filter(|_| !self.accepts_loss);
+        let anchor = settings.is_wal().then_some(first);
+        let files = Files::watch(&path, settings.file(), anchor, forbids_log);
+        Ok((opener.pools(&settings), files))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Opens the store's connections, with the pragmas that it needs whatever the application's hook sets.
 
 use sqlx::{
-    AssertSqlSafe, SqliteConnection, SqlitePool,
+    AssertSqlSafe, ConnectOptions, Connection, SqliteConnection, SqlitePool,
     sqlite::{SqliteConnectOptions, SqlitePoolOptions},
 };
 
@@ -29,34 +29,88 @@ enum Role {
     Writer,
 }
 
-impl Pools {
+/// Opens connections to one database.
+pub(super) struct Opener {
+    options: SqliteConnectOptions,
+    /// An empty copy of the application's pool, which runs its `after_connect` hook.
+    factory: Option<SqlitePool>,
+}
+
+/// What becomes of the file's journal mode.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Journal {
+    AsItIs,
+    Wal,
+    /// On an SQLite whose WAL mode can corrupt the file, a rollback journal.
+    WalIfSafe,
+}
+
+impl Opener {
     /// `application` is the options of its pool, if the store is to use that one's database.
-    pub(super) async fn connect(
+    pub(super) fn new(
         options: SqliteConnectOptions,
         application: Option<SqlitePoolOptions>,
-    ) -> sqlx::Result<Self> {
+    ) -> Self {
         let options = options.busy_timeout(lock::PATIENCE);
         let factory = application.map(|pool| lazy_pool(pool, READERS + 1, options.clone()));
         let set = |options: SqliteConnectOptions, (name, value)| options.pragma(name, value);
         let options = PRAGMAS.into_iter().fold(options, set);
-        let pool = |role, size| lazy_pool(hooked(role, factory.clone()), size, options.clone());
+        Self { options, factory }
+    }
 
+    /// A connection, and the settings that it had before the store's pragmas.
+    pub(super) async fn first(
+        &self,
+        journal: Journal,
+    ) -> sqlx::Result<(SqliteConnection, Settings)> {
+        // A change of mode takes a lock that the busy timeout does not wait for.
+        match lock::patiently(lock::PATIENCE, || self.try_first(journal)).await {
+            // The caller refuses a mode that is unsafe, with a better reason than this.
+            Err(error) if lock::is_busy(&error) => self.try_first(Journal::AsItIs).await,
+            opened => opened,
+        }
+    }
+
+    async fn try_first(&self, journal: Journal) -> sqlx::Result<(SqliteConnection, Settings)> {
+        let mut connection = match &self.factory {
+            Some(factory) => factory.acquire().await?.detach(),
+            None => self.options.connect().await?,
+        };
+        let prepared = async {
+            if journal != Journal::AsItIs {
+                let is_risky = Settings::of(&mut connection).await?.risk_of_wal().is_some();
+                let avoids_wal = is_risky && journal == Journal::WalIfSafe;
+                let mode = if avoids_wal { "DELETE" } else { "WAL" };
+                set(&mut connection, "journal_mode", mode).await?;
+            }
+            prepare(&mut connection, Role::Reader).await
+        };
+        match prepared.await {
+            Ok(settings) => Ok((connection, settings)),
+            // It would keep the next try, or another instance's, from changing the mode.
+            Err(error) => connection.close().await.and(Err(error)),
+        }
+    }
+
+    pub(super) fn pools(self, settings: &Settings) -> Pools {
+        let pool = |role, size| {
+            lazy_pool(
+                hooked(role, self.factory.clone()),
+                size,
+                self.options.clone(),
+            )
+        };
         let writes = pool(Role::Writer, 1);
-        // Switching to WAL takes a lock that the busy timeout does not wait for.
-        let settings = lock::patiently(lock::PATIENCE, || async {
-            Settings::of(&mut *writes.acquire().await?).await
-        });
-        let reads = if settings.await?.is_wal() {
+        let reads = if settings.is_wal() {
             pool(Role::Reader, READERS)
         } else {
             // In the other modes a reader and a writer shut each other out, so they take turns.
             writes.clone()
         };
-        Ok(Self { reads, writes })
+        Pools { reads, writes }
     }
 }
 
-/// `factory` is an empty copy of the application's pool, which runs its `after_connect` hook.
 fn hooked(role: Role, factory: Option<SqlitePool>) -> SqlitePoolOptions {
     SqlitePoolOptions::new().after_connect(move |connection, _| {
         let factory = factory.clone();
@@ -66,7 +120,7 @@ fn hooked(role: Role, factory: Option<SqlitePool>) -> SqlitePoolOptions {
             if let Some(factory) = factory {
                 *connection = factory.acquire().await?.detach();
             }
-            prepare(connection, role).await
+            prepare(connection, role).await.map(drop)
         })
     })
 }
@@ -78,20 +132,17 @@ fn lazy_pool(pool: SqlitePoolOptions, size: u32, options: SqliteConnectOptions) 
     pool.test_before_acquire(false).connect_lazy_with(options)
 }
 
-async fn prepare(connection: &mut SqliteConnection, role: Role) -> sqlx::Result<()> {
+async fn prepare(connection: &mut SqliteConnection, role: Role) -> sqlx::Result<Settings> {
     set(connection, "busy_timeout", lock::PATIENCE.as_millis()).await?;
     let settings = Settings::of(connection).await?;
     for (name, value) in PRAGMAS {
         set(connection, name, value).await?;
     }
-    if role == Role::Writer {
-        settings.warn();
-        if settings.is_wal() {
-            let timeout = lock::WAL_BUSY_TIMEOUT.as_millis();
-            set(connection, "busy_timeout", timeout).await?;
-        }
+    if role == Role::Writer && settings.is_wal() {
+        let timeout = lock::WAL_BUSY_TIMEOUT.as_millis();
+        set(connection, "busy_timeout", timeout).await?;
     }
-    Ok(())
+    Ok(settings)
 }
 
 async fn set(

@@ -28,19 +28,21 @@ pub(super) fn store_error(error: sqlx::Error) -> StoreError {
     }
 }
 
+pub(super) fn is_busy(error: &sqlx::Error) -> bool {
+    const BUSY: u8 = 5;
+    const LOCKED: u8 = 6;
+    matches!(result_code(error), Some(BUSY | LOCKED))
+}
+
 /// Repeats `attempt` while somebody else holds a lock that it needs.
 pub(super) async fn patiently<T, F>(patience: Duration, attempt: impl Fn() -> F) -> sqlx::Result<T>
 where
     F: Future<Output = sqlx::Result<T>>,
 {
-    const BUSY: u8 = 5;
-    const LOCKED: u8 = 6;
     let started = Instant::now();
     loop {
         match attempt().await {
-            Err(error)
-                if matches!(result_code(&error), Some(BUSY | LOCKED))
-                    && started.elapsed() < patience => {}
+            Err(error) if is_busy(&error) && started.elapsed() < patience => {}
             result => return result,
         }
         tokio::time::sleep(Duration::from_millis(1)).await;
@@ -59,9 +61,8 @@ pub(super) async fn begin(
 ///
 /// SQLite's own checkpoints do not stop other writers, so under steady writes from two processes
 /// they never catch up, and the log grows without end.
-pub(super) async fn reset_log(pool: &SqlitePool) -> sqlx::Result<bool> {
-    const TRIES: u32 = 50;
-    for _ in 0..TRIES {
+pub(super) async fn reset_log(pool: &SqlitePool, tries: u32) -> sqlx::Result<bool> {
+    for _ in 0..tries {
         let is_busy = sqlx::query_scalar::<_, bool>("PRAGMA wal_checkpoint(RESTART)");
         if !is_busy.fetch_one(pool).await? {
             return Ok(true);

@@ -4,8 +4,10 @@ mod builder;
 mod columns;
 mod connections;
 mod database;
+mod files;
 mod lock;
 mod migrations;
+mod permissions;
 mod purge;
 mod risks;
 
@@ -18,6 +20,7 @@ use sqlx::SqlitePool;
 pub use self::builder::SqliteStoreBuilder;
 use self::{
     database::{Change, Database, KEYS_PER_READ},
+    files::Files,
     lock::store_error,
     purge::Expired,
 };
@@ -58,12 +61,13 @@ pub struct SqliteStore {
 }
 
 impl SqliteStore {
-    /// Opens the database file at `path` in WAL mode. It creates the file and applies the
-    /// migrations if need be.
+    /// Opens the database file at `path`, in WAL mode if that is safe on this version of SQLite. It
+    /// creates the file, for its owner alone, and applies the migrations if need be.
     ///
     /// # Errors
     ///
-    /// If the folder is missing, or the file cannot be opened or is not a database.
+    /// If the folder is missing, or the file cannot be opened or is not a database. Also if it
+    /// [can lose records](SqliteStoreBuilder::accept_loss).
     pub async fn open(path: impl AsRef<Path>) -> Result<Self, ConnectError> {
         Self::builder().open(path).await
     }
@@ -71,8 +75,7 @@ impl SqliteStore {
     /// Uses the database of the application's pool, and leaves its journal mode as it is.
     ///
     /// The store opens connections of its own, with the pool's options and `after_connect` hook, so
-    /// that busy handlers cannot use them up. It syncs its writes whatever those set, and logs a
-    /// warning if they endanger the file.
+    /// that busy handlers cannot use them up. It syncs its writes whatever those set.
     ///
     /// # Errors
     ///
@@ -86,24 +89,25 @@ impl SqliteStore {
         SqliteStoreBuilder::default()
     }
 
-    fn start(database: Database, purger: Purger, table: &Table, name: &str) -> Self {
+    fn start(database: Database, files: Files, purger: Purger, table: &Table, name: &str) -> Self {
         let reads = Limits {
             batches_at_once: database.pools.reads.options().get_max_connections() as usize,
             calls_per_batch: KEYS_PER_READ,
             drops_unwanted: false,
         };
-        let database = Arc::new(database);
+        let (database, files) = (Arc::new(database), Arc::new(files));
+        let expired = Expired::new(database.pools.writes.clone(), Arc::clone(&files), table);
         let (reader, writer) = (Arc::clone(&database), Arc::clone(&database));
         let reads = Batcher::new(reads, move |keys| {
             let database = Arc::clone(&reader);
             async move { all_or_none(database.rows(&keys).await) }
         });
         let writes = Batcher::new(WRITES, move |changes| {
-            let database = Arc::clone(&writer);
-            async move { all_or_none(database.commit(&changes).await) }
+            let (database, files) = (Arc::clone(&writer), Arc::clone(&files));
+            async move { commit(&database, &files, &changes).await }
         });
         Self {
-            expired: Arc::new(Expired::new(database.pools.writes.clone(), table)),
+            expired: Arc::new(expired),
             database,
             reads: Arc::new(reads),
             writes: Arc::new(writes),
@@ -164,6 +168,19 @@ impl Store for SqliteStore {
     fn abilities(&self) -> Abilities<'_> {
         Abilities::default()
     }
+}
+
+async fn commit(database: &Database, files: &Files, changes: &[Change]) -> Results<Written> {
+    if let Err(cause) = files.check() {
+        let refuse = |change: &Change| match change.write.purpose.starts_work() {
+            true => Err(StoreError::refused(cause.clone())),
+            false => Err(StoreError::unavailable(cause.clone())),
+        };
+        return Ok(changes.iter().map(refuse).collect());
+    }
+    let answers = all_or_none(database.commit(changes).await)?;
+    files.check_again().map_err(StoreError::unavailable)?;
+    Ok(answers)
 }
 
 fn all_or_none<T>(batch: sqlx::Result<Vec<T>>) -> Results<T> {

@@ -1,11 +1,17 @@
 //! Deletes expired rows, and entries that have lost their row.
 
-use std::time::SystemTime;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::SystemTime,
+};
 
 use parking_lot::Mutex;
 use sqlx::{SqlStr, SqliteConnection, SqlitePool};
 
-use super::lock;
+use super::{files::Files, lock};
 use crate::store::{
     StoreError,
     sql::{Purge, Table},
@@ -27,16 +33,19 @@ const ORPHANS: &str = r#"
 
 pub(super) struct Expired {
     writes: SqlitePool,
+    files: Arc<Files>,
     entries: SqlStr,
     rows: SqlStr,
     end_of_sweep: SqlStr,
     orphans: SqlStr,
     /// It starts anywhere, so that processes with short lives also reach every key.
     swept_to: Mutex<Vec<u8>>,
+    /// Whether the log could not start again after the last batch.
+    is_log_held: AtomicBool,
 }
 
 impl Expired {
-    pub(super) fn new(writes: SqlitePool, table: &Table) -> Self {
+    pub(super) fn new(writes: SqlitePool, files: Arc<Files>, table: &Table) -> Self {
         let delete = |from, by| {
             table.statement(&format!(
                 r#"DELETE FROM "{from}" WHERE {by} IN (SELECT {by} {EXPIRED})"#
@@ -44,11 +53,13 @@ impl Expired {
         };
         Self {
             writes,
+            files,
             entries: delete("idempotency_records_entries", "storage_key"),
             rows: delete("idempotency_records", "rowid"),
             end_of_sweep: table.statement(END_OF_SWEEP),
             orphans: table.statement(ORPHANS),
             swept_to: Mutex::new(rand::random::<[u8; 32]>().into()),
+            is_log_held: AtomicBool::new(false),
         }
     }
 
@@ -60,9 +71,15 @@ impl Expired {
         let deleted = expired(&self.rows).execute(&mut *transaction).await?;
         self.sweep(&mut transaction, batch).await?;
         transaction.commit().await?;
-        // While a reader keeps the log from starting again, more batches would only lengthen it.
-        let is_reset = lock::reset_log(&self.writes).await?;
-        Ok(if is_reset { deleted.rows_affected() } else { 0 })
+        // Other writers soon let go of the log. A reader may never, and is not waited for again.
+        let tries = if self.is_log_held.load(Relaxed) {
+            1
+        } else {
+            50
+        };
+        let is_reset = lock::reset_log(&self.writes, tries).await?;
+        self.is_log_held.store(!is_reset, Relaxed);
+        Ok(deleted.rows_affected())
     }
 
     /// Looks through the next batch of entries for those whose row an earlier version, which knows
@@ -80,6 +97,7 @@ impl Expired {
 
 impl Purge for Expired {
     async fn purge(&self, batch: u32) -> Result<u64, StoreError> {
+        self.files.check().map_err(StoreError::unavailable)?;
         self.delete(batch).await.map_err(lock::store_error)
     }
 }
