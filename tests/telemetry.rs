@@ -91,7 +91,7 @@ async fn log_names_the_fix_for_a_misconfiguration_and_the_cause_of_a_503() {
 #[tokio::test]
 async fn first_key_on_an_unsafe_method_that_is_not_covered_logs_a_warning() {
     let (log, _guard) = Log::capture();
-    let app = App::charging(layer());
+    let app = App::charging(layer().methods([http::Method::POST]));
     app.send(keyed("k").method("GET").with("")).await;
     app.send(http::Request::delete("/").with("")).await;
     assert!(!log.text().contains("WARN"));

@@ -23,7 +23,8 @@ pub struct Entry {
     pub claimed_at: SystemTime,
     /// When the key becomes new again, unless its lease is renewed.
     pub expires_at: SystemTime,
-    /// The request's method and route, such as `POST /orders/{id}`. A job has none.
+    /// The request's method and route, such as `POST /orders/{id}`. A job has none. Where no
+    /// route is known it has the path, and only the method once it is encrypted or erased.
     pub route: Option<String>,
     /// Present if the record is resumable. [`StoredStep`](crate::StoredStep) decodes them.
     pub steps: Option<Vec<StepEntry>>,
@@ -49,9 +50,16 @@ impl Entry {
     }
 
     /// What the handler got from [`Idempotency::downstream_key`](crate::Idempotency::downstream_key).
+    ///
+    /// It comes from the request, so it is empty if the record is erased, or is encrypted and the entry
+    /// lacks its key.
     #[must_use]
     pub fn downstream_key(&self) -> String {
-        self.key.storage_key().downstream_key()
+        let digest = (!self.record.has_old_downstream_key).then(|| self.short_digest());
+        (digest.transpose()).map_or_else(
+            |_| String::new(),
+            |digest| self.key.storage_key().downstream_key(digest.as_ref()),
+        )
     }
 
     /// What the step of this name gets from [`Step::key`](crate::Step::key), whether or not it has run.
@@ -60,13 +68,7 @@ impl Entry {
     ///
     /// If the record is erased, or is encrypted and the entry lacks its key.
     pub fn step_key(&self, name: &str) -> Result<String, StoreError> {
-        let stored = self.record.fingerprint();
-        let digest = match self.cipher()? {
-            _ if self.record.is_erased() => return Err(StoreError::unreadable("it is erased")),
-            Some(cipher) => cipher.reveal(stored),
-            None => stored.short_digest(),
-        };
-        Ok(self.key.storage_key().step_key(&digest, name))
+        Ok(self.key.storage_key().step_key(&self.short_digest()?, name))
     }
 
     /// The key that the record is encrypted with, unless it is in clear.
@@ -100,6 +102,16 @@ impl Entry {
     pub(crate) fn payload(&self) -> Result<Option<Bytes>, StoreError> {
         let open = |envelope| self.envelopes()?.open(RESPONSE, envelope);
         self.record.response().map(open).transpose()
+    }
+
+    /// That of the request, whatever the record's key.
+    fn short_digest(&self) -> Result<[u8; 16], StoreError> {
+        let stored = self.record.fingerprint();
+        match self.cipher()? {
+            _ if self.record.is_erased() => Err(StoreError::unreadable("it is erased")),
+            Some(cipher) => Ok(cipher.reveal(stored)),
+            None => Ok(stored.short_digest()),
+        }
     }
 
     fn cipher(&self) -> Result<Option<&dyn Cipher>, StoreError> {

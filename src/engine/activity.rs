@@ -29,6 +29,8 @@ pub(super) struct Activity {
 pub(super) struct InFlight {
     count: AtomicUsize,
     pub(super) max: usize,
+    /// A user's or an address's share, unless the route has set its own.
+    pub(super) half: PerCaller,
 }
 
 /// Each caller's requests in progress under one `max_in_flight_per_caller`.
@@ -62,7 +64,8 @@ impl PerCaller {
 impl InFlight {
     pub(super) fn new(max: usize) -> Self {
         let count = AtomicUsize::new(0);
-        Self { count, max }
+        let half = PerCaller::new((max / 2).max(1));
+        Self { count, max, half }
     }
 }
 

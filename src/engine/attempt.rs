@@ -50,6 +50,7 @@ pub(crate) enum Answer {
 /// Where two requests differ, if the record can tell.
 #[derive(Clone, Copy)]
 pub(crate) enum Difference {
+    Host,
     MethodOrPath,
     Elsewhere,
 }

@@ -152,10 +152,10 @@ async fn wait(
         .then_some(Answer::Refused(ErrorCode::Overloaded))
 }
 
-/// Only an equal fingerprint takes over, and the record's may be under another key.
+/// Only an equal fingerprint takes over, and the record's may be in another version or under another key.
 fn for_takeover(record: &Record, claim: &Claim) -> Option<Claim> {
     let may_take_over = claim.takes_over() && record.state() == KeyState::Abandoned;
-    may_take_over.then(|| claim.under_key_of(record.fingerprint()))?
+    may_take_over.then(|| claim.adapted_to(record.fingerprint()))?
 }
 
 fn answer_unless_settling(record: &Record, claimant: &Claimant) -> Answer {
@@ -183,14 +183,11 @@ fn read(record: &Record, claim: &Claim) -> Result<Answer, StoreError> {
         return Ok(Answer::Refused(ErrorCode::ResponseErased));
     }
     let own = claim.fingerprint_like(record.fingerprint())?;
-    if record.fingerprint().version() != own.version() {
-        let cause = "its fingerprint is from another version";
-        return Err(StoreError::unreadable(cause));
-    }
     // Opened first: a damaged record must not be reported as the client's mistake.
     let envelopes = Envelopes::new(*claim.storage_key(), record, claim.cipher(record.key_id)?);
     let payload = record.response().map(|it| envelopes.open(RESPONSE, it));
     Ok(match payload.transpose()? {
+        _ if claim.is_for_another_host(record) => Answer::Reused(Some(Difference::Host)),
         _ if *record.fingerprint() != own => Answer::Reused(difference(record, claim)),
         Some(payload) => Answer::Replay(payload),
         None if record.state() == KeyState::Abandoned => Answer::Refused(ErrorCode::OutcomeUnknown),

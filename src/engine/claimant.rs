@@ -12,14 +12,14 @@ use super::{
     state::Engine,
 };
 use crate::{
-    record::{Action, Claim, Fingerprint, Outcome, Route, apply_as_owner},
+    record::{Action, Claim, Fingerprints, Outcome, Route, apply_as_owner},
     store::{ScopedKey, StoreError, error::within},
 };
 
 /// Which request a piece of work is for.
 pub(crate) struct Identity {
     pub(crate) key: ScopedKey,
-    pub(crate) fingerprint: Fingerprint,
+    pub(crate) fingerprints: Fingerprints,
     pub(crate) route: Option<Route>,
 }
 
@@ -38,11 +38,11 @@ impl Claimant {
     pub(super) fn new(engine: &Arc<Engine>, identity: Identity, labels: Labels) -> Self {
         let Identity {
             key,
-            fingerprint,
+            fingerprints,
             route,
         } = identity;
         let (keyring, terms) = (engine.keyring.as_ref(), engine.settings.terms());
-        let claim = Claim::new(key, fingerprint, route, keyring, terms);
+        let claim = Claim::new(key, fingerprints, route, keyring, terms);
         let (slot, is_first) = engine.shared.keys.enter(*claim.storage_key());
         Self {
             slot,

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::{
-    attempt::{Answer, Attempt},
+    attempt::{Answer, Attempt, Ran},
     claim::{Claimed, claim, claim_unparked},
     claimant::Identity,
     resumable::settle_resumable,
@@ -81,6 +81,10 @@ pub(crate) async fn run(
     match settlement {
         Settlement::Store(payload) => attempt.complete(payload).await,
         Settlement::Release => attempt.release().await,
-        Settlement::Suspend | Settlement::Unknown => attempt.abandon().await,
+        Settlement::Suspend => {
+            attempt.abandon().await;
+            Answer::Ran(Ran::Suspended)
+        }
+        Settlement::Unknown => attempt.abandon().await,
     }
 }

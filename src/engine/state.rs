@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     record::{Action, Claim, Outcome, apply_as_owner, keyring::Keyring},
-    store::{ScopedKey, Store, StoreError},
+    store::{Caller, ScopedKey, Store, StoreError},
 };
 
 /// One route's settings, and the state that it shares with the layer's other clones.
@@ -103,9 +103,10 @@ impl Engine {
 
     /// `None` at the caller's share, at `max_in_flight`, and once the engine is draining.
     pub(super) fn admit(&self, key: &ScopedKey) -> Option<Admission<'_>> {
-        let share = match &self.per_caller {
-            Some(per_caller) => Some(per_caller.admit(key)?),
-            None => None,
+        let share = match (&self.per_caller, key.caller()) {
+            (Some(per_caller), _) => Some(per_caller.admit(key)?),
+            (None, Caller::User(_) | Caller::Ip(_)) => Some(self.in_flight.half.admit(key)?),
+            (None, Caller::Global | Caller::Job) => None,
         };
         self.shared.activity.admit(&self.in_flight, share)
     }

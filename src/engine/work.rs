@@ -66,7 +66,7 @@ pub(crate) enum Settlement {
     Store(Vec<u8>),
     /// Nothing happened, so a retry runs.
     Release,
-    /// Resumable work has failed, and a retry resumes it. Other work never asks for this.
+    /// The work has failed, and a retry takes over. Only work that is resumable or may rerun asks for this.
     Suspend,
     /// Nobody can say what happened, so the claim is abandoned.
     Unknown,

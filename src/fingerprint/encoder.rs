@@ -18,17 +18,34 @@ pub(super) enum Tag {
     ExactValue = b'X',
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Version {
+    First,
+    Current,
+}
+
 pub(super) struct Encoder {
+    version: Version,
+    /// Whether the first version would have written something else.
+    pub(super) has_departed: bool,
     hasher: Sha256,
     pending: Vec<u8>,
 }
 
 impl Encoder {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(version: Version) -> Self {
         Self {
+            version,
+            has_departed: false,
             hasher: Sha256::new(),
             pending: Vec::with_capacity(2 * GATHER_LIMIT),
         }
+    }
+
+    /// Asked where the versions read a request differently: whether to read it as the current one does.
+    pub(super) fn departs_from_first_version(&mut self) -> bool {
+        self.has_departed = self.version == Version::Current;
+        self.has_departed
     }
 
     pub(super) fn tag(&mut self, tag: Tag) {

@@ -8,6 +8,7 @@ pub(crate) mod form;
 mod json;
 mod media_type;
 pub(crate) mod multipart;
+pub(crate) mod path;
 mod pointer;
 mod rules;
 #[cfg(test)]

@@ -7,6 +7,7 @@ use memchr::memmem;
 use super::{
     encoder::{Encoder, Tag},
     media_type::{self, MediaType, lowercase},
+    pointer::skip_byte_order_mark,
 };
 
 const MAX_PART_HEADERS: usize = 32;
@@ -18,7 +19,7 @@ pub(crate) fn values<'a>(headers: &HeaderMap, body: &'a [u8], name: &str) -> Opt
         let (_, parameters) = media_type::split(headers.get(CONTENT_TYPE)?.as_bytes());
         let boundary = parameters.flatten().find(|it| it.is(b"boundary"))?.value;
         let mut values = Vec::new();
-        for part in Multipart::parse(body, boundary)?.parts {
+        for part in Multipart::parse(skip_byte_order_mark(body), boundary)?.parts {
             if part.is_called(name.as_bytes())? {
                 values.push(part.content);
             }

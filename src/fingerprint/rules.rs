@@ -1,18 +1,19 @@
+use std::borrow::Cow;
+
 use http::{
     HeaderMap, HeaderName, Method, Uri,
-    header::{CONTENT_ENCODING, CONTENT_TYPE},
+    header::{CONTENT_ENCODING, CONTENT_TYPE, HOST},
 };
 
 use super::{
-    encoder::{Encoder, Tag},
+    encoder::{Encoder, Tag, Version},
     form, json,
     media_type::{Format, MediaType, is_compressed},
     multipart::Multipart,
+    path,
     pointer::{Pointer, PointerTree},
 };
-use crate::record::Fingerprint;
-
-const VERSION: u8 = 1;
+use crate::record::{Fingerprints, Host};
 
 /// Whether the request takes a few milliseconds at most to fingerprint, or to search for a key,
 /// however it is written.
@@ -29,8 +30,8 @@ pub(crate) fn is_quick_to_parse(uri: &Uri, headers: &HeaderMap, body: &[u8]) -> 
 
 /// What counts when a retry is compared with the first request.
 ///
-/// By default that is the method, path, query, media type and body, but not how they are spelled:
-/// a client may reorder JSON members or form fields, or pick a new multipart boundary. A request
+/// By default that is the host's name, method, path, query, media type and body, but not how they are
+/// spelled: a client may reorder JSON members or form fields, or pick a new multipart boundary. A request
 /// that differs in anything that counts gets 422. The handler always gets the original bytes.
 ///
 /// ```
@@ -48,6 +49,7 @@ pub struct FingerprintRules {
     headers: Vec<HeaderName>,
     ignored_members: PointerTree,
     ignore_body: bool,
+    ignore_host: bool,
 }
 
 impl FingerprintRules {
@@ -93,16 +95,54 @@ impl FingerprintRules {
         self
     }
 
+    /// Lets a retry name another host than its first request, for one API under several names.
+    ///
+    /// By default it gets 422, since two services or tenants may then share keys by mistake. Letter
+    /// case, a final dot and the port never count, and an IP address or `localhost` matches any name.
+    pub fn ignore_host(mut self) -> Self {
+        self.ignore_host = true;
+        self
+    }
+
+    /// It is kept beside the fingerprint, since a request that names no host matches any.
+    pub(crate) fn host(&self, uri: &Uri, headers: &HeaderMap) -> Option<Host> {
+        if self.ignore_host {
+            return None;
+        }
+        Host::named_by(uri.host().or_else(|| headers.get(HOST)?.to_str().ok())?)
+    }
+
     pub(crate) fn fingerprint(
         &self,
         method: &Method,
         uri: &Uri,
         headers: &HeaderMap,
         body: &[u8],
-    ) -> Fingerprint {
-        let mut encoder = Encoder::new();
+    ) -> Fingerprints {
+        let encode = |version| self.encode(Encoder::new(version), method, uri, headers, body);
+        let current = encode(Version::Current);
+        if current.has_departed {
+            Fingerprints::new(encode(Version::First).finish(), current.finish())
+        } else {
+            Fingerprints::of(current.finish())
+        }
+    }
+
+    fn encode(
+        &self,
+        mut encoder: Encoder,
+        method: &Method,
+        uri: &Uri,
+        headers: &HeaderMap,
+        body: &[u8],
+    ) -> Encoder {
         encoder.field(method.as_str().as_bytes());
-        encoder.field(uri.path().as_bytes());
+        match path::normalized(uri.path()) {
+            Cow::Owned(path) if path != uri.path() && encoder.departs_from_first_version() => {
+                encoder.field(path.as_bytes());
+            }
+            _ => encoder.field(uri.path().as_bytes()),
+        }
         form::encode(uri.query().unwrap_or("").as_bytes(), &mut encoder);
 
         let media_type = MediaType::of(headers);
@@ -116,7 +156,7 @@ impl FingerprintRules {
 
         self.encode_headers(headers, &mut encoder);
         self.encode_body(media_type.as_ref(), headers, body, &mut encoder);
-        Fingerprint::new(VERSION, encoder.finish())
+        encoder
     }
 
     /// Absent headers leave no trace, so a new rule spares the records of requests without them.

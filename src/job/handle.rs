@@ -63,7 +63,7 @@ impl Job {
     /// [`Idempotency::downstream_key`](crate::Idempotency::downstream_key).
     #[must_use]
     pub fn downstream_key(&self) -> String {
-        self.claim.storage_key().downstream_key()
+        self.claim.downstream_key()
     }
 
     /// The job's steps. Without [`Jobs::resumable`](super::Jobs::resumable) each of them fails before it

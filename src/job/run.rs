@@ -16,7 +16,7 @@ use super::{
 use crate::{
     engine::{self, Answer, Attempt, Ending, Engine, Failure, Identity, Report, Settlement, Work},
     protocol::ErrorCode,
-    record::{Fingerprint, envelope::FAILED},
+    record::{Fingerprints, envelope::FAILED},
     store::{Caller, ScopedKey},
 };
 
@@ -46,7 +46,7 @@ impl<T> Ran<T> {
 pub(super) fn identify(namespace: &str, key: &str, payload: &[u8]) -> Option<Identity> {
     (1..=LONGEST_KEY).contains(&key.len()).then(|| Identity {
         key: ScopedKey::new(namespace, Caller::Job, key),
-        fingerprint: Fingerprint::new(1, Sha256::digest(payload).into()),
+        fingerprints: Fingerprints::of_payload(Sha256::digest(payload).into()),
         route: None,
     })
 }

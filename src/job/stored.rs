@@ -1,4 +1,4 @@
-//! A job's result as it is stored. The kinds below 3 are responses.
+//! A job's result as it is stored. The other kinds are responses.
 //!
 //! ```text
 //! payload = 3        the job panicked

@@ -42,7 +42,7 @@ pub enum ErrorCode {
     /// 503: the server has more requests than it can take, or is shutting down.
     /// <span id="overloaded"></span>
     Overloaded,
-    /// 500: the handler ran, but its response was over the limit or broke off.
+    /// 500: the handler ran, but its response was over the limit, broke off or was an upgrade.
     /// <span id="response_not_stored"></span>
     ResponseNotStored,
     /// 500: the handler ran, and panicked or returned an error.
@@ -98,6 +98,14 @@ impl ErrorCode {
     /// The code with this spelling.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|code| code.as_str() == text)
+    }
+
+    /// Whether a retry with the same key can get another answer.
+    pub(crate) fn is_temporary(self) -> bool {
+        matches!(
+            self,
+            Self::RequestInProgress | Self::StoreUnavailable | Self::Overloaded
+        )
     }
 
     /// The HTTP status that goes with the code.

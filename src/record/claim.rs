@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 
 use super::{
     contents::Record,
-    fingerprint::Fingerprint,
+    fingerprint::{Fingerprint, Fingerprints},
     found::{Found, Source},
-    keyring::{Cipher, KeyId, Keyring, key_of},
+    keyring::{Cipher, KeyId, Keyring, fingerprint_for, key_of},
     route::Route,
     step::StepEntry,
 };
@@ -70,7 +70,9 @@ struct Request {
     storage_key: StorageKey,
     /// Keyed, on a route that encrypts.
     fingerprint: Fingerprint,
+    /// The same, whatever the key.
     unkeyed: Fingerprint,
+    in_each_version: Fingerprints,
     route: Option<Route>,
     keyring: Option<Keyring>,
     /// What the attempt last wrote, or else what its latest claim expected.
@@ -82,25 +84,19 @@ impl Claim {
     /// A claim with a new random owner.
     pub(crate) fn new(
         key: ScopedKey,
-        unkeyed: Fingerprint,
+        fingerprints: Fingerprints,
         route: Option<Route>,
         keyring: Option<&Keyring>,
         terms: Terms,
     ) -> Self {
         let storage_key = key.storage_key();
-        let (fingerprint, route) = match keyring {
-            Some(keyring) => (
-                keyring.fingerprint_for(&storage_key, &unkeyed),
-                route.map(Route::without_target),
-            ),
-            None => (unkeyed, route),
-        };
         Self {
             request: Arc::new(Request {
                 key,
                 storage_key,
-                fingerprint,
-                unkeyed,
+                fingerprint: fingerprint_for(keyring, &storage_key, &fingerprints.current),
+                unkeyed: fingerprints.current,
+                in_each_version: fingerprints,
                 route,
                 keyring: keyring.cloned(),
                 remembered: Mutex::new(Found::absent(Source::Memory)),
@@ -117,11 +113,8 @@ impl Claim {
 
     /// A claim that no store will see.
     pub(crate) fn for_test(caller: Caller<'_>, key: &str) -> Self {
-        let (key, fingerprint) = (
-            ScopedKey::new("", caller, key),
-            Fingerprint::new(1, [0; 32]),
-        );
-        Self::new(key, fingerprint, None, None, Terms::default())
+        let (key, request) = (ScopedKey::new("", caller, key), Fingerprints::of([0; 32]));
+        Self::new(key, request, None, None, Terms::default())
     }
 
     pub(crate) fn without_takeover(&self) -> Self {
@@ -130,14 +123,25 @@ impl Claim {
         claim
     }
 
-    /// The claim under the key of `stored`, if that is this request's fingerprint under another key.
-    pub(crate) fn under_key_of(&self, stored: &Fingerprint) -> Option<Self> {
-        if stored == self.fingerprint() || self.fingerprint_like(stored).ok()? != *stored {
+    /// The claim that can take over a record with `stored`, if that is this request's fingerprint in
+    /// another version or under another key. A record in clear does not stay so, if the route encrypts.
+    pub(crate) fn adapted_to(&self, stored: &Fingerprint) -> Option<Self> {
+        if self.fingerprint_like(stored).ok()? != *stored {
+            return None;
+        }
+        let unkeyed = self.request.in_each_version.in_version_of(stored).ok()?;
+        let fingerprint = if stored.is_keyed() {
+            *stored
+        } else {
+            fingerprint_for(self.request.keyring.as_ref(), self.storage_key(), stored)
+        };
+        if fingerprint == *self.fingerprint() {
             return None;
         }
         let request = Arc::new(Request {
             key: self.key().clone(),
-            fingerprint: *stored,
+            fingerprint,
+            unkeyed,
             route: self.request.route.clone(),
             keyring: self.request.keyring.clone(),
             remembered: Mutex::new(self.remembered()),
@@ -165,14 +169,20 @@ impl Claim {
         &self.request.unkeyed
     }
 
-    /// The request's fingerprint under the same key as `stored`, so that the two can be compared.
+    pub(crate) fn fingerprints(&self) -> &Fingerprints {
+        &self.request.in_each_version
+    }
+
+    /// The request's fingerprint in the version and under the key of `stored`, so that the two can be
+    /// compared.
     pub(crate) fn fingerprint_like(&self, stored: &Fingerprint) -> Result<Fingerprint, StoreError> {
-        if stored.key_id() == self.fingerprint().key_id() {
-            return Ok(*self.fingerprint());
+        let own = self.fingerprint();
+        if (stored.version(), stored.key_id()) == (own.version(), own.key_id()) {
+            return Ok(*own);
         }
-        let unkeyed = self.unkeyed_fingerprint();
+        let unkeyed = self.request.in_each_version.in_version_of(stored)?;
         let cipher = self.cipher(stored.key_id())?;
-        Ok(cipher.map_or(*unkeyed, |cipher| cipher.hide(self.storage_key(), unkeyed)))
+        Ok(cipher.map_or(unkeyed, |cipher| cipher.hide(self.storage_key(), &unkeyed)))
     }
 
     pub(crate) fn cipher(&self, id: Option<KeyId>) -> Result<Option<&dyn Cipher>, StoreError> {
@@ -181,6 +191,26 @@ impl Claim {
 
     pub(crate) fn route(&self) -> Option<&Route> {
         self.request.route.as_ref()
+    }
+
+    pub(super) fn route_to_store(&self) -> Option<Route> {
+        let route = self.request.route.clone()?;
+        match self.request.keyring {
+            Some(_) => route.without_path(),
+            None => Some(route),
+        }
+    }
+
+    /// Whether the request and the one that `record` belongs to name different hosts.
+    pub(crate) fn is_for_another_host(&self, record: &Record) -> bool {
+        let hosts = [self.route(), record.route.as_ref()].map(|route| route?.host);
+        matches!(hosts, [Some(own), Some(first)] if own != first)
+    }
+
+    pub(crate) fn downstream_key(&self) -> String {
+        let is_old = self.request.remembered.lock().has_old_downstream_key();
+        let digest = (!is_old).then(|| self.unkeyed_fingerprint().short_digest());
+        self.storage_key().downstream_key(digest.as_ref())
     }
 
     pub(crate) fn owner(&self) -> Holder {
@@ -211,7 +241,7 @@ impl Claim {
     /// The record that it gives a new key.
     pub(crate) fn first_record(&self) -> Record {
         Record {
-            route: self.request.route.clone(),
+            route: self.route_to_store(),
             is_resumable: self.is_resumable(),
             ttl: self.ttl(),
             ..Record::new(self.key().to_bytes(), *self.fingerprint(), self.owner)

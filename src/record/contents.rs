@@ -44,6 +44,8 @@ pub struct Record {
     pub(super) last_step: Bytes,
     /// When a record of an old format was first claimed. For any other its row tells.
     pub(super) began: Option<SystemTime>,
+    /// Its key was first used in format 1 or 2, whose downstream key does not depend on the request.
+    pub(crate) has_old_downstream_key: bool,
     /// The lowest reader that knows every field that a rewrite must keep.
     pub(super) least_reader: u32,
     /// Whether its lease had ended when it was read. This alone is not stored.
@@ -92,6 +94,7 @@ impl Record {
             entries: 0,
             last_step: Bytes::new(),
             began: None,
+            has_old_downstream_key: false,
             least_reader: READER,
             is_lapsed: false,
         }

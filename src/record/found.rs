@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{
     contents::{Record, State},
     envelope::RESPONSE,
-    layout::{self, FORMAT, Unreadable},
+    layout::{self, FORMAT, FREE_OLD_HEAD, Unreadable},
     old::{self, RouteNames},
     step::StepEntry,
 };
@@ -26,6 +26,8 @@ pub(crate) struct Found {
     pub(crate) times: Option<Times>,
     /// The record is of format 1 or 2, and so has its steps in its head.
     pub(super) is_old: bool,
+    /// The key is free, but a provider may know it by its old downstream key.
+    pub(super) was_old: bool,
     pub(super) source: Source,
 }
 
@@ -56,6 +58,7 @@ impl Found {
             steps: None,
             times: None,
             is_old: false,
+            was_old: false,
             source,
         }
     }
@@ -74,8 +77,13 @@ impl Found {
         };
         found.record = match row.head.first() {
             _ if row.head == FREE_HEAD => Ok(None),
+            _ if row.head == FREE_OLD_HEAD => {
+                found.was_old = true;
+                Ok(None)
+            }
             Some(&FORMAT) => found.decode(row.head).map(Some),
             _ => old::decode(&row.head, row.times.as_ref()).map(|old| {
+                found.was_old = old.is_none();
                 let (record, steps) = old?;
                 (found.steps, found.is_old) = (Some(steps), true);
                 Some(Arc::new(record))
@@ -154,6 +162,10 @@ impl Found {
             routes.fill_in(store, record).await?;
         }
         Ok(self)
+    }
+
+    pub(super) fn has_old_downstream_key(&self) -> bool {
+        self.was_old || matches!(&self.record, Ok(Some(record)) if record.has_old_downstream_key)
     }
 
     /// When the record was first claimed.

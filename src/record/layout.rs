@@ -3,6 +3,7 @@
 //! ```text
 //! head = 3 checksum length fields response     a big-endian CRC-32 of `length fields`; a varint
 //!      | 3 "free"
+//!      | 3 "free, old"                         its next record keeps the old downstream key
 //! ```
 //!
 //! The response comes last, so that a listing needs only the start of a head. It has a checksum of
@@ -17,7 +18,7 @@ use super::{
     contents::{Previous, Record, State},
     fingerprint::Fingerprint,
     keyring::KeyId,
-    route::{Name, Route},
+    route::{Host, Name, Route},
 };
 use crate::store::{
     Holder, StoreError,
@@ -25,6 +26,7 @@ use crate::store::{
 };
 
 pub(super) const FORMAT: u8 = 3;
+pub(super) const FREE_OLD_HEAD: &[u8] = b"\x03free, old";
 const FIELDS_OFFSET: usize = 5;
 
 thread_local! {
@@ -47,8 +49,8 @@ struct Fields {
     state: i32,
     #[prost(bytes = "bytes", tag = "3")]
     key: Bytes,
-    #[prost(bytes = "bytes", optional, tag = "4")]
-    route: Option<Bytes>,
+    #[prost(oneof = "Name", tags = "4, 18, 19, 20")]
+    route: Option<Name>,
     #[prost(uint32, tag = "5")]
     target: u32,
     #[prost(bytes = "vec", tag = "6")]
@@ -75,9 +77,10 @@ struct Fields {
     previous_owner: Option<u64>,
     #[prost(int64, optional, tag = "17")]
     began_micros: Option<i64>,
-    /// In place of `route`, for an old record whose route's text was not found.
-    #[prost(fixed32, optional, tag = "18")]
-    route_checksum: Option<u32>,
+    #[prost(fixed32, optional, tag = "21")]
+    host: Option<u32>,
+    #[prost(bool, tag = "22")]
+    has_old_downstream_key: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
@@ -91,12 +94,8 @@ enum StoredState {
 
 pub(super) fn encode(record: &Record) -> Bytes {
     let response = record.response().map_or(&[][..], |response| response);
-    let (route, route_checksum) = match record.route.as_ref().map(|route| &route.name) {
-        Some(Name::Text(text)) => (Some(text.clone()), None),
-        Some(Name::Checksum(checksum)) => (None, Some(*checksum)),
-        None => (None, None),
-    };
-    let target = record.route.as_ref().and_then(|route| route.target);
+    let route = record.route.as_ref();
+    let target = route.and_then(|route| route.target);
     let mut fingerprint = SPARE.take();
     fingerprint.clear();
     if !record.is_erased() {
@@ -112,7 +111,7 @@ pub(super) fn encode(record: &Record) -> Bytes {
             State::Erased => StoredState::Erased,
         }),
         key: record.key.clone(),
-        route,
+        route: route.map(|route| route.name.clone()),
         target: target.map_or(0, |target| target.get().into()),
         fingerprint,
         key_id: record.key_id.map(|id| u32::from_le_bytes(id.0)),
@@ -125,8 +124,9 @@ pub(super) fn encode(record: &Record) -> Bytes {
         last_step: record.last_step.clone(),
         previous_entries: record.previous.map(|previous| previous.entries as u32),
         previous_owner: record.previous.and_then(|previous| Some(previous.owner?.0)),
+        has_old_downstream_key: record.has_old_downstream_key,
         began_micros: record.began.map(to_micros),
-        route_checksum,
+        host: route.and_then(|route| Some(route.host?.0)),
     };
     let length = fields.encoded_len();
     let response_offset = FIELDS_OFFSET + prost::length_delimiter_len(length) + length;
@@ -160,11 +160,10 @@ pub(super) fn decode_start(mut head: Bytes) -> Result<(Record, u64), Unreadable>
         StoredState::Held => State::Held,
         StoredState::Erased => State::Erased,
     };
-    let name = (fields.route.map(Name::Text)).or(fields.route_checksum.map(Name::Checksum));
-    let target = NonZeroU16::new(fields.target as u16);
+    let (target, host) = (NonZeroU16::new(fields.target as u16), fields.host.map(Host));
     let record = Record {
         key: fields.key,
-        route: name.map(|name| Route { name, target }),
+        route: fields.route.map(|name| Route { name, target, host }),
         fingerprint: match state {
             State::Erased => Fingerprint::NONE,
             _ => Fingerprint::from_bytes(&fields.fingerprint).or(Err(Unreadable::Damaged))?,
@@ -182,6 +181,7 @@ pub(super) fn decode_start(mut head: Bytes) -> Result<(Record, u64), Unreadable>
         entries: fields.entries as usize,
         last_step: fields.last_step,
         began: fields.began_micros.map(to_time),
+        has_old_downstream_key: fields.has_old_downstream_key,
         least_reader: fields.least_reader,
         is_lapsed: false,
     };

@@ -1,6 +1,6 @@
 //! Where a request went.
 
-use std::num::NonZeroU16;
+use std::{net::Ipv4Addr, num::NonZeroU16};
 
 use bytes::Bytes;
 
@@ -10,23 +10,49 @@ const LONGEST: usize = 200;
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Route {
     pub(super) name: Name,
-    /// 16 bits of a CRC-32 of the method and the very path. An encrypted or erased record has none,
-    /// since a short secret in the path could be guessed from it.
+    /// 16 bits of a CRC-32 of the method and the very path.
     pub(super) target: Option<NonZeroU16>,
+    pub(super) host: Option<Host>,
 }
 
-#[derive(Clone, PartialEq, Eq)]
+/// The tags are fields of a record's head.
+#[derive(Clone, PartialEq, Eq, prost::Oneof)]
 pub(super) enum Name {
     /// Such as `POST /orders/{id}`.
-    Text(Bytes),
-    /// The CRC-32 of that, which is all that a record of format 1 or 2 has.
+    #[prost(bytes = "bytes", tag = "4")]
+    Pattern(Bytes),
+    /// Such as `POST /orders/7`. The text of a record of format 1 or 2 may be either, and counts as this.
+    #[prost(bytes = "bytes", tag = "19")]
+    Path(Bytes),
+    /// What is left of a path that must not be kept, such as `POST`.
+    #[prost(bytes = "bytes", tag = "20")]
+    Method(Bytes),
+    /// The CRC-32 of the text, which is all that a record of format 1 or 2 itself has.
+    #[prost(fixed32, tag = "18")]
     Checksum(u32),
 }
 
+/// The CRC-32 of a host's name, in lower case and without a final dot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Host(pub(super) u32);
+
+impl Host {
+    /// `None` for an address or `localhost`, which any service may be reached at.
+    pub(crate) fn named_by(authority: &str) -> Option<Self> {
+        let (name, port) = authority.split_once(':').unwrap_or((authority, ""));
+        let name = name.strip_suffix('.').unwrap_or(name);
+        let is_address = port.contains(':') || name.parse::<Ipv4Addr>().is_ok();
+        if is_address || name.is_empty() || name.eq_ignore_ascii_case("localhost") {
+            return None;
+        }
+        Some(Self(crc32fast::hash(name.to_ascii_lowercase().as_bytes())))
+    }
+}
+
 impl Route {
-    /// `pattern` is the route that `path` matched, or else the path itself.
-    pub(crate) fn new(method: &str, pattern: &str, path: &str) -> Self {
-        let mut text = [method, " ", pattern].concat();
+    /// `pattern` is the route that `path` matched, if that is known.
+    pub(crate) fn new(method: &str, pattern: Option<&str>, path: &str, host: Option<Host>) -> Self {
+        let mut text = [method, " ", pattern.unwrap_or(path)].concat();
         if text.len() > LONGEST {
             text.truncate(text.floor_char_boundary(LONGEST - '…'.len_utf8()));
             text.push('…');
@@ -35,37 +61,72 @@ impl Route {
         target.update(method.as_bytes());
         target.update(path.as_bytes());
         Self {
-            name: Name::Text(text.into()),
+            name: match pattern {
+                Some(_) => Name::Pattern(text.into()),
+                None => Name::Path(text.into()),
+            },
             target: NonZeroU16::new(target.finalize() as u16),
+            host,
         }
     }
 
     pub(crate) fn text(&self) -> Option<String> {
-        match &self.name {
-            Name::Text(text) => Some(String::from_utf8_lossy(text).into_owned()),
-            Name::Checksum(_) => None,
-        }
+        Some(String::from_utf8_lossy(self.name.text()?).into_owned())
     }
 
     /// Whether the two requests had the same method and path, if the routes can tell. It errs once
     /// in 65,536 times.
     pub(crate) fn has_same_target(&self, other: &Self) -> Option<bool> {
-        match self.target.zip(other.target) {
-            Some((own, others)) => Some(own == others),
-            None => (self.name.checksum() != other.name.checksum()).then_some(false),
+        if let Some((own, others)) = self.target.zip(other.target) {
+            return Some(own == others);
         }
+        let differs = match self.name {
+            Name::Method(_) => self.name.method() != other.name.method(),
+            _ => self.name.checksum() != other.name.checksum(),
+        };
+        differs.then_some(false)
     }
 
-    pub(super) fn without_target(self) -> Self {
-        let target = None;
-        Self { target, ..self }
+    /// For an encrypted record. A path can hold a secret, and a short one could be guessed from a
+    /// checksum.
+    pub(super) fn without_path(self) -> Option<Self> {
+        let name = match self.name {
+            Name::Pattern(_) => self.name,
+            _ => Name::Method(Bytes::copy_from_slice(self.name.method()?)),
+        };
+        Some(Self {
+            name,
+            target: None,
+            host: self.host,
+        })
+    }
+
+    pub(super) fn erased(self) -> Option<Self> {
+        Self { host: None, ..self }.without_path()
+    }
+
+    /// The same, at `host` if it names none.
+    pub(super) fn or_at(self, host: Option<Host>) -> Self {
+        let host = self.host.or(host);
+        Self { host, ..self }
     }
 }
 
 impl Name {
+    fn text(&self) -> Option<&Bytes> {
+        match self {
+            Self::Pattern(text) | Self::Path(text) | Self::Method(text) => Some(text),
+            Self::Checksum(_) => None,
+        }
+    }
+
+    fn method(&self) -> Option<&[u8]> {
+        self.text()?.split(|byte| *byte == b' ').next()
+    }
+
     fn checksum(&self) -> u32 {
         match self {
-            Self::Text(text) => crc32fast::hash(text),
+            Self::Pattern(text) | Self::Path(text) | Self::Method(text) => crc32fast::hash(text),
             Self::Checksum(checksum) => *checksum,
         }
     }

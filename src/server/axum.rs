@@ -4,8 +4,8 @@ use std::{borrow::Cow, convert::Infallible, net::SocketAddr};
 
 use axum::{
     extract::{
-        ConnectInfo, FromRequestParts, MatchedPath, OptionalFromRequestParts, OriginalUri,
-        connect_info::MockConnectInfo,
+        ConnectInfo, FromRequestParts, MatchedPath, NestedPath, OptionalFromRequestParts,
+        OriginalUri, connect_info::MockConnectInfo,
     },
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
@@ -32,6 +32,22 @@ pub(super) fn full_uri(head: &request::Parts) -> Option<Cow<'_, Uri>> {
     let [first, second] = [original, current].map(|uri| uri.query().unwrap_or_default());
     let both = format!("{}//{}?{first}&{second}", original.path(), current.path());
     both.parse().ok().map(Cow::Owned)
+}
+
+/// Whether the URI is what `nest` has left of the original one.
+pub(super) fn is_original_uri_nested(head: &request::Parts) -> bool {
+    let (Some(OriginalUri(original)), Some(prefix)) =
+        (head.extensions.get(), nested_path(&head.extensions))
+    else {
+        return false;
+    };
+    let nested = prefix.trim_end_matches('/').matches('/').count();
+    let rest = original.path().splitn(nested + 2, '/').nth(nested + 1);
+    head.uri.path().strip_prefix('/') == rest.or(Some("")) && original.query() == head.uri.query()
+}
+
+pub(super) fn nested_path(extensions: &Extensions) -> Option<&str> {
+    extensions.get().map(NestedPath::as_str)
 }
 
 pub(super) fn matched_path(extensions: &Extensions) -> Option<&str> {

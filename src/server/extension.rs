@@ -3,7 +3,9 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use super::nesting::Original;
+use http::Uri;
+
+use super::body::BodyWatch;
 use crate::{protocol::key::InvalidKey, record::Claim, store::Caller};
 
 /// Tells an unchanged clone of a layer from one with other options, closures included.
@@ -17,6 +19,16 @@ impl OptionsId {
     }
 }
 
+/// The body of the request that a layer passed on. A copy of its extensions has none.
+#[derive(Default)]
+pub(super) struct Original(pub(super) Option<BodyWatch>);
+
+impl Clone for Original {
+    fn clone(&self) -> Self {
+        Self(None)
+    }
+}
+
 /// What a handler can know about its key.
 ///
 /// The layer adds it to every keyed request as an extension. With the `axum` feature it is also an
@@ -27,6 +39,8 @@ pub struct Idempotency {
     pub(super) attempt: u32,
     pub(super) added_by: OptionsId,
     pub(super) original: Original,
+    /// As the layer saw it.
+    pub(super) uri: Uri,
     /// What each key source found in the head, if the layer has more than one.
     pub(super) head_keys: Vec<Result<String, InvalidKey>>,
 }
@@ -49,6 +63,7 @@ impl Idempotency {
             attempt: 1,
             added_by: OptionsId::unique(),
             original: Original::default(),
+            uri: Uri::default(),
             head_keys: Vec::new(),
         }
     }
@@ -73,17 +88,13 @@ impl Idempotency {
     }
 
     /// The key to send on to a payment provider: the same for every attempt, and different for
-    /// every namespace, scope and key.
+    /// every namespace, scope, key and request.
     ///
-    /// It is a UUID, a form that fits providers' length limits, and its derivation never changes.
+    /// It is a UUID, a form that fits providers' length limits, and never changes for a record.
     /// A handler that calls one provider twice must add a suffix for each call.
-    ///
-    /// A provider may remember it for longer than this layer's `ttl`. A client that uses its key
-    /// again after that then gets the provider's old answer, or its refusal. [`Step::key`](crate::Step::key)
-    /// differs for each request.
     #[must_use]
     pub fn downstream_key(&self) -> String {
-        self.claim.storage_key().downstream_key()
+        self.claim.downstream_key()
     }
 }
 

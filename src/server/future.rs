@@ -9,7 +9,10 @@ use http::Response;
 use pin_project_lite::pin_project;
 use tracing::{Instrument, Span, instrument::Instrumented};
 
-use super::body::ResponseBody;
+use super::{
+    body::{BodyWatch, ResponseBody},
+    release::freeing_no_key,
+};
 
 type Guarded<B, E> = BoxFuture<'static, Result<Response<ResponseBody<B>>, E>>;
 
@@ -28,14 +31,15 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<F, B, E> {
-        PassThrough { #[pin] future: F },
+        PassThrough { #[pin] future: F, forwarded: Option<BodyWatch> },
         Guarded { #[pin] future: Instrumented<Guarded<B, E>> },
     }
 }
 
 impl<F, B, E> ResponseFuture<F, B, E> {
-    pub(super) fn pass_through(future: F) -> Self {
-        let kind = Kind::PassThrough { future };
+    /// `forwarded` is the body of the request whose key a clone of the layer holds, if this may be it.
+    pub(super) fn pass_through(future: F, forwarded: Option<BodyWatch>) -> Self {
+        let kind = Kind::PassThrough { future, forwarded };
         Self { kind }
     }
 
@@ -51,9 +55,14 @@ impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for ResponseFuture
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project().kind.project() {
-            KindProjection::PassThrough { future } => future
-                .poll(cx)
-                .map_ok(|response| response.map(ResponseBody::untouched)),
+            KindProjection::PassThrough { future, forwarded } => {
+                future.poll(cx).map_ok(|mut response| {
+                    if !forwarded.as_ref().is_some_and(BodyWatch::is_gone) {
+                        response = freeing_no_key(response);
+                    }
+                    response.map(ResponseBody::untouched)
+                })
+            }
             KindProjection::Guarded { future } => future.poll(cx),
         }
     }

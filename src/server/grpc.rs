@@ -1,12 +1,12 @@
 //! What the `grpc` feature adds: gRPC statuses, and what tonic knows about a call.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{error::Error, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, HeaderValue, Response, header::CONTENT_TYPE};
 use tonic::{Code, Status, transport::server::TcpConnectInfo};
 
-use super::{body::ReadTimeouts, rejection::Rejection};
+use super::{body::ReadTimeouts, rejection::Rejection, release_key::ReleaseKey};
 use crate::protocol::ErrorCode;
 
 /// A two-way stream waits for the handler while the layer waits for the stream's end, and nothing
@@ -33,6 +33,36 @@ pub(super) fn says_nothing_ran(headers: &HeaderMap) -> bool {
     let status = headers.get(Status::GRPC_STATUS);
     let code = status.map(|status| Code::from_bytes(status.as_bytes()));
     matches!(code, Some(Code::Unauthenticated | Code::ResourceExhausted))
+}
+
+/// A status has no extensions, so this is its source.
+#[derive(Debug, thiserror::Error)]
+#[error("nothing happened, so the idempotency key is released")]
+struct Released;
+
+impl ReleaseKey {
+    /// Makes a tonic handler's error release the key. It replaces the status's source.
+    ///
+    /// ```
+    /// use tonic::Status;
+    /// use tower_idempotency::ReleaseKey;
+    ///
+    /// let refused = ReleaseKey.with_status(Status::resource_exhausted("over quota"));
+    /// ```
+    #[must_use]
+    pub fn with_status(self, mut status: Status) -> Status {
+        status.set_source(Arc::new(Released));
+        status
+    }
+}
+
+/// Turns the mark on a response's status into the extension that it stands for.
+pub(super) fn lift_release(extensions: &mut Extensions) {
+    let source = extensions.get::<Status>().and_then(Error::source);
+    if source.is_some_and(<dyn Error>::is::<Released>) {
+        extensions.remove::<Status>();
+        extensions.insert(ReleaseKey);
+    }
 }
 
 /// The statuses that stand for a 5xx.

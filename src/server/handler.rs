@@ -10,18 +10,19 @@ use tower::{BoxError, Service};
 
 use super::{
     body::{End, Recorded, Recorder, RequestBody, ResponseBody, Tail, pipe},
-    extension::Idempotency,
+    extension::{Idempotency, Original},
     identify::keys_in_head,
-    nesting::{Original, mark_if_misleading},
     options::Options,
     rejection::{FromStep, Rejection},
-    release_key::ReleaseKey,
+    release::{asks_for_retry, mark_if_misleading, take_release},
     reply::{Delivery, Reply},
+    stored::add_variant,
+    variant::Variant,
 };
 use crate::{
     engine::{Attempt, Ending, Failure, Report, Settlement, Work},
     protocol::ErrorCode,
-    record::envelope::FAILED,
+    record::{OnAbandoned, envelope::FAILED},
 };
 
 pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {
@@ -32,6 +33,8 @@ pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {
     /// Taken early by a response that streams.
     pub(super) client: Option<oneshot::Sender<Delivery<ResBody, E>>>,
     pub(super) reply: Option<Reply<ResBody, E>>,
+    /// A copy from when a keyed request was passed on, since only its response says which ones count.
+    pub(super) request_headers: HeaderMap,
 }
 
 impl<S, ReqBody, ResBody, E> Work for Handler<'_, S, ReqBody, ResBody, E>
@@ -54,19 +57,21 @@ where
 
     async fn run(&mut self, attempt: &Attempt) -> Ending {
         let (mut inner, mut head, mut body) = self.call.take().expect("work runs once at most");
-        if let Some(claim) = &attempt.claim {
+        let watch = attempt.claim.as_ref().map(|claim| {
             self.report.record_attempt(attempt.number);
-            let (original, unread) = Original::new();
-            body.hold_until_read(unread);
+            let watch = body.watch();
             let head_keys = keys_in_head(self.options, &head);
             head.extensions.insert(Idempotency {
                 claim: claim.clone(),
                 attempt: attempt.number,
                 added_by: self.options.id,
-                original,
+                original: Original(Some(watch.clone())),
+                uri: head.uri.clone(),
                 head_keys,
             });
-        }
+            self.request_headers = head.headers.clone();
+            watch
+        });
         if attempt.is_resumable() {
             head.extensions.insert(attempt.steps());
         }
@@ -80,20 +85,20 @@ where
             Ok(response) => response.into_parts(),
             Err(error) => return Ending::Settle(self.fail(Reply::Error(error))),
         };
-        // Decided before any of the response can reach the client.
-        if attempt.is_resumable() && (attempt.is_overruled() || is_server_error(&head)) {
-            head.extensions.remove::<ReleaseKey>();
+        // Decided before any of the response can reach the client. A handler further out may return
+        // it after work of its own.
+        let is_released = take_release(&mut head);
+        let is_stored =
+            attempt.is_recorded() && !is_released && self.options.stores(&head, watch.as_ref());
+        mark_if_misleading(&mut head);
+        if let Some(settlement) = self.unfinished(attempt, &head, is_stored) {
             self.reply = Some(match head.extensions.remove() {
                 Some(FromStep(rejection)) => Reply::Rejection(rejection),
                 None => Reply::Response(Response::from_parts(head, ResponseBody::untouched(body))),
             });
-            return Ending::Settle(Settlement::Suspend);
+            return Ending::Settle(settlement);
         }
-        let is_stored = attempt.is_recorded() && self.options.stores(&head);
-        // A handler further out may return this response after work of its own.
-        #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
-        let is_released = head.extensions.remove::<ReleaseKey>().is_some();
-        mark_if_misleading(&mut head);
+        let variant = Variant::of(&self.request_headers, &head.headers);
         #[cfg(feature = "postgres")]
         if let Some(commit) = super::transaction::Commit::asked_by(attempt, &mut head)
             && !is_released
@@ -102,13 +107,14 @@ where
             return match buffered.await {
                 Ok((reply, ending)) => {
                     self.reply = Some(reply);
-                    ending
+                    with_variant(ending, variant)
                 }
                 Err(cause) => Ending::Settle(self.failed(Failure::CannotCommit(cause))),
             };
         }
         if is_stored {
-            return Ending::Settle(self.record(&method, head, body).await);
+            let settlement = self.record(&method, head, body).await;
+            return with_variant(Ending::Settle(settlement), variant);
         }
         let response = Response::from_parts(head, ResponseBody::untouched(body));
         self.reply = Some(Reply::Response(response));
@@ -138,6 +144,34 @@ where
 }
 
 impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody, ResBody, E> {
+    pub(super) fn request_headers(&self) -> &HeaderMap {
+        (self.call.as_ref()).map_or(&self.request_headers, |(_, head, _)| &head.headers)
+    }
+
+    /// What becomes of the key, if the response says that the work has begun and not ended.
+    fn unfinished(
+        &self,
+        attempt: &Attempt,
+        head: &response::Parts,
+        is_stored: bool,
+    ) -> Option<Settlement> {
+        if attempt.is_resumable() {
+            let has_failed = attempt.is_overruled() || is_server_error(head);
+            return (has_failed || asks_for_retry(&head.headers)).then_some(Settlement::Suspend);
+        }
+        if !(is_stored && asks_for_retry(&head.headers)) {
+            return None;
+        }
+        if self.options.engine.settings.on_abandoned == OnAbandoned::Rerun {
+            return Some(Settlement::Suspend);
+        }
+        tracing::warn!(
+            "a handler passed on an inner layer's request to retry, but cannot run again, so its claim \
+             is abandoned: retry the sub-request in the handler, or make the route resumable"
+        );
+        Some(Settlement::Unknown)
+    }
+
     /// Every failure counts as a bare 500.
     fn fail(&mut self, reply: Reply<ResBody, E>) -> Settlement {
         self.reply = Some(reply);
@@ -146,7 +180,7 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         }
         let (mut head, ()) = Response::new(()).into_parts();
         head.status = StatusCode::INTERNAL_SERVER_ERROR;
-        if self.options.stores(&head) {
+        if self.options.stores(&head, None) {
             Settlement::Store(vec![FAILED])
         } else {
             Settlement::Release
@@ -226,6 +260,15 @@ fn settlement<B: Body<Error: Into<BoxError>>>(
         return Settlement::Suspend;
     }
     Settlement::Store(recorder.payload(end, status, headers, options.replay_cookies))
+}
+
+fn with_variant(mut ending: Ending, variant: Option<Variant>) -> Ending {
+    if let Ending::Commit(payload) | Ending::Settle(Settlement::Store(payload)) = &mut ending
+        && let Some(variant) = variant
+    {
+        add_variant(payload, variant);
+    }
+    ending
 }
 
 fn is_server_error(head: &response::Parts) -> bool {

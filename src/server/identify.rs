@@ -7,17 +7,21 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Uri, request};
+use http::request;
 use tokio::sync::Semaphore;
 
 use super::{
-    extension::Idempotency, key_source::KeySource, options::Options, rejection::Rejection,
+    key_source::KeySource,
+    nesting::outer,
+    options::Options,
+    rejection::Rejection,
+    target::{full_uri, require_whole_path, route},
 };
 use crate::{
-    engine::{Identity, Labels},
+    engine::Identity,
     fingerprint::is_quick_to_parse,
     protocol::{ErrorCode, key},
-    record::Route,
+    record::Fingerprints,
     store::ScopedKey,
 };
 
@@ -33,11 +37,10 @@ pub(super) enum Disposition {
 }
 
 pub(super) fn disposition(options: &Options, head: &request::Parts) -> Disposition {
-    let outer = head.extensions.get::<Idempotency>();
-    if outer.is_some_and(|outer| outer.added_by != options.id) {
+    if outer(head).is_some_and(|outer| outer.added_by != options.id) {
         return Disposition::UnderAnotherLayer;
     }
-    if !options.methods.contains(&head.method) {
+    if !options.covers(&head.method) {
         warn_of_uncovered_key(options, head);
         return Disposition::PassThrough;
     }
@@ -68,60 +71,47 @@ fn warn_of_uncovered_key(options: &Options, head: &request::Parts) {
     }
 }
 
-/// The request's key, fingerprint and route, unless it turns out to have no key. `key` is the one in its
-/// head.
+/// The key of a request whose body may hold it.
+pub(super) async fn key_in_body(
+    options: &Arc<Options>,
+    head: &request::Parts,
+    body: &Bytes,
+) -> Result<Option<ScopedKey>, Rejection> {
+    let lookup = parse(options, head, body, |options, head, body| {
+        find_key(options, head, Some(body)).map(Lookup::into_owned)
+    });
+    scoped_key(options, head, lookup.await?)
+}
+
 pub(super) async fn identify(
     options: &Arc<Options>,
     head: &request::Parts,
     body: &Bytes,
-    mut key: Option<ScopedKey>,
-) -> Result<Option<Identity>, Rejection> {
-    let fingerprint = || {
-        parse(options, head, body, |options, head, body| {
-            (options.fingerprint).fingerprint(&head.method, &full_uri(head), &head.headers, body)
-        })
-    };
-    if key.is_none() {
-        // A middleware has put together again the request that a clone of this layer passed on.
-        if let Some(outer) = head.extensions.get::<Idempotency>()
-            && *outer.claim.unkeyed_fingerprint() == fingerprint().await?
-        {
-            return Ok(None);
-        }
-        let lookup = parse(options, head, body, |options, head, body| {
-            find_key(options, head, Some(body)).map(Lookup::into_owned)
-        });
-        key = scoped_key(options, head, lookup.await?)?;
-    }
-    let Some(key) = key else { return Ok(None) };
-    Ok(Some(Identity {
+    key: ScopedKey,
+) -> Result<Identity, Rejection> {
+    require_whole_path(&head.extensions)?;
+    Ok(Identity {
         key,
-        fingerprint: fingerprint().await?,
-        route: Some(route(head)),
-    }))
+        fingerprints: fingerprints(options, head, body).await?,
+        route: Some(route(options, head)),
+    })
 }
 
-/// A path can hold a secret, so the pattern that it matched is kept if there is one.
-fn route(head: &request::Parts) -> Route {
-    let uri = full_uri(head);
-    Route::new(
-        head.method.as_str(),
-        pattern(head).unwrap_or(uri.path()),
-        uri.path(),
-    )
-}
-
-pub(super) fn labels(options: &Options, head: &request::Parts) -> Labels {
-    let by_route = options.engine.settings.labelling.by_route;
-    let route = by_route.then(|| pattern(head)).flatten();
-    options.engine.labels(&options.namespace, route)
-}
-
-fn pattern(_head: &request::Parts) -> Option<&str> {
-    #[cfg(feature = "axum")]
-    return super::axum::matched_path(&_head.extensions);
-    #[cfg(not(feature = "axum"))]
-    None
+pub(super) fn fingerprints<'a>(
+    options: &'a Arc<Options>,
+    head: &'a request::Parts,
+    body: &'a Bytes,
+) -> impl Future<Output = Result<Fingerprints, Rejection>> {
+    parse(options, head, body, |options, head, body| {
+        let (rules, uri, headers) = (&options.fingerprint, full_uri(head), &head.headers);
+        let of = |body| rules.fingerprint(&head.method, &uri, headers, body);
+        let trimmed = (options.key_sources.iter()).fold(body, |body, it| it.trim(headers, body));
+        let mut fingerprints = of(trimmed);
+        if trimmed.len() < body.len() {
+            fingerprints.first = of(body).first;
+        }
+        fingerprints
+    })
 }
 
 /// Each key in the head, unless there is only one place to look.
@@ -172,7 +162,7 @@ fn scoped_key(
                 .place(&key, namespace, head, proxies)
                 .map(Some)
         }
-        _ if options.requires_key() && head.extensions.get::<Idempotency>().is_none() => {
+        _ if options.requires_key(&head.method) && outer(head).is_none() => {
             let place = options.key_sources[0].describe();
             let cause = format_args!("This request needs an idempotency key, such as in {place}.");
             Err(Rejection::because(ErrorCode::KeyMissing, cause))
@@ -202,7 +192,6 @@ fn find_key<'a>(
     head: &'a request::Parts,
     body: Option<&'a [u8]>,
 ) -> Result<Lookup<'a>, key::InvalidKey> {
-    let outer = head.extensions.get::<Idempotency>();
     for source in &options.key_sources {
         let reads_body = source.reads_body(&head.headers);
         if reads_body && body.is_none() {
@@ -212,7 +201,7 @@ fn find_key<'a>(
             continue;
         };
         // A handler's own request may have a copy of its headers, and a key of its own besides.
-        let is_copied = outer.filter(|_| !reads_body).is_some_and(|outer| {
+        let is_copied = outer(head).filter(|_| !reads_body).is_some_and(|outer| {
             let found = found.as_deref();
             found == Ok(outer.key()) || outer.head_keys.iter().any(|it| it.as_deref() == found)
         });
@@ -221,12 +210,4 @@ fn find_key<'a>(
         }
     }
     Ok(Lookup::Absent)
-}
-
-fn full_uri(head: &request::Parts) -> Cow<'_, Uri> {
-    #[cfg(feature = "axum")]
-    if let Some(uri) = super::axum::full_uri(head) {
-        return uri;
-    }
-    Cow::Borrowed(&head.uri)
 }

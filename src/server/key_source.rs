@@ -99,6 +99,16 @@ impl KeySource {
         }
     }
 
+    /// The body without the bytes around the key's field that neither the key nor the fingerprint counts.
+    pub(super) fn trim<'a>(&self, headers: &HeaderMap, body: &'a [u8]) -> &'a [u8] {
+        match &self.0 {
+            Place::FormField(name) if Format::of(headers) == Some(Format::Form) => {
+                form::trimmed_around(body, name)
+            }
+            _ => body,
+        }
+    }
+
     /// The key, if the request has one here. `body` matters only if `reads_body` said so.
     pub(super) fn find<'a>(
         &self,
@@ -119,7 +129,7 @@ impl KeySource {
                 let values = multipart::values(headers, body, name);
                 key::parse_all(values.ok_or(InvalidKey::MalformedMultipart)?)
             }
-            Place::FormField(name) => key::parse_all(form::values(body, name)),
+            Place::FormField(name) => key::parse_all(form::values(self.trim(headers, body), name)),
             Place::Json(pointer) => {
                 // Bytes that are not UTF-8 make a key invalid, and matter nowhere else.
                 let body = String::from_utf8_lossy(body);

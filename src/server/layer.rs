@@ -113,22 +113,17 @@ impl IdempotencyLayer {
         self.with(|options| options.require_key = require)
     }
 
-    /// The methods to protect; others pass through untouched. The default is POST, PUT and PATCH.
+    /// The methods to protect; others pass through untouched, and the first key on one logs a warning.
     ///
-    /// Some clients send a key with DELETE too, and each retry of that runs unless it is listed. The
-    /// first key that arrives on such a method logs a warning.
-    ///
-    /// ```
-    /// # use http::Method;
-    /// # use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
-    /// # let layer = IdempotencyLayer::new(MemoryStore::new(), Scope::global());
-    /// let layer = layer.methods([Method::POST, Method::PUT, Method::PATCH, Method::DELETE]);
-    /// ```
+    /// The default is POST, PUT, PATCH and DELETE. A DELETE without a key passes even under
+    /// [`require_key`](Self::require_key), unless this names DELETE.
     pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
-        self.with(|options| options.methods = methods.into_iter().collect())
+        self.with(|options| options.methods = Some(methods.into_iter().collect()))
     }
 
     /// Names a separate set of keys in the same store. The default is the empty name.
+    ///
+    /// Give each service its own from the start: a new name makes live keys new.
     pub fn namespace(self, namespace: &str) -> Self {
         self.with(|options| options.namespace = namespace.to_owned())
     }
@@ -193,7 +188,7 @@ impl IdempotencyLayer {
     ///         .transaction(Isolation::ReadCommitted)
     ///         .on_abandoned(OnAbandoned::Rerun)
     ///         // A failure has rolled back, so its retry may as well run.
-    ///         .store_if(|response| !matches!(response.status.as_u16(), 401 | 429 | 500..));
+    ///         .store_if(|response| !matches!(response.status.as_u16(), 401 | 405 | 429 | 500..));
     ///     Router::new().route("/orders", post(order).layer(exactly_once))
     /// }
     /// ```
@@ -218,9 +213,9 @@ impl IdempotencyLayer {
     /// Decides which responses are stored. For the others the key is released, and **a retry runs
     /// the handler again**.
     ///
-    /// It replaces the default rule, which stores all but 401 and 429 (in gRPC, `UNAUTHENTICATED`
-    /// and `RESOURCE_EXHAUSTED`). A panic or an `Err` is shown to it as a bare 500. A response with
-    /// [`ReleaseKey`](super::ReleaseKey) is never stored.
+    /// It replaces the default rule, which stores all but 401, 405 and 429 (in gRPC, `UNAUTHENTICATED`
+    /// and `RESOURCE_EXHAUSTED` before the message was read). A panic or an `Err` is shown to it as a
+    /// bare 500. A response with [`ReleaseKey`](super::ReleaseKey) is never stored.
     pub fn store_if(self, rule: impl Fn(&response::Parts) -> bool + Send + Sync + 'static) -> Self {
         self.with(|options| options.store_if = Some(Arc::new(rule)))
     }
@@ -280,7 +275,8 @@ impl IdempotencyLayer {
     }
 
     /// How many of [`max_in_flight`](Self::max_in_flight) may be one caller's, with its duplicates
-    /// that wait; more get 503. By default there is no such limit.
+    /// that wait; more get 503. By default a user or an address may have half, and the global
+    /// scope all.
     ///
     /// A caller is a user or an address, in all namespaces together. In the global scope it is a
     /// namespace. Each call starts a count of its own, shared by the clones made afterwards.
@@ -289,7 +285,7 @@ impl IdempotencyLayer {
     }
 
     /// Encrypts the responses and steps' results that are stored, and keys requests' fingerprints.
-    /// The client's key, the scope's value, the route and the steps' names stay readable.
+    /// The client's key, the scope's value, the route's pattern and the steps' names stay readable.
     ///
     /// See [`Keyring`](crate::Keyring) for the order of deploys.
     #[cfg(feature = "encryption")]

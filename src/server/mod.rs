@@ -15,7 +15,9 @@ mod key_source;
 mod layer;
 mod nesting;
 mod options;
+mod read;
 mod rejection;
+mod release;
 mod release_key;
 #[cfg(feature = "axum")]
 mod release_on_rejection;
@@ -28,8 +30,10 @@ mod service;
 #[cfg(feature = "axum")]
 mod shutdown;
 mod stored;
+mod target;
 #[cfg(feature = "postgres")]
 mod transaction;
+mod variant;
 
 #[cfg(feature = "axum")]
 pub use axum::MissingIdempotency;

@@ -1,51 +1,45 @@
-//! What keeps one layer's decisions from reaching another's key, when a handler calls an inner
-//! service that has a layer too and returns its response.
+//! A request that has the extensions of one whose key a layer further out holds. It is either that
+//! very request on its way to its handler, or a *sub-request* that the handler made.
 
-use std::sync::{Arc, Weak};
+use http::request;
 
-use http::{StatusCode, response};
+use super::{body::BodyWatch, extension::Idempotency};
+use crate::engine::Steps;
 
-/// Tells the request that a layer passed on from one that its handler made with the same
-/// extensions: only the first has this very value, and a body that nobody has read.
-#[derive(Default)]
-pub(super) struct Original(Weak<()>);
+/// In a sub-request, in place of the [`Idempotency`] that was copied into it.
+#[derive(Clone)]
+struct Covering(Idempotency);
 
-impl Original {
-    /// The body must drop the second value when it is first read.
-    pub(super) fn new() -> (Self, Arc<()>) {
-        let unread = Arc::new(());
-        (Self(Arc::downgrade(&unread)), unread)
-    }
-
-    pub(super) fn is_intact(&self) -> bool {
-        self.0.strong_count() > 0
-    }
+/// What the layer further out has added.
+pub(super) fn outer(head: &request::Parts) -> Option<&Idempotency> {
+    let covering = || head.extensions.get().map(|Covering(outer)| outer);
+    head.extensions.get().or_else(covering)
 }
 
-impl Clone for Original {
-    fn clone(&self) -> Self {
-        Self::default()
+/// The body of the outer request, if this may be that request and nobody has touched the body. It is
+/// that request if the body then goes with it.
+pub(super) fn untouched_body(head: &request::Parts) -> Option<BodyWatch> {
+    let body = outer(head)?.original.0.as_ref()?;
+    (!body.is_gone()).then(|| body.clone())
+}
+
+/// Whether the request is still on its way to where the outer one was going.
+pub(super) fn has_outer_target(head: &request::Parts) -> bool {
+    #[cfg(feature = "axum")]
+    if super::axum::is_original_uri_nested(head) {
+        return true;
     }
+    outer(head).is_some_and(|outer| outer.uri == head.uri)
 }
 
-/// A response extension: this status was given under a layer further in.
-#[derive(Clone, Copy)]
-struct FromInnerLayer;
-
-/// The default rule for releasing a key.
-pub(super) fn says_nothing_ran(head: &response::Parts) -> bool {
-    let status = matches!(
-        head.status,
-        StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS
-    );
-    #[cfg(feature = "grpc")]
-    let status = status || super::grpc::says_nothing_ran(&head.headers);
-    status && head.extensions.get::<FromInnerLayer>().is_none()
-}
-
-/// Call it on every response that leaves a layer: "nothing ran" is no longer true further out.
-pub(super) fn mark_if_misleading(head: &mut response::Parts) {
-    if says_nothing_ran(head) {
-        head.extensions.insert(FromInnerLayer);
+/// Takes a copy of the outer request's keys away from a sub-request. Two that shared them would get
+/// each other's answer from a provider, or each other's steps.
+pub(super) fn cover(head: &mut request::Parts) {
+    let is_copy = |outer: &Idempotency| outer.original.0.is_none();
+    if head.extensions.get().is_some_and(is_copy)
+        && let Some(outer) = head.extensions.remove()
+    {
+        head.extensions.insert(Covering(outer));
+        head.extensions.remove::<Steps>();
     }
 }

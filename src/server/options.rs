@@ -9,12 +9,11 @@ use http::{HeaderName, Method, Response, response};
 
 use super::{
     address::TrustedProxies,
-    body::{Budget, ReadLimits, ReadTimeouts},
+    body::{BodyWatch, Budget, ReadLimits, ReadTimeouts},
     extension::OptionsId,
     key_source::KeySource,
-    nesting::says_nothing_ran,
     rejection::Rejection,
-    release_key::ReleaseKey,
+    release::says_nothing_ran,
     scope::Scope,
 };
 use crate::{
@@ -36,7 +35,8 @@ pub(super) struct Options {
     /// In the order in which they are tried. There is at least one.
     pub(super) key_sources: Vec<KeySource>,
     pub(super) require_key: bool,
-    pub(super) methods: Vec<Method>,
+    /// `None` for the default ones.
+    pub(super) methods: Option<Vec<Method>>,
     /// Whether the layer or a clone has warned of a key on a method that it does not cover.
     pub(super) has_warned_of_method: Arc<AtomicBool>,
     pub(super) trusted_proxies: TrustedProxies,
@@ -61,7 +61,7 @@ impl Options {
             namespace: String::new(),
             key_sources: vec![KeySource::header(IDEMPOTENCY_KEY)],
             require_key: false,
-            methods: vec![Method::POST, Method::PUT, Method::PATCH],
+            methods: None,
             has_warned_of_method: Arc::default(),
             trusted_proxies: TrustedProxies::default(),
             fingerprint: FingerprintRules::new(),
@@ -77,8 +77,20 @@ impl Options {
         }
     }
 
-    pub(super) fn requires_key(&self) -> bool {
-        self.require_key || self.engine.settings.is_resumable
+    pub(super) fn covers(&self, method: &Method) -> bool {
+        match &self.methods {
+            Some(methods) => methods.contains(method),
+            None => matches!(
+                *method,
+                Method::POST | Method::PUT | Method::PATCH | Method::DELETE
+            ),
+        }
+    }
+
+    /// Most clients send no key with DELETE, so that needs one only if `methods` names it.
+    pub(super) fn requires_key(&self, method: &Method) -> bool {
+        (self.require_key || self.engine.settings.is_resumable)
+            && (self.methods.is_some() || method != Method::DELETE)
     }
 
     pub(super) fn max_response_body(&self) -> usize {
@@ -99,14 +111,13 @@ impl Options {
         }
     }
 
-    /// Whether a response with this head is stored. If not, its key is released.
-    pub(super) fn stores(&self, head: &response::Parts) -> bool {
-        if head.extensions.get::<ReleaseKey>().is_some() {
-            return false;
-        }
+    /// Whether a response with this head and no `ReleaseKey` is stored. If not, its key is released.
+    pub(super) fn stores(&self, head: &response::Parts, request: Option<&BodyWatch>) -> bool {
         match &self.store_if {
             Some(store_if) => store_if(head),
-            None => !says_nothing_ran(head),
+            // Steps make a second attempt safe, however far the first has come.
+            None if self.engine.settings.is_resumable => !says_nothing_ran(head, None),
+            None => !says_nothing_ran(head, request),
         }
     }
 }

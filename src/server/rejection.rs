@@ -129,6 +129,15 @@ impl Rejection {
     pub(super) fn key_reused(difference: Option<Difference>) -> Self {
         let cause = match difference {
             None => return Self::new(ErrorCode::KeyReused),
+            Some(Difference::Host) => {
+                tracing::warn!(
+                    "refused a key whose first request went to another host name. Each service that \
+                     shares a store needs its own `namespace`, and a tenant belongs in the scope, but \
+                     changing either makes live keys new. For one API under several names, use \
+                     `FingerprintRules::ignore_host`"
+                );
+                "The host differs from the first request's."
+            }
             Some(Difference::MethodOrPath) => {
                 "The method or path differs from the first request's."
             }
@@ -211,8 +220,8 @@ fn wording(code: ErrorCode) -> (&'static str, &'static str) {
         ),
         ErrorCode::ResponseNotStored => (
             "Response not stored",
-            "Its response was too large to keep, or broke off. Look up the result; a new key \
-             would run the request again.",
+            "Its response was too large to keep, broke off or was an upgrade. Look up the result; a \
+             new key would run the request again.",
         ),
         ErrorCode::ResponseErased => (
             "Response erased",

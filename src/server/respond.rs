@@ -1,13 +1,13 @@
 //! The responses that the layer makes itself: replays and rejections.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response, header::RETRY_AFTER};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header::RETRY_AFTER};
 
 use super::{
     body::{ResponseBody, Tail},
-    nesting::mark_if_misleading,
     options::Options,
     rejection::Rejection,
+    release::mark_if_misleading,
     stored::StoredResponse,
 };
 use crate::{engine::unreadable, protocol::ErrorCode};
@@ -32,15 +32,30 @@ impl Protocol {
 
 pub(super) fn replay<B>(
     options: &Options,
+    retry: &HeaderMap,
     payload: Bytes,
 ) -> Result<Response<ResponseBody<B>>, Rejection> {
-    match StoredResponse::decode(payload) {
-        Ok(StoredResponse::Whole {
+    let decoded = StoredResponse::decode(payload);
+    let (stored, variant) = decoded.map_err(|error| Rejection::new(unreadable(&error)))?;
+    match stored {
+        // What mattered came after it, on the first request's connection.
+        StoredResponse::Whole {
+            status: status @ StatusCode::SWITCHING_PROTOCOLS,
+            ..
+        }
+        | StoredResponse::NotStored { status } => Err(Rejection::not_stored(status)),
+        StoredResponse::Whole {
             status,
             mut headers,
             body,
             trailers,
-        }) => {
+        } => {
+            if let Some(cause) = variant.and_then(|variant| variant.mismatch(retry, &headers)) {
+                return Err(Rejection::because(
+                    ErrorCode::KeyReused,
+                    format_args!("{cause}"),
+                ));
+            }
             // This fails only if the map is full, which no record may turn into a panic.
             let _ = headers.try_insert(&options.replayed_header, HeaderValue::from_static("true"));
             let tail = trailers.map_or(Tail::End, |fields| Tail::Trailers(Box::new(fields)));
@@ -49,10 +64,8 @@ pub(super) fn replay<B>(
             *response.headers_mut() = headers;
             Ok(marked(response))
         }
-        Ok(StoredResponse::NotStored { status }) => Err(Rejection::not_stored(status)),
-        Ok(StoredResponse::HandlerFailed) => Err(Rejection::new(ErrorCode::HandlerFailed)),
-        Ok(StoredResponse::Erased) => Err(Rejection::new(ErrorCode::ResponseErased)),
-        Err(error) => Err(Rejection::new(unreadable(&error))),
+        StoredResponse::HandlerFailed => Err(Rejection::new(ErrorCode::HandlerFailed)),
+        StoredResponse::Erased => Err(Rejection::new(ErrorCode::ResponseErased)),
     }
 }
 
@@ -67,9 +80,7 @@ pub(super) fn reject<B>(
         (Protocol::Http, Some(render)) => render(&rejection),
         (Protocol::Http, None) => rejection.to_problem(),
     };
-    if let ErrorCode::RequestInProgress | ErrorCode::StoreUnavailable | ErrorCode::Overloaded =
-        rejection.code()
-    {
+    if rejection.code().is_temporary() {
         let pause = options.retry_after;
         let seconds = pause.as_secs() + u64::from(pause.subsec_nanos() > 0);
         (response.headers_mut().entry(RETRY_AFTER)).or_insert(seconds.into());

@@ -2,24 +2,26 @@
 
 use std::{panic, sync::Arc};
 
-use http::{Request, Response, request};
+use http::{HeaderMap, Request, Response, request};
 use http_body::Body;
 use tokio::sync::oneshot;
 use tower::{BoxError, Service};
 
 use super::{
-    body::{Buffered, Charge, RequestBody, ResponseBody},
+    body::{RequestBody, ResponseBody},
     detached::detached,
-    extension::Idempotency,
     handler::Handler,
-    identify::{Disposition, identify},
+    identify::Disposition,
+    nesting,
     options::Options,
+    read::{Cover, read},
     rejection::Rejection,
+    release::freeing_no_key,
     reply::Reply,
     respond::{Protocol, reject, replay},
 };
 use crate::{
-    engine::{self, Answer, Identity, Ran, Report},
+    engine::{self, Answer, Ran, Report},
     protocol::ErrorCode,
 };
 
@@ -29,7 +31,7 @@ pub(super) async fn serve<S, ReqBody, ResBody>(
     options: Arc<Options>,
     report: Report,
     mut inner: S,
-    head: Box<request::Parts>,
+    mut head: Box<request::Parts>,
     body: ReqBody,
     disposition: Disposition,
 ) -> Result<Response<ResponseBody<ResBody>>, S::Error>
@@ -41,19 +43,29 @@ where
     ResBody: Body<Error: Into<BoxError>> + Send + 'static,
 {
     let protocol = Protocol::of(&head.headers);
-    let (body, key, charge) = match read(&options, protocol, &head, body, disposition).await {
+    let (body, cover, charge) = match read(&options, protocol, &head, body, disposition).await {
         Ok(read) => read,
         Err(rejection) => {
             report.finish(rejection.code().as_str());
             return Ok(reject(&options, protocol, rejection));
         }
     };
-    // Under a clone of the layer, such a request is covered by that one's key and transaction.
-    if key.is_none() && head.extensions.get::<Idempotency>().is_some() {
-        report.finish("unkeyed");
-        let response = inner.call(Request::from_parts(*head, body)).await?;
-        return Ok(response.map(ResponseBody::untouched));
-    }
+    let key = match cover {
+        Cover::Own(key) => key,
+        // The clone's key covers it, and so does that one's transaction.
+        Cover::Forwarded | Cover::SubRequest => {
+            report.finish("unkeyed");
+            let is_sub_request = matches!(cover, Cover::SubRequest);
+            if is_sub_request {
+                nesting::cover(&mut head);
+            }
+            let mut response = inner.call(Request::from_parts(*head, body)).await?;
+            if is_sub_request {
+                response = freeing_no_key(response);
+            }
+            return Ok(response.map(ResponseBody::untouched));
+        }
+    };
     if let Some(identity) = &key {
         report.record_key(&identity.key);
     }
@@ -69,9 +81,12 @@ where
             call: Some((inner, head, body)),
             client: Some(client),
             reply: None,
+            request_headers: HeaderMap::new(),
         };
         let answer = engine::run(&options.engine, key, &mut handler).await;
-        let (reply, outcome) = translate(&options, answer, handler.reply)?;
+        let own = handler.reply.take();
+        let (reply, outcome) = translate(&options, handler.request_headers(), answer, own)?;
+        drop(handler);
         report.finish(outcome);
         Some(match reply {
             Reply::Response(response) => Ok(Ok(response)),
@@ -90,60 +105,10 @@ where
     delivery.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
-/// A body, its key if it has one, and its part of the budget.
-type Read<B> = (RequestBody<B>, Option<Identity>, Option<Charge>);
-
-/// Buffers the body if it bears on the key or the fingerprint.
-async fn read<B: Body<Error: Into<BoxError>>>(
-    options: &Arc<Options>,
-    protocol: Protocol,
-    head: &request::Parts,
-    body: B,
-    disposition: Disposition,
-) -> Result<Read<B>, Rejection> {
-    // The original's body says when it is read or dropped, which shows whether it is this one.
-    let outer = head.extensions.get::<Idempotency>();
-    let is_unread = || outer.is_some_and(|outer| outer.original.is_intact());
-    let was_unread = is_unread();
-    let key = match disposition {
-        Disposition::UnderAnotherLayer => {
-            drop(body);
-            let mut rejection = Rejection::misconfigured(
-                "two `IdempotencyLayer`s with different options met one request, so the inner \
-                 one's would be ignored: apply one layer to each route, with `route_layer` or on \
-                 the method router, rather than one to the router and another to the route",
-            );
-            rejection.frees_outer_key = was_unread && !is_unread();
-            return Err(rejection);
-        }
-        Disposition::Keyed(key) => Some(key),
-        Disposition::KeyMayBeInBody => None,
-        Disposition::Refused(rejection) => return Err(rejection),
-        Disposition::PassThrough => {
-            return Ok((RequestBody::untouched(body), None, None));
-        }
-    };
-    let limits = match protocol {
-        Protocol::Http => options.read_limits(),
-        #[cfg(feature = "grpc")]
-        Protocol::Grpc => super::body::ReadLimits {
-            timeouts: super::grpc::READ_TIMEOUTS,
-            ..options.read_limits()
-        },
-    };
-    let length = super::body::content_length(&head.headers);
-    let (body, charge) = Buffered::read(body, length, &limits).await?;
-    let key = match key {
-        // An unchanged clone of the layer has passed this very request on.
-        None if was_unread && !is_unread() => None,
-        key => identify(options, head, &body.data, key).await?,
-    };
-    Ok((RequestBody::buffered(body), key, charge))
-}
-
 /// What the client gets, and the outcome to report. `own` is what the handler gave, if it ran.
 fn translate<B, E>(
     options: &Options,
+    request: &HeaderMap,
     answer: Answer,
     own: Option<Reply<B, E>>,
 ) -> Option<(Reply<B, E>, &'static str)> {
@@ -166,7 +131,7 @@ fn translate<B, E>(
         (_, Some(stream @ Reply::Stream(..))) => (stream, ErrorCode::ResponseNotStored.as_str()),
         (Answer::Reused(difference), _) => rejected(Rejection::key_reused(difference)),
         (Answer::Refused(code), _) => rejected(Rejection::new(code)),
-        (Answer::Replay(payload), _) => (replay(options, payload))
+        (Answer::Replay(payload), _) => (replay(options, request, payload))
             .map_or_else(rejected, |response| (Reply::Response(response), "replayed")),
         (Answer::Cancelled, _) => return None,
     })

@@ -10,11 +10,12 @@ use tower::{BoxError, Service};
 
 use super::{
     body::{RequestBody, ResponseBody},
-    extension::Idempotency,
     future::ResponseFuture,
-    identify::{Disposition, disposition, labels},
+    identify::{Disposition, disposition},
+    nesting::{has_outer_target, outer, untouched_body},
     options::Options,
     serve::serve,
+    target::labels,
 };
 use crate::engine::Report;
 
@@ -67,12 +68,17 @@ where
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let (head, body) = request.into_parts();
         let disposition = disposition(&self.options, &head);
-        // Under a clone of the layer that holds its key, a request has its transaction already.
-        let needs_transaction = self.options.engine.settings.transaction.is_some()
-            && head.extensions.get::<Idempotency>().is_none();
-        if matches!(disposition, Disposition::PassThrough) && !needs_transaction {
-            let request = Request::from_parts(head, RequestBody::untouched(body));
-            return ResponseFuture::pass_through(self.inner.call(request));
+        if let Disposition::PassThrough = disposition {
+            let forwarded = untouched_body(&head).filter(|_| has_outer_target(&head));
+            // Under a clone of the layer that holds its key, a request has its transaction already.
+            let needs_nothing = match outer(&head) {
+                Some(_) => forwarded.is_some(),
+                None => self.options.engine.settings.transaction.is_none(),
+            };
+            if needs_nothing {
+                let request = Request::from_parts(head, RequestBody::untouched(body));
+                return ResponseFuture::pass_through(self.inner.call(request), forwarded);
+            }
         }
         // Readiness belongs to the service that was polled, so that one goes with the request.
         let clone = self.inner.clone();

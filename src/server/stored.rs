@@ -5,6 +5,7 @@
 //!         | 1 status fields fields body   the same, with trailers
 //!         | 2 status                      a response that was not stored
 //!         | 3                             the handler failed
+//!         | 6 digest accepted payload     one of those, with its `Variant`: 16 bytes, and 0 or 1
 //! status  = u16
 //! fields  = *(u16 name u32 value) 0x0000  each name and value follows its length
 //! ```
@@ -14,6 +15,7 @@ use std::fmt;
 use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
+use super::variant::Variant;
 use crate::{
     admin::Entry,
     record::envelope::{self, FAILED},
@@ -23,6 +25,7 @@ use crate::{
 const WHOLE: u8 = 0;
 const WITH_TRAILERS: u8 = 1;
 const NOT_STORED: u8 = 2;
+const WITH_VARIANT: u8 = 6;
 
 /// What a completed record says about its request, for operators' tools.
 #[derive(Clone)]
@@ -64,11 +67,14 @@ impl StoredResponse {
         if entry.record.is_erased() {
             return Ok(Some(Self::Erased));
         }
-        entry.payload()?.map(Self::decode).transpose()
+        let decoded = entry.payload()?.map(Self::decode).transpose()?;
+        Ok(decoded.map(|(response, _)| response))
     }
 
-    pub(super) fn decode(payload: Bytes) -> Result<Self, StoreError> {
-        Self::read(payload).ok_or_else(|| StoreError::unreadable("its response is malformed"))
+    pub(super) fn decode(mut payload: Bytes) -> Result<(Self, Option<Variant>), StoreError> {
+        let variant = take_variant(&mut payload);
+        let malformed = || StoreError::unreadable("its response is malformed");
+        Ok((Self::read(payload).ok_or_else(malformed)?, variant))
     }
 
     fn read(mut input: Bytes) -> Option<Self> {
@@ -90,6 +96,25 @@ impl StoredResponse {
             trailers,
         })
     }
+}
+
+fn take_variant(input: &mut Bytes) -> Option<Variant> {
+    let [WITH_VARIANT, digest @ .., accepted @ (0 | 1)] = *input.first_chunk::<18>()? else {
+        return None;
+    };
+    input.advance(18);
+    Some(Variant {
+        digest,
+        was_encoding_accepted: accepted == 1,
+    })
+}
+
+pub(super) fn add_variant(payload: &mut Vec<u8>, variant: Variant) {
+    let accepted = variant.was_encoding_accepted.into();
+    payload.splice(
+        ..0,
+        [&[WITH_VARIANT], &variant.digest[..], &[accepted]].concat(),
+    );
 }
 
 fn read_fields(input: &mut Bytes) -> Option<HeaderMap> {

@@ -185,12 +185,14 @@ impl StorageKey {
         hex::FromHex::from_hex(digits).ok().map(Self)
     }
 
-    /// Providers have been sent these, so neither this derivation nor the next ever changes.
-    pub(crate) fn downstream_key(&self) -> String {
-        as_uuid(&self.0)
+    /// Providers have been sent these, so neither this derivation nor the next ever changes. `digest` is
+    /// the request's, which formats 1 and 2 left out.
+    pub(crate) fn downstream_key(&self, digest: Option<&[u8; 16]>) -> String {
+        as_uuid(&digest.map_or(self.0, |digest| {
+            Sha256::digest([b"downstream", &self.0[..], digest].concat()).into()
+        }))
     }
 
-    /// `digest` is the request's.
     pub(crate) fn step_key(&self, digest: &[u8; 16], name: &str) -> String {
         let hash = Sha256::digest([b"step", &self.0[..], digest, name.as_bytes()].concat());
         as_uuid(&hash.into())

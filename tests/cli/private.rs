@@ -35,6 +35,9 @@ async fn erasing_a_user_keeps_their_keys_used_and_spares_other_users() {
         }
         app.abandon(alice("lost")).await;
         app.run("erase").fails_with("required");
+        for unset in ["--user", "--key"] {
+            (app.run_with("erase --yes", &[unset, ""])).fails_with("a value is required");
+        }
         app.run("erase --user alice")
             .fails_with("--yes to erase 3 records");
         assert!(

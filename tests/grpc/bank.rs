@@ -18,6 +18,7 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 use tower::{Service, service_fn};
+use tower_idempotency::ReleaseKey;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Charge {
@@ -29,6 +30,9 @@ pub(crate) struct Charge {
     /// Whether to wait for `Bank::resume`.
     #[prost(bool, tag = "3")]
     pub(crate) pause: bool,
+    /// Whether its failure releases the key.
+    #[prost(bool, tag = "4")]
+    pub(crate) release: bool,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -74,11 +78,12 @@ impl Bank {
         }
         if charge.fail_with != 0 {
             let message = format!("refusé {}", receipt.start);
-            return Err(Status::with_details(
-                charge.fail_with.into(),
-                message,
-                "why".into(),
-            ));
+            let status = Status::with_details(charge.fail_with.into(), message, "why".into());
+            return Err(if charge.release {
+                ReleaseKey.with_status(status)
+            } else {
+                status
+            });
         }
         let mut response = Response::new(receipt);
         response

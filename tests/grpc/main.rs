@@ -91,22 +91,55 @@ async fn message_and_metadata_replay_on_a_service_and_on_a_whole_server() {
 }
 
 #[tokio::test]
-async fn error_statuses_replay_but_for_the_two_that_release_the_key() {
-    for (code, runs) in [
-        (Code::FailedPrecondition, 1),
-        (Code::Unavailable, 1),
-        (Code::Internal, 1),
-        (Code::Unauthenticated, 2),
-        (Code::ResourceExhausted, 2),
+async fn a_handlers_error_replays_unless_it_releases_the_key() {
+    for (code, release, runs) in [
+        (Code::FailedPrecondition, false, 1),
+        (Code::Unavailable, false, 1),
+        (Code::Internal, false, 1),
+        (Code::Unauthenticated, false, 1),
+        (Code::ResourceExhausted, false, 1),
+        (Code::ResourceExhausted, true, 2),
+        (Code::Unavailable, true, 2),
     ] {
         let (bank, client) = serve(layer());
-        client.charge(keyed("k", failing(code))).await.unwrap_err();
-        let retry = client.charge(keyed("k", failing(code))).await.unwrap_err();
+        let call = || {
+            keyed(
+                "k",
+                Charge {
+                    release,
+                    ..failing(code)
+                },
+            )
+        };
+        client.charge(call()).await.unwrap_err();
+        let retry = client.charge(call()).await.unwrap_err();
         assert_eq!((retry.code(), retry.details()), (code, &b"why"[..]));
         assert_eq!(
             (retry.message(), bank.starts()),
             (&*format!("refusé {runs}"), runs)
         );
+    }
+}
+
+#[tokio::test]
+async fn an_interceptors_refusal_releases_the_key() {
+    for code in [Code::Unauthenticated, Code::ResourceExhausted] {
+        let (bank, (incoming, client)) = (Bank::new(), listen());
+        let check = move |call: Request<()>| match call.metadata().get("token") {
+            Some(_) => Ok(call),
+            None => Err(Status::new(code, "no token")),
+        };
+        let service = tonic::service::InterceptorLayer::new(check).layer(bank.clone());
+        tokio::spawn(
+            Server::builder()
+                .add_service(layer().layer(service))
+                .serve_with_incoming(incoming),
+        );
+        let refusal = client.charge(keyed("k", charge(1))).await.unwrap_err();
+        assert_eq!(refusal.code(), code);
+        let mut call = keyed("k", charge(1));
+        call.metadata_mut().insert("token", 1.into());
+        assert_eq!(client.charge(call).await.unwrap().get_ref().start, 1);
     }
 }
 

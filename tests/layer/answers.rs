@@ -73,7 +73,7 @@ async fn request_without_a_key_passes_through_unless_one_is_required() {
 #[tokio::test]
 async fn only_the_chosen_methods_are_protected() {
     for (layer, protected) in [
-        (layer(), &["POST", "PUT", "PATCH"][..]),
+        (layer(), &["POST", "PUT", "PATCH", "DELETE"][..]),
         (layer().methods([Method::DELETE]), &["DELETE"]),
     ] {
         for method in ["GET", "POST", "PUT", "PATCH", "DELETE"] {

@@ -5,7 +5,7 @@ use http_body::Frame;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{
     Idempotency, IdempotencyLayer, MemoryStore, OnAbandoned, Scope, StoredResponse,
-    store::{Entry, Filter, Fingerprint, StoreAdmin},
+    store::{Caller, Entry, Filter, Fingerprint, ScopedKey, StoreAdmin},
 };
 
 use crate::support::*;
@@ -64,19 +64,47 @@ async fn each_kind_of_record_has_its_golden_bytes() {
     }
 }
 
+fn showing_its_downstream_key(layer: IdempotencyLayer) -> App {
+    App::new(layer, async |_, request| {
+        let idempotency: &Idempotency = request.extensions().get().unwrap();
+        idempotency.downstream_key()
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn downstream_key_never_changes_and_differs_for_the_keys_next_request() {
+    // Computed from `docs/formats.md` by a separate program.
+    let golden = "61400550-6b00-8c0b-87f9-4fabcc0d34a5";
+    let app = showing_its_downstream_key(layer().ttl(SECOND));
+    app.send(payment()).await.assert_fresh(golden);
+    tokio::time::sleep(2 * SECOND).await;
+    let other = app.send(keyed("k").with("other")).await;
+    assert!(other.status == 200 && other.body != golden);
+    tokio::time::sleep(2 * SECOND).await;
+    app.send(payment()).await.assert_fresh(golden);
+}
+
 #[tokio::test]
-async fn downstream_key_never_changes() {
-    let app = App::new(layer(), async |_, request| {
-        request
-            .extensions()
-            .get()
-            .map(Idempotency::downstream_key)
-            .unwrap()
-    });
+async fn record_with_a_first_version_fingerprint_matches_its_retry_and_keeps_its_downstream_key() {
+    let key = ScopedKey::new("", Caller::Global, "k");
+    let first = "01d2bd8071179fe6f7e0c9c61c27f6e219ce6e1719ec771ad8ee651655d2ac8507";
+    let first = Fingerprint::from_bytes(&hex::decode(first).unwrap()).unwrap();
+    let old = Forged::new(&key, first);
+    // Field 22, which says that format 1 or 2 has used the key.
+    let store = old.store_as(old.head(&[0xb0, 1, 1]), Vec::new()).await;
+    let layer = IdempotencyLayer::new(store.clone(), Scope::global());
+    let app = showing_its_downstream_key(layer.on_abandoned(OnAbandoned::Rerun));
+    let retry = || {
+        keyed("k")
+            .uri("/a%3ab%7E?i[][id]=1&i[][n]=2&i[][id]=3")
+            .with("")
+    };
     // The first half of the SHA-256 of `0:6:global0:1:k`, with the bits of a version 8 UUID.
-    app.send(payment())
-        .await
-        .assert_fresh("a2c64f79-7491-8c6a-9016-caff127c671f");
+    let golden = "a2c64f79-7491-8c6a-9016-caff127c671f";
+    app.send(payment()).await.assert_error(422, "key_reused");
+    app.send(retry()).await.assert_fresh(golden);
+    app.send(retry()).await.assert_replay(golden);
+    assert_eq!(entries(&store).await[0].downstream_key(), golden);
 }
 
 #[tokio::test]
@@ -103,7 +131,7 @@ async fn record_with_any_byte_changed_or_missing_gives_503_and_no_run() {
 #[tokio::test]
 async fn fingerprint_from_a_newer_version_gives_503_and_no_run() {
     let entry = entry_after(created).await;
-    let open = Forged::new(&entry.key, Fingerprint::new(2, [0; 32]));
+    let open = Forged::new(&entry.key, Fingerprint::new(3, [0; 32]));
     let done = open.clone().with_response(entry.record.response().unwrap());
     for record in [open, done] {
         let app = holding(record).await;

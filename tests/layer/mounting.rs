@@ -162,6 +162,44 @@ async fn closing_the_socket_does_not_cancel_the_handler() {
 }
 
 #[tokio::test]
+async fn cancelled_http2_upload_of_unknown_length_is_not_claimed() {
+    for reason in [h2::Reason::CANCEL, h2::Reason::NO_ERROR] {
+        let (app, (listener, address)) = (App::charging(layer()), listen().await);
+        let (events, mut seen) = mpsc::unbounded_channel();
+        let server = app.clone();
+        // In a task of its own, since the reset drops the service's future.
+        let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+            let (server, events) = (server.clone(), events.clone());
+            events.send(None).unwrap();
+            tokio::spawn(async move {
+                let response = server.head(request.map(Body::new)).await;
+                events.send(Some(response.status())).unwrap();
+                response
+            })
+        });
+        tokio::spawn(async move {
+            let stream = TokioIo::new(listener.accept().await.unwrap().0);
+            let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+            server.serve_connection(stream, service).await
+        });
+
+        let socket = TcpStream::connect(address).await.unwrap();
+        let (mut client, connection) = h2::client::handshake(socket).await.unwrap();
+        tokio::spawn(connection);
+        let head = keyed("k")
+            .uri(format!("http://{address}/"))
+            .body(())
+            .unwrap();
+        let (_response, mut upload) = client.send_request(head, false).unwrap();
+        upload.send_data("pa".into(), false).unwrap();
+        assert_eq!(seen.recv().await, Some(None));
+        upload.send_reset(reason);
+        assert_eq!(seen.recv().await.flatten().unwrap(), 400);
+        app.send(payment()).await.assert_fresh("charge 1");
+    }
+}
+
+#[tokio::test]
 async fn nested_routers_fingerprint_the_full_path() {
     let nested = Router::new().route("/pay", post(handler)).layer(layer());
     let router = Router::new().nest("/a", nested.clone()).nest("/b", nested);

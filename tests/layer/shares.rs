@@ -55,6 +55,26 @@ async fn a_caller_at_its_share_of_requests_is_refused_and_takes_nobody_elses() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn by_default_a_user_whose_clients_leave_gets_half_of_the_requests_in_progress() {
+    let layer = layer_on(&MemoryStore::new()).max_in_flight(10);
+    let more = layer
+        .clone()
+        .max_in_flight_per_caller(8)
+        .max_in_flight(10)
+        .namespace("more");
+    let everyone = layer.clone().scope(Scope::global());
+    for (layer, share) in [(layer, 5), (more, 8), (everyone, 10)] {
+        let app = App::slow(layer, 10 * SECOND);
+        for key in 0..20 {
+            app.begin(from("ann", key)).await.abort();
+        }
+        assert_eq!(app.starts(), share);
+        assert_eq!(app.send(from("bob", "b")).await.status == 201, share < 10);
+        sleep(11 * SECOND).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn duplicates_count_against_their_caller_while_they_wait() {
     let layer = layer_on(&MemoryStore::new()).wait_for(60 * SECOND);
     let app = App::slow(layer.max_in_flight_per_caller(3), 10 * SECOND);

@@ -89,7 +89,12 @@ impl Fixture {
         };
         let earlier = &self.note(&call.case).starts;
         assert_eq!(start.attempt, attempt, "{key}");
-        assert_eq!(start.downstream_key, earlier[0].downstream_key, "{key}");
+        // Once its row has gone, a key gets today's derivation.
+        let is_kept = start.downstream_key == earlier[0].downstream_key;
+        assert!(
+            is_kept || call.case.has_expired() || key.starts_with("forgotten"),
+            "{key}"
+        );
 
         let is_new = |name: &&str| body.contains(&format!("{name} in {attempt}"));
         let ran = Vec::from_iter(start.steps.iter().map(|(name, _)| name));

@@ -49,7 +49,13 @@ pub(crate) async fn each_record_is_what_the_writer_saw(fixture: Fixture) {
         let (entry, note) = (fixture.entry(case).await, fixture.note(case));
         assert_eq!(entry.as_ref().map(Listed::of), note.listed, "{}", case.key);
         let Some(entry) = entry else { continue };
-        assert_eq!(entry.downstream_key(), note.starts[0].downstream_key);
+        let downstream_key = unlocked(entry.clone()).downstream_key();
+        let is_gone = entry.record.is_erased() && downstream_key.is_empty();
+        assert!(
+            is_gone || downstream_key == note.starts[0].downstream_key,
+            "{}",
+            case.key
+        );
         let holds_nothing = Opened {
             response: None,
             steps: Vec::new(),
@@ -105,7 +111,11 @@ pub(crate) async fn erasing_needs_no_keyring_and_leaves_no_result(fixture: Fixtu
 
     let rows = fixture.site.rows().await;
     for (case, old) in fixture.records() {
+        // An old format does not tell a route's pattern from a path, which must go.
+        let route = fixture.listed(&case).await.route;
+        assert!(route == old.route || route.as_deref() == Some("POST"));
         let expected = Listed {
+            route,
             state: "Completed".to_owned(),
             is_erased: true,
             entries: None,

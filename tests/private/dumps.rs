@@ -180,3 +180,74 @@ async fn a_record_holds_no_digest_of_the_path_once_encrypted_or_erased() {
     store.erase_all(&Filter::new()).await.unwrap();
     assert_eq!(digests().await, 0);
 }
+
+#[tokio::test]
+async fn a_record_holds_no_path_once_encrypted_or_erased() {
+    let store = MemoryStore::new();
+    let send = async |keyring, key, method| {
+        let request = keyed(key).method(method).uri(format!("/reset/{SECRET}"));
+        let app = App::charging(layer_with(store.clone(), keyring));
+        app.send(request.header("user", "ann").with("")).await
+    };
+    let holds_path =
+        async || memchr::memmem::find(&all_rows_of(&store).await, SECRET.as_bytes()).is_some();
+    send(Some(Keyring::new(OLD)), "encrypted", "POST").await;
+    assert!(!holds_path().await);
+    assert_eq!(entry(&store, "encrypted").await.route.unwrap(), "POST");
+    let other = send(Some(Keyring::new(OLD)), "encrypted", "PUT").await;
+    assert!(
+        other.assert_error(422, "key_reused")["detail"]
+            .to_string()
+            .contains("method")
+    );
+
+    send(None, "clear", "POST").await;
+    assert!(holds_path().await);
+    store.erase_all(&Filter::new()).await.unwrap();
+    assert!(!holds_path().await);
+}
+
+async fn resume_a_clear_record_under_encryption(store: impl Store + Clone) {
+    let (charges, keyring) = (Charges::default(), Keyring::new(OLD));
+    let clear = charges.checkout(layer_with(store.clone(), None));
+    assert_eq!(clear.send(failing_order("suspended")).await.status, 502);
+    let before = entry(&store, "suspended").await;
+
+    let encrypting = charges.checkout(layer_with(store.clone(), Some(keyring.clone())));
+    for request in [failing_order, order] {
+        encrypting.send(request("suspended")).await;
+        let (row, entries) = store
+            .read(&before.key.storage_key())
+            .await
+            .unwrap()
+            .unwrap();
+        assert_eq!(
+            found_in(&[&row.head[..], &entries.concat()].concat()).await,
+            [false; 3]
+        );
+    }
+    encrypting
+        .send(order("suspended"))
+        .await
+        .assert_replay(SECRET);
+    assert_eq!(charges.of("suspended").len(), 1);
+
+    let after = entry(&store, "suspended").await;
+    assert_eq!(after.downstream_key(), "");
+    let after = after.with_keyring(&keyring);
+    assert_eq!(after.downstream_key(), before.downstream_key());
+    assert_eq!(
+        after.step_key("charge").unwrap(),
+        charges.of("suspended")[0]
+    );
+}
+
+#[tokio::test]
+async fn a_clear_record_is_encrypted_whole_when_an_encrypting_layer_resumes_it() {
+    let (redis, postgres, folder) = (Redis::start(), Postgres::start(), Folder::create());
+    let sqlite = format!("sqlite:{}", folder.path().join("keys.db").display());
+    for url in ["memory:".into(), redis.url(), postgres.url(), sqlite] {
+        let store = tower_idempotency::store::connect(url).await.unwrap();
+        resume_a_clear_record_under_encryption(store).await;
+    }
+}

@@ -131,7 +131,7 @@ async fn another_request_gets_422_under_any_key_of_the_ring_or_none() {
         let app = echo(layer_with(store, Some(ring.clone())).on_abandoned(OnAbandoned::Rerun));
         for key in ["completed", "abandoned"] {
             let another = keyed(key).header("user", "ann").with("another body");
-            let elsewhere = Request::post("/other").header("idempotency-key", key);
+            let elsewhere = Request::put("/").header("idempotency-key", key);
             app.send(another).await.assert_error(422, "key_reused");
             let problem = app.send(elsewhere.header("user", "ann").with(SECRET)).await;
             let detail = problem.assert_error(422, "key_reused")["detail"].to_string();

@@ -231,3 +231,22 @@ async fn a_header_counts_beside_another_first_source_only_if_it_is_added_again()
     let layer = layer.or_key_from(KeySource::header(tower_idempotency::IDEMPOTENCY_KEY));
     assert_eq!(post(&layer, "/", &headers, "{}").await, ran("k"));
 }
+
+#[tokio::test]
+async fn line_end_or_byte_order_mark_around_a_forms_key_changes_nothing() {
+    let layer = layer().key_from(KeySource::form_field("key"));
+    let send = async |body| post(&layer, "/", &[FORM], body).await;
+    assert_eq!(send("a=1&key=k\r\n").await, ran("k"));
+    for same in ["a=1&key=k", "a=1&key=k\n", "\u{feff}key=k&a=1"] {
+        assert_eq!(send(same).await, Outcome::Replayed, "{same:?}");
+    }
+    assert_eq!(send("\u{feff}key=only\n").await, ran("only"));
+    // Around another field they change what the handler reads.
+    for other in ["key=k&a=1\n", "\u{feff}a=1&key=k"] {
+        assert_eq!(send(other).await, refused(422, "key_reused"), "{other:?}");
+    }
+    assert_eq!(send("key=k%0A").await, refused(400, "key_invalid"));
+
+    let upload = format!("\u{feff}{}", multipart("b", &[("name=key", "part")]));
+    assert_eq!(post(&layer, "/", &[MULTIPART], upload).await, ran("part"));
+}

@@ -1,6 +1,6 @@
 use std::{net::IpAddr, num::NonZeroUsize, path::PathBuf};
 
-use clap::{ArgGroup, Parser, Subcommand};
+use clap::{ArgGroup, Parser, Subcommand, builder::NonEmptyStringValueParser};
 use tower_idempotency::store::StorageKey;
 
 use crate::{answer::Answer, output::Format, row::State};
@@ -166,10 +166,10 @@ pub(crate) struct Filters {
     #[arg(ignore_case = true)]
     pub(crate) states: Vec<State>,
     /// Only this key, without the quotes that a client may have put around it
-    #[arg(long)]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pub(crate) key: Option<String>,
     /// Only this user's scope
-    #[arg(long, group = "scope")]
+    #[arg(long, group = "scope", value_parser = NonEmptyStringValueParser::new())]
     pub(crate) user: Option<String>,
     /// Only this address's scope
     #[arg(long, group = "scope")]

@@ -68,7 +68,7 @@ struct Details {
     status: Option<u16>,
     /// The code that retries get in place of the handler's response.
     error: Option<&'static str>,
-    downstream_key: String,
+    downstream_key: Option<String>,
     method: Option<String>,
     route: Option<String>,
     #[serde(flatten)]
@@ -124,7 +124,7 @@ impl Row {
             expires_at: Time(entry.expires_at),
             status: stored.as_ref().and_then(Stored::status),
             error: stored.and_then(|it| it.error()).map(|code| code.as_str()),
-            downstream_key: entry.downstream_key(),
+            downstream_key: Some(entry.downstream_key()).filter(|key| !key.is_empty()),
             method: target.next().map(String::from),
             route: target.next().map(String::from),
             steps: Steps::new(entry, with_results),
@@ -195,7 +195,7 @@ impl Row {
             cell(|details| details.claimed_at.to_string()),
             cell(|details| details.expires_at.to_string()),
             self.id.to_string(),
-            cell(|details| details.downstream_key.clone()),
+            cell(|details| details.downstream_key.clone().unwrap_or_default()),
             cell(|details| details.method.clone().unwrap_or_default()),
             cell(|details| details.route.clone().unwrap_or_default()),
             cell(|details| details.steps.cell()),

@@ -20,7 +20,7 @@ use crate::{
         state::Engine,
     },
     record::{
-        Action, CENTURY, Claim, Fingerprint, Outcome, StepEntry, apply_as_owner,
+        Action, CENTURY, Claim, Fingerprints, Outcome, StepEntry, apply_as_owner,
         envelope::Envelopes,
     },
     store::{
@@ -75,7 +75,7 @@ impl Rehearsal {
         (engine.settings.is_resumable, engine.settings.ttl) = (true, CENTURY);
         let identity = Identity {
             key: self.key.clone(),
-            fingerprint: Fingerprint::new(1, [0; 32]),
+            fingerprints: Fingerprints::of([0; 32]),
             route: None,
         };
         let claimant = Claimant::new(&Arc::new(engine), identity, Labels::default());

@@ -6,7 +6,8 @@ use super::*;
 
 /// The spellings in one group must all match, and no two groups may.
 #[track_caller]
-fn assert_groups<T: Debug>(groups: &[&[T]], fingerprint: impl Fn(&T) -> Fingerprint) {
+fn assert_groups<T: Debug>(groups: &[&[T]], fingerprint: impl Fn(&T) -> Fingerprints) {
+    let fingerprint = |it| -> Fingerprint { fingerprint(it).current };
     let mut seen = HashMap::new();
     for group in groups {
         let first = fingerprint(&group[0]);
@@ -36,6 +37,30 @@ fn method_path_and_query_count_but_not_the_host_or_the_querys_spelling() {
         &["POST /a?x%3D"],
         &["POST /a?x=%FF"],
         &["POST /a?x=%FE"],
+        &["POST /a%3Ab%7E", "POST /a%3ab~", "POST /%61%3Ab%7e"],
+        &["POST /a:b~"],
+        &["POST /a%2Fb", "POST /a%2fb"],
+        &["POST /a/b"],
+        &["POST /a/../b"],
+        &["POST /b"],
+        &["POST /%3A"],
+        &["POST /%%33A"],
+        &["POST /%253A"],
+        &["POST /%3"],
+        &[
+            "POST /a?i[][id]=1&i[][n]=2&i[][id]=3&z",
+            "POST /a?i%5B%5D[id]=1&z&i[][n]=2&i[][id]=3",
+        ],
+        &["POST /a?i[][id]=1&i[][id]=3&i[][n]=2&z"],
+        &["POST /a?i[]=a&i[0]=b"],
+        &["POST /a?i[0]=b&i[]=a"],
+        &["POST /a?i[1]=a&i[0]=b", "POST /a?i[0]=b&i[1]=a"],
+        &[
+            "POST /a?u[t][]=1&u[n]=x&v[]=2",
+            "POST /a?v[]=2&u[n]=x&u[t][]=1",
+        ],
+        &["POST /a?u[0][]=1&u[]=2&u[0][]=3"],
+        &["POST /a?u[0][]=1&u[0][]=3&u[]=2"],
     ];
     assert_groups(groups, |it| {
         fingerprint(&FingerprintRules::new(), it, &[], b"")

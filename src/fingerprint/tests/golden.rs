@@ -11,12 +11,16 @@ const UPLOAD: &str = "--b\r\nX-Note: 1\r\nContent-Type: Text/Plain; charset=UTF-
     Content-Disposition: form-data; name=\"f\"; filename=a.txt\r\n\r\nhello\r\n--b--";
 
 #[track_caller]
-fn pin(fingerprint: Fingerprint, expected: &str) {
-    assert_eq!(hex::encode(fingerprint.as_bytes()), expected);
+fn pin(fingerprints: Fingerprints, expected: &str) {
+    assert_eq!(hex::encode(fingerprints.first.as_bytes()), expected);
+    assert_eq!(
+        hex::encode(fingerprints.current.as_bytes()),
+        format!("02{}", &expected[2..])
+    );
 }
 
 #[test]
-fn fingerprints_of_version_1_never_change() {
+fn fingerprints_that_both_versions_share_never_change() {
     let plain = FingerprintRules::new();
     let versioned = FingerprintRules::new().header(HeaderName::from_static("v"));
     let partial = FingerprintRules::new()
@@ -81,6 +85,19 @@ fn fingerprints_of_version_1_never_change() {
     pin(
         post_with(&FingerprintRules::new().ignore_body(), JSON, DOCUMENT),
         "0133f83a51710b4826b60faf5ef0d6cafdb2f48e60ca54a09cacf1e8419d48012d",
+    );
+}
+
+#[test]
+fn fingerprints_in_which_the_versions_differ_never_change() {
+    let target = "POST /a%3ab%7E?i[][id]=1&i[][n]=2&i[][id]=3";
+    let both = fingerprint(&FingerprintRules::new(), target, &[], b"");
+    assert_eq!(
+        [both.first, both.current].map(|it| hex::encode(it.as_bytes())),
+        [
+            "01d2bd8071179fe6f7e0c9c61c27f6e219ce6e1719ec771ad8ee651655d2ac8507",
+            "0202126ada93fc985d11c7c85e7eaf98829d87478f668196ab75b9a452d179a8ca"
+        ]
     );
 }
 

@@ -5,7 +5,7 @@ mod properties;
 use http::Request;
 
 use super::FingerprintRules;
-use crate::record::Fingerprint;
+use crate::record::{Fingerprint, Fingerprints};
 
 const JSON: &str = "application/json";
 const FORM: &str = "application/x-www-form-urlencoded";
@@ -16,7 +16,7 @@ fn fingerprint(
     method_and_target: &str,
     headers: &[(&str, &str)],
     body: &[u8],
-) -> Fingerprint {
+) -> Fingerprints {
     let (method, target) = method_and_target.split_once(' ').unwrap();
     let mut request = Request::builder().method(method).uri(target);
     for &(name, value) in headers {
@@ -26,11 +26,11 @@ fn fingerprint(
     rules.fingerprint(request.method(), request.uri(), request.headers(), body)
 }
 
-fn post_with(rules: &FingerprintRules, media_type: &str, body: impl AsRef<[u8]>) -> Fingerprint {
+fn post_with(rules: &FingerprintRules, media_type: &str, body: impl AsRef<[u8]>) -> Fingerprints {
     let headers = [("content-type", media_type)];
     fingerprint(rules, "POST /", &headers, body.as_ref())
 }
 
-fn post(media_type: &str, body: impl AsRef<[u8]>) -> Fingerprint {
+fn post(media_type: &str, body: impl AsRef<[u8]>) -> Fingerprints {
     post_with(&FingerprintRules::new(), media_type, body)
 }

@@ -145,7 +145,7 @@ fn parts() -> impl Strategy<Value = Parts> {
     vec(part, 0..4)
 }
 
-fn post_parts(parts: &Parts, rng: &mut StdRng) -> Fingerprint {
+fn post_parts(parts: &Parts, rng: &mut StdRng) -> Fingerprints {
     let boundary = rng.random::<u64>();
     let mut body = String::new();
     for [name, file, media_type, content] in parts {

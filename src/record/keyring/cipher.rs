@@ -4,9 +4,6 @@ use std::{fmt, panic::RefUnwindSafe};
 
 use crate::{record::fingerprint::Fingerprint, store::StorageKey};
 
-/// A fingerprint's version byte with this bit set is keyed, and its digest starts with the key's id.
-pub(super) const KEYED: u8 = 0x80;
-
 /// The public name of an encryption key. It is derived from the key, and prints as 8 hexadecimal
 /// digits.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -31,7 +28,7 @@ impl Fingerprint {
     /// The key of the record that has this fingerprint, if that is encrypted.
     pub(crate) fn key_id(&self) -> Option<KeyId> {
         let id = self.digest().first_chunk()?;
-        (self.version() & KEYED != 0).then_some(KeyId(*id))
+        self.is_keyed().then_some(KeyId(*id))
     }
 }
 

@@ -21,8 +21,11 @@ use chacha20poly1305::{
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::cipher::{Cipher, KEYED, KeyId};
-use crate::{record::fingerprint::Fingerprint, store::StorageKey};
+use super::cipher::{Cipher, KeyId};
+use crate::{
+    record::fingerprint::{Fingerprint, KEYED},
+    store::StorageKey,
+};
 
 pub(super) struct Key {
     id: KeyId,

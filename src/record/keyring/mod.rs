@@ -1,6 +1,6 @@
 //! The keys that records are encrypted with.
 //!
-//! A record has one key for its whole life, or none.
+//! A record keeps its key for its whole life. One in clear gets a key when it is taken over.
 #![cfg_attr(not(feature = "encryption"), allow(unreachable_pub))]
 
 mod cipher;
@@ -65,16 +65,14 @@ impl Keyring {
     }
 }
 
-impl Keyring {
-    /// The fingerprint that a new record gets.
-    pub(super) fn fingerprint_for(
-        &self,
-        record: &StorageKey,
-        request: &Fingerprint,
-    ) -> Fingerprint {
-        let key = self.keys.first().filter(|_| self.encrypts);
-        key.map_or(*request, |key| key.hide(record, request))
-    }
+/// The fingerprint that a new record gets.
+pub(super) fn fingerprint_for(
+    keyring: Option<&Keyring>,
+    record: &StorageKey,
+    request: &Fingerprint,
+) -> Fingerprint {
+    let key = keyring.and_then(|ring| ring.keys.first().filter(|_| ring.encrypts));
+    key.map_or(*request, |key| key.hide(record, request))
 }
 
 /// The key with this id. What is in clear has none.

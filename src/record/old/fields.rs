@@ -64,6 +64,7 @@ impl Fields {
             attempt: Some(self.attempt).filter(|attempt| *attempt > 0)?,
             is_resumable: self.is_resumable,
             began: Some(self.began),
+            has_old_downstream_key: true,
             ..Record::new(self.key, fingerprint, Holder(owner))
         };
         match self.progress {
@@ -104,5 +105,6 @@ fn route_in(tag: &[u8]) -> Option<Route> {
     Some(Route {
         name: Name::Checksum(tag.try_get_u32().ok()?),
         target: NonZeroU16::new(tag.try_get_u16().ok()?),
+        host: None,
     })
 }

@@ -38,7 +38,7 @@ impl RouteNames {
         };
         self.0.lock().insert(checksum, text.clone());
         if let Some((route, text)) = Arc::make_mut(record).route.as_mut().zip(text) {
-            route.name = Name::Text(text);
+            route.name = Name::Path(text);
         }
         Ok(())
     }

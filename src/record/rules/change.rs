@@ -119,8 +119,13 @@ impl Change {
         let entries = write.appends.len() + if write.clears { 0 } else { found.entries };
         if let Some(record) = record.as_mut().map(Arc::make_mut) {
             (record.entries, record.is_lapsed) = (entries, false);
+            record.has_old_downstream_key |= found.was_old;
             write.head = layout::encode(record);
             (write.holder, write.expects_entries) = (record.holder(), record.is_resumable);
+        } else if found.has_old_downstream_key() {
+            // A retry may repeat a call that a provider has seen, for as long as the record would last.
+            write.head = Bytes::from_static(layout::FREE_OLD_HEAD);
+            write.expiry = Expiry::Keep;
         }
         let written = Found {
             version: Some(write.version),

@@ -28,7 +28,7 @@ pub(super) fn decide(found: &Found, operation: Operation<'_>) -> Result<Decision
     let record = || found.record.as_ref().map(Option::as_ref).map_err(|it| *it);
     let decision = match operation {
         Operation::Owner(claim, action) => match action {
-            Action::Claim => owner::claim(found, record()?, claim),
+            Action::Claim => owner::claim(found, record()?, claim)?,
             Action::Renew => owner::renew(record()?, claim),
             Action::RecordStep(step) => owner::record_step(record()?, claim, step),
             Action::Complete(response) => owner::complete(found, record()?, claim, response),

@@ -49,7 +49,7 @@ pub(super) fn erase(found: &Found, record: Option<&Arc<Record>>) -> Decision {
     let erased = Record {
         fingerprint: Fingerprint::NONE,
         key_id: None,
-        route: record.route.clone().map(Route::without_target),
+        route: record.route.clone().and_then(Route::erased),
         is_resumable: false,
         ..Record::clone(record)
     };

@@ -9,7 +9,9 @@ use crate::{
     record::{
         claim::{Claim, Kind},
         contents::{KeyState, Previous, Record, State},
+        envelope::Envelopes,
         found::{Found, Source},
+        layout::Unreadable,
         operation::Outcome,
         step::StepEntry,
     },
@@ -18,30 +20,61 @@ use crate::{
 
 const LAPSED: Lease = Lease::For(Duration::ZERO);
 
-pub(super) fn claim(found: &Found, record: Option<&Arc<Record>>, claim: &Claim) -> Decision {
+pub(super) fn claim(
+    found: &Found,
+    record: Option<&Arc<Record>>,
+    claim: &Claim,
+) -> Result<Decision, Unreadable> {
     let Some(record) = record else {
         let start = leased(claim.first_record(), claim, Purpose::Start);
-        return start.then(Outcome::Acquired(1, Vec::new()));
+        return Ok(start.then(Outcome::Acquired(1, Vec::new())));
     };
     let is_own = is_held_by(record, claim);
     if !is_own && !may_take_over(found, record, claim) {
-        return refused(Some(record));
+        return Ok(refused(Some(record)));
     }
-    let Some(steps) = found.steps.clone() else {
-        return Decision::Read;
+    let Some(mut steps) = found.steps.clone() else {
+        return Ok(Decision::Read);
     };
+    let is_encrypted_now = record.fingerprint != *claim.fingerprint();
     let mut next = Record::clone(record);
+    if is_encrypted_now {
+        steps = encrypted(steps, record, claim)?;
+        next.fingerprint = *claim.fingerprint();
+        next.key_id = next.fingerprint.key_id();
+    }
     if !is_own {
         next.previous = Some(Previous {
-            owner: record.holder(),
+            // What an owner in clear went on to write would not open.
+            owner: record.holder().filter(|_| !is_encrypted_now),
             entries: steps.len(),
         });
         (next.state, next.owner) = (State::Running, claim.owner());
         (next.attempt, next.ttl) = (record.attempt.saturating_add(1), claim.ttl());
+        let first_host = record.route.as_ref().and_then(|route| route.host);
+        next.route = (claim.route_to_store()).map(|route| route.or_at(first_host));
     }
-    let acquired = Outcome::Acquired(next.attempt, steps);
-    let take_over = leased(next, claim, Purpose::TakeOver);
-    take_over.unless_entries_were_added(found).then(acquired)
+    let attempt = next.attempt;
+    let mut take_over = leased(next, claim, Purpose::TakeOver).unless_entries_were_added(found);
+    if is_encrypted_now {
+        take_over = steps.iter().fold(take_over.clearing(), Change::appending);
+    }
+    Ok(take_over.then(Outcome::Acquired(attempt, steps)))
+}
+
+/// The steps of a record in clear, under the claim's key.
+fn encrypted(
+    steps: Vec<StepEntry>,
+    record: &Record,
+    claim: &Claim,
+) -> Result<Vec<StepEntry>, Unreadable> {
+    let clear = Envelopes::new(*claim.storage_key(), record, None);
+    let again = |StepEntry { name, value }| {
+        let payload = clear.open(&name, &value).or(Err(Unreadable::Damaged))?;
+        let value = Envelopes::of_claim(claim).wrap(&name, payload.into());
+        Ok(StepEntry { name, value })
+    };
+    steps.into_iter().map(again).collect()
 }
 
 fn may_take_over(found: &Found, record: &Record, claim: &Claim) -> bool {
@@ -53,7 +86,8 @@ fn may_take_over(found: &Found, record: &Record, claim: &Claim) -> bool {
     claim.takes_over()
         && record.state() == KeyState::Abandoned
         && record.state != State::Held
-        && record.fingerprint == *claim.fingerprint()
+        && [claim.fingerprint(), claim.unkeyed_fingerprint()].contains(&&record.fingerprint)
+        && !claim.is_for_another_host(record)
         // Steps and a plain rerun know nothing of each other's work.
         && record.is_resumable == claim.is_resumable()
         && (!record.is_resumable || is_in_time())

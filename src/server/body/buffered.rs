@@ -1,6 +1,6 @@
 //! Reads a request's body into memory, within limits of size, total memory and time.
 
-use std::{error::Error, iter, mem, pin::pin, sync::Arc, time::Duration};
+use std::{error::Error, iter, mem, pin::pin, time::Duration};
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -12,6 +12,7 @@ use tower::BoxError;
 use super::{
     budget::{Budget, Charge},
     chunks::{Gathered, into_bytes},
+    watch::Unread,
 };
 use crate::{deadline::until, protocol::ErrorCode, server::rejection::Rejection};
 
@@ -37,8 +38,7 @@ pub(in crate::server) struct ReadTimeouts {
 pub(in crate::server) struct Buffered {
     pub(in crate::server) data: Bytes,
     pub(super) trailers: Option<Box<HeaderMap>>,
-    /// Dropped at the first read, so that a layer further in can tell that this body was passed on.
-    pub(super) unread: Option<Arc<()>>,
+    pub(super) unread: Option<Unread>,
 }
 
 impl Buffered {
@@ -87,7 +87,7 @@ impl Buffered {
                 return Err(Rejection::because(ErrorCode::Overloaded, cause));
             }
         }
-        // Some versions of hyper end the body quietly when an HTTP/2 client cancels its upload.
+        // A server may end the body quietly when its client cancels the upload.
         if (data.len() as u64) < promised {
             return Err(broke_off(&"the body is short".into()));
         }
@@ -100,7 +100,9 @@ impl Buffered {
     }
 
     pub(super) fn next_frame(&mut self) -> Option<Frame<Bytes>> {
-        self.unread = None;
+        if let Some(unread) = self.unread.take() {
+            unread.read();
+        }
         if self.data.is_empty() {
             self.trailers.take().map(|fields| Frame::trailers(*fields))
         } else {

@@ -8,6 +8,7 @@ mod recorded;
 mod recorder;
 mod request;
 mod response;
+mod watch;
 
 pub(super) use budget::{Budget, Charge};
 pub(super) use buffered::{Buffered, ReadLimits, ReadTimeouts};
@@ -17,3 +18,4 @@ pub(super) use recorded::{Recorded, Tail};
 pub(super) use recorder::{End, Recorder};
 pub use request::RequestBody;
 pub use response::ResponseBody;
+pub(super) use watch::BodyWatch;

@@ -1,7 +1,6 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -9,7 +8,11 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::{buffered::Buffered, chunks::into_bytes};
+use super::{
+    buffered::Buffered,
+    chunks::into_bytes,
+    watch::{BodyWatch, Unread},
+};
 
 pin_project! {
     /// The request body that the inner service gets: the client's bytes and trailers, unchanged.
@@ -38,11 +41,13 @@ impl<B> RequestBody<B> {
         Self { kind }
     }
 
-    /// Keeps `token` until the body is first read or is dropped.
-    pub(in crate::server) fn hold_until_read(&mut self, token: Arc<()>) {
+    /// Only a buffered body tells the watch anything.
+    pub(in crate::server) fn watch(&mut self) -> BodyWatch {
+        let watch = BodyWatch::default();
         if let Kind::Buffered { body } = &mut self.kind {
-            body.unread = Some(token);
+            body.unread = Some(Unread(watch.clone()));
         }
+        watch
     }
 }
 

@@ -255,6 +255,8 @@ impl Statements {
                 &[
                     ("{appended}", ""),
                     ("{is_counted}", "r.lease_end IS NOT NULL"),
+                    // A key that an old format released. A write under its lock goes past that.
+                    ("{with_markers}", "$12::integer IS NOT NULL"),
                 ],
             ),
             insert_with_entries: statement(INSERT),

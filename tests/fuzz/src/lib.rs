@@ -10,12 +10,34 @@ mod protocol {
     pub(crate) mod header;
     pub(crate) mod key;
 }
+/// Stands in for what the parsers hand to a record.
 mod record {
-    pub(crate) use tower_idempotency::store::Fingerprint;
+    pub(crate) struct Fingerprints([[u8; 32]; 2]);
+
+    impl Fingerprints {
+        pub(crate) fn new(first: [u8; 32], current: [u8; 32]) -> Self {
+            Self([first, current])
+        }
+
+        pub(crate) fn of(digest: [u8; 32]) -> Self {
+            Self([digest; 2])
+        }
+
+        pub(crate) fn current(&self) -> [u8; 32] {
+            self.0[1]
+        }
+    }
+
+    pub(crate) struct Host;
+
+    impl Host {
+        pub(crate) fn named_by(_: &str) -> Option<Self> {
+            None
+        }
+    }
 }
 
 use http::{Request, header::CONTENT_TYPE, request::Parts};
-use tower_idempotency::store::Fingerprint;
 
 pub use fingerprint::FingerprintRules;
 pub use key_source::KeySource;
@@ -34,8 +56,8 @@ pub fn post(target: &str, media_type: &[u8]) -> Option<Parts> {
     Some(request.body(()).ok()?.into_parts().0)
 }
 
-pub fn fingerprint(rules: &FingerprintRules, head: &Parts, body: &[u8]) -> Fingerprint {
-    rules.fingerprint(&head.method, &head.uri, &head.headers, body)
+pub fn fingerprint(rules: &FingerprintRules, head: &Parts, body: &[u8]) -> [u8; 32] {
+    (rules.fingerprint(&head.method, &head.uri, &head.headers, body)).current()
 }
 
 pub fn find_key(source: &KeySource, head: &Parts, body: &[u8]) -> Found {

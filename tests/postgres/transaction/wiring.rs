@@ -19,7 +19,7 @@ async fn a_request_without_a_key_gets_the_transaction_and_no_record() {
     assert_eq!(answer(&app, request(None)).await, "201 1");
 
     let mut other_method = request(Some("ignored"));
-    *other_method.method_mut() = Method::DELETE;
+    *other_method.method_mut() = Method::GET;
     assert_eq!(answer(&app, other_method).await, "201 2");
 
     let app = books.app(

@@ -164,7 +164,7 @@ async fn a_record_that_needs_a_later_reader_is_read_but_not_rewritten() {
 
 fn completed() -> Record {
     Record {
-        route: Some(Route::new("POST", "/orders/{id}", "/orders/7")),
+        route: Some(Route::new("POST", Some("/orders/{id}"), "/orders/7", None)),
         state: State::Done(RESPONSE),
         ..Record::new(key().to_bytes(), Fingerprint::new(1, [7; 32]), Holder(9))
     }

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use crate::{
     MemoryStore,
     record::{
-        Action, Claim, Fingerprint, KeyState, Kind, OnAbandoned, Outcome, Record, StepEntry, Terms,
-        apply_as_owner, layout,
+        Action, Claim, Fingerprint, Fingerprints, KeyState, Kind, OnAbandoned, Outcome, Record,
+        StepEntry, Terms, apply_as_owner, layout,
     },
     store::{
         Abilities, Caller, Cursor, Entry, Expiry, Lease, Purpose, Row, Rows, Scan, ScopedKey,
@@ -36,7 +36,7 @@ fn claim_of(request: u8, kind: Kind, on_abandoned: OnAbandoned) -> Claim {
         on_abandoned,
         kind,
     };
-    Claim::new(key(), Fingerprint::new(1, [request; 32]), None, None, terms)
+    Claim::new(key(), Fingerprints::of([request; 32]), None, None, terms)
 }
 
 /// A claim that takes over.

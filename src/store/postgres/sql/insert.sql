@@ -9,7 +9,7 @@ WITH given AS (
     WHERE $12::integer IS NULL OR (SELECT set_config('lock_timeout', '50ms', true)) <> ''
     {as_one_row}
 ), found AS (
-    SELECT {columns}, r.storage_key IS NULL AS is_new
+    SELECT {columns}, coalesce(r.storage_key, l.storage_key) IS NULL AS is_new
     FROM given {with_their_rows}
     WHERE (octet_length(coalesce(r.response, r.head)) <= $12) IS NOT FALSE
 ), written AS (
