@@ -33,8 +33,8 @@ pub(crate) enum Call {
 /// What a transaction writes beside its entry.
 #[derive(Clone, Copy)]
 pub(crate) enum Effect {
-    /// The run's place in the history.
-    OfRun(usize),
+    /// The writes of the run that holds the key.
+    OfRun,
     Order(Order),
 }
 

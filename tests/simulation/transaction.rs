@@ -22,19 +22,15 @@ use crate::{
 struct Transaction {
     link: Link,
     options: TransactionOptions,
-    /// Its handler's place among the history's runs.
-    run: usize,
     staged: Mutex<Option<Fenced>>,
     closed: AtomicBool,
 }
 
 impl Transactions for Link {
-    /// The engine calls this just before it starts the handler.
     fn prepare(&self, options: TransactionOptions) -> Arc<dyn StoreTransaction> {
         Arc::new(Transaction {
             link: self.clone(),
             options,
-            run: self.log.lock().runs.len(),
             staged: Mutex::default(),
             closed: AtomicBool::new(false),
         })
@@ -67,7 +63,7 @@ impl StoreTransaction for Transaction {
     async fn commit(&self) -> Result<Commit, StoreError> {
         assert!(!self.closed.swap(true, SeqCst), "a commit after the end");
         let fenced = self.staged.lock().take().expect("a staged response");
-        fenced.commit(Effect::OfRun(self.run)).await?;
+        fenced.commit(Effect::OfRun).await?;
         Ok(Commit::Done)
     }
 

@@ -104,7 +104,10 @@ impl Witness {
             (_, Outcome::FencedOut, _) => history.saw("transaction lost its key"),
             (Call::Commit(entry, effect), Outcome::Committed, _) => {
                 match *effect {
-                    Effect::OfRun(run) => history.commits.push(history.runs[run].request),
+                    Effect::OfRun => {
+                        let request = history.run_of(entry.holder).unwrap().request;
+                        history.commits.push(request);
+                    }
                     Effect::Order(order) => history.shop.orders.push(order),
                 }
                 if let Some(facts) = before.and_then(|row| self.facts.get_mut(&row.version)) {
