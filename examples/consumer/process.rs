@@ -2,6 +2,7 @@
 
 use std::{env, io, panic, path::Path, process::Stdio, thread, time::Duration};
 
+use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
     net::{TcpListener, TcpStream},
@@ -14,16 +15,19 @@ use crate::{say, worker};
 pub(crate) struct RedisProcess {
     child: Child,
     pub(crate) url: String,
+    _folder: TempDir,
 }
 
 impl RedisProcess {
-    /// On a free loopback port, and with nothing saved to disk.
+    /// On a free loopback port, and in a temporary folder.
     pub(crate) async fn start(program: &Path) -> Result<Self, BoxError> {
         let address = TcpListener::bind("127.0.0.1:0").await?.local_addr()?;
+        let _folder = TempDir::new()?;
         let mut child = Command::new(program)
             .args(["--bind", "127.0.0.1", "--port", &address.port().to_string()])
-            // A name of its own, or it would load a `dump.rdb` that lies here.
-            .args(["--save", "", "--dbfilename", "consumer-example.rdb"])
+            // The store refuses a server that a crash would empty.
+            .args(["--appendonly", "yes", "--appendfsync", "always", "--dir"])
+            .arg(_folder.path())
             .stdout(Stdio::null())
             .kill_on_drop(true)
             .spawn()
@@ -37,7 +41,11 @@ impl RedisProcess {
         let id = child.id().ok_or("Redis has ended")?;
         say("redis", format!("starts as process {id}"));
         let url = format!("redis://{address}");
-        Ok(Self { child, url })
+        Ok(Self {
+            child,
+            url,
+            _folder,
+        })
     }
 
     pub(crate) async fn kill(mut self) -> io::Result<()> {

@@ -88,3 +88,14 @@ fn a_wrong_password_is_named_as_the_cause_and_hidden() {
 
     assert!(!run.stderr.contains("hunter2"));
 }
+
+#[tokio::test]
+async fn a_redis_that_has_become_unsafe_can_still_be_worked_on() {
+    let redis = Redis::start();
+    let app = Fixture::new(redis.url(), RedisStore::connect(redis.url()).await.unwrap());
+    app.abandon(alice("lost")).await;
+    redis.cli(&["CONFIG", "SET", "appendonly", "no"]);
+
+    assert_eq!(app.keys(""), ["lost"]);
+    app.run("forget --key lost --user alice").success();
+}

@@ -4,7 +4,7 @@ use std::{convert::Infallible, fs, process::Command};
 
 use axum::extract::Request;
 use sha2::{Digest, Sha256};
-use test_servers::{Folder, Postgres, Redis, RedisConfig};
+use test_servers::{Folder, Postgres, Redis};
 use tower::BoxError;
 use tower_idempotency::{
     Isolation, Keyring, MemoryStore, PostgresStore, RedisStore, SqliteStore, Steps, Store,
@@ -87,7 +87,7 @@ async fn the_memory_store_holds_no_secret() {
 #[tokio::test]
 async fn no_command_in_the_log_of_redis_holds_a_secret() {
     assert_only_clear_dumps_tell(async |keyring| {
-        let redis = Redis::start_with(RedisConfig::new().append_only());
+        let redis = Redis::start();
         fill(&RedisStore::connect(redis.url()).await.unwrap(), keyring).await;
         let folder = redis.cli(&["CONFIG", "GET", "dir"]).replace("dir\n", "");
         all_files_in(&std::path::Path::new(&folder).join("appendonlydir"))

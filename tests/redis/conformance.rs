@@ -1,5 +1,5 @@
 use redis::{aio::ConnectionManagerConfig, cluster::ClusterClient};
-use test_servers::{Redis, RedisCluster, RedisSentinel};
+use test_servers::{Redis, RedisCluster, RedisConfig, RedisSentinel};
 use tower_idempotency::{RedisStore, store::testkit};
 
 use crate::support::connect;
@@ -22,9 +22,8 @@ async fn a_cluster_keeps_every_rule() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_primary_under_sentinels_keeps_every_rule() {
-    let mut servers = RedisSentinel::start();
     // With no replica to promote, a stalled test machine cannot cause a failover.
-    servers.nodes[1].kill();
+    let servers = RedisSentinel::start_with(&RedisConfig::new().line("replica-priority 0"));
     conforms(connect(&servers.url()).await).await;
 }
 

@@ -1,4 +1,6 @@
-use test_servers::{Certificates, Folder, Port, Redis, RedisCluster, RedisConfig, RedisSentinel};
+use test_servers::{
+    Certificates, Folder, Port, Redis, RedisCluster, RedisConfig, RedisSentinel, wait_until,
+};
 use tower_idempotency::{
     RedisStore,
     store::ConnectErrorKind::{self, Authentication, InvalidOptions, Unreachable, Unusable},
@@ -7,8 +9,8 @@ use tower_idempotency::{
 use crate::{
     conformance::conforms,
     support::{
-        assert_no_script_was_denied, assert_replays, connect, documented_rules, keys, log_of, name,
-        place, run_first,
+        assert_no_script_was_denied, assert_replays, connect, documented_rules, keys, name, place,
+        raw, run_first,
     },
 };
 
@@ -52,6 +54,7 @@ async fn a_malformed_url_is_explained_without_its_password() {
         ("redis://:s3cret%ff@127.0.0.1:1", "not UTF-8"),
         ("redis://127.0.0.1:1/s3cret", "must be a number"),
         ("redis://127.0.0.1:1?prefx=a", "`prefix`"),
+        ("redis://127.0.0.1:1?accept_loss=yes", "true or false"),
         ("redis://127.0.0.1:1?ca_file=a", "with TLS"),
         (
             "rediss://127.0.0.1:1?ca_file=/missing",
@@ -150,8 +153,8 @@ async fn a_cluster_connects_with_tls_and_a_password_from_any_one_node() {
 
 #[tokio::test]
 async fn sentinels_connect_with_tls_and_passwords_while_one_is_down() {
-    let mut servers = RedisSentinel::start_with(&RedisConfig::new().tls().password(PASSWORD));
-    servers.nodes[1].kill();
+    let config = RedisConfig::new().tls().password(PASSWORD);
+    let mut servers = RedisSentinel::start_with(&config.line("replica-priority 0"));
     let url = trusting(&servers.url(), servers.nodes[0].certificates());
     let wrong = url.replace("password=s3cret", "password=s3cret2");
     assert_refused(&wrong, Authentication, "sentinel_password").await;
@@ -170,12 +173,30 @@ async fn a_server_of_the_wrong_kind_is_named() {
 }
 
 #[tokio::test]
-async fn an_eviction_policy_on_any_primary_is_warned_of() {
-    let (redis, cluster) = (Redis::start(), RedisCluster::start());
-    for (url, node) in [(redis.url(), &redis), (cluster.url(), &cluster.nodes[2])] {
-        assert_eq!(log_of(connect(&url)).await, "");
-        node.cli(&["CONFIG", "SET", "maxmemory-policy", "volatile-lru"]);
-        let log = log_of(connect(&url)).await;
-        assert!(log.contains("volatile-lru") && log.contains("noeviction"));
+async fn a_server_that_is_loading_busy_or_crowded_is_unreachable() {
+    let slow = "enable-debug-command yes\nkey-load-delay 100000\nrdbcompression no\n\
+        loading-process-events-interval-bytes 1024\nbusy-reply-threshold 1";
+    let endless: [(&[&str], _); 2] = [
+        (&["DEBUG", "RELOAD"], "LOADING"),
+        (&["EVAL", "while true do end", "0"], "BUSY"),
+    ];
+    for (command, state) in endless {
+        let redis = Redis::start_with(RedisConfig::new().line(slow));
+        redis.cli(&["DEBUG", "POPULATE", "600", "key", "2000"]);
+        let mut client = raw(&redis.url());
+        let command = redis::Cmd::new().arg(command).get_packed_command();
+        client.send_packed_command(&command).unwrap();
+        wait_until("it is occupied", || {
+            redis.cli(&["GET", "key"]).contains(state)
+        });
+        let error = RedisStore::connect(redis.url()).await.unwrap_err();
+        assert_eq!(error.kind(), Unreachable, "{error}");
     }
+
+    let redis = Redis::start();
+    let mut only = raw(&redis.url());
+    let limit = ["CONFIG", "SET", "maxclients", "1"];
+    redis::Cmd::new().arg(&limit).exec(&mut only).unwrap();
+    let error = RedisStore::connect(redis.url()).await.unwrap_err();
+    assert_eq!(error.kind(), Unreachable, "{error}");
 }

@@ -1,5 +1,5 @@
 use redis::Commands;
-use test_servers::{Proxy, Redis, RedisCluster, RedisConfig};
+use test_servers::{Proxy, Redis, RedisCluster};
 use tower_idempotency::{
     RedisStore, Store,
     store::{Filter, KeyState, StoreAdmin, StoreErrorKind},
@@ -8,21 +8,23 @@ use tower_idempotency::{
 use crate::{
     shop::Shop,
     support::{
-        assert_replays, claim, completion, conflict, connect, name, place, put, raw, release,
-        renewal, resumable, row, run_first, start, statistic, step, suspension, takeover,
+        assert_replays, claim, completion, conflict, connect, name, own_connection, place, put,
+        raw, release, renewal, resumable, row, run_first, start, statistic, step, suspension,
+        takeover,
     },
 };
+
+/// A store with no heartbeat to disturb a count.
+async fn unwatched(url: &str) -> RedisStore {
+    let store = RedisStore::from_connection_accepting_loss(own_connection(url).await);
+    store.await.unwrap()
+}
 
 #[tokio::test]
 async fn each_kind_of_request_takes_its_round_trips_and_no_more() {
     let redis = Redis::start();
     let proxy = Proxy::start(redis.port());
-    let client = redis::Client::open(proxy.reroute(&redis.url())).unwrap();
-    // A borrowed connection has no heartbeat to disturb the count.
-    let patient = redis::AsyncConnectionConfig::new().set_response_timeout(None);
-    let connection = client.get_multiplexed_async_connection_with_config(&patient);
-    let store = RedisStore::from_connection(connection.await.unwrap());
-    let shop = Shop::new(store.await.unwrap());
+    let shop = Shop::new(unwatched(&proxy.reroute(&redis.url())).await);
     // These also load each script, which costs a server one more round trip, once.
     assert_eq!(shop.send("/plain", "completed").await, 200);
     shop.leave_running("/plain", "running").await;
@@ -51,8 +53,8 @@ async fn each_kind_of_request_takes_its_round_trips_and_no_more() {
 
 #[tokio::test]
 async fn a_step_moves_and_logs_its_own_size_and_a_replay_reads_none() {
-    let redis = Redis::start_with(RedisConfig::new().append_only().line("appendfsync always"));
-    let shop = Shop::new(connect(&redis.url()).await);
+    let redis = Redis::start();
+    let shop = Shop::new(unwatched(&redis.url()).await);
     let totals = || {
         let [sent, received, logged] = [
             "total_net_input_bytes:",
@@ -165,7 +167,7 @@ async fn a_primary_short_of_replicas_still_replays() {
 async fn a_listing_transfers_no_response_that_it_filters_out() {
     const MEBIBYTE: u64 = 1 << 20;
     let redis = Redis::start();
-    let store = connect(&redis.url()).await;
+    let store = unwatched(&redis.url()).await;
     let shop = Shop::new(store.clone());
     shop.send(&format!("/bytes/{}", MEBIBYTE / 2), "large")
         .await;

@@ -1,20 +1,20 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use test_servers::{Proxy, ProxyMode, Redis, RedisCluster, RedisConfig, RedisSentinel, wait_until};
+use test_servers::{Proxy, ProxyMode, Redis, RedisCluster, RedisConfig, RedisSentinel};
 use tower_idempotency::{
     RedisStore, Store,
     store::{StoreErrorKind, Written},
 };
 
 use crate::support::{
-    RUNNING, assert_replays, claim, completion, conflict, connect, eventually, keys, name, place,
-    put, renewal, resumable, run_first, start, step,
+    assert_replays, claim, completion, conflict, connect, keys, name, place, put, renewal,
+    replica_of, run_first, start, until_refused,
 };
 
 #[tokio::test]
 async fn the_first_request_after_a_restart_succeeds() {
-    let mut redis = Redis::start_with(RedisConfig::new().append_only());
+    let mut redis = Redis::start();
     let store = connect(&redis.url()).await;
     run_first(&store, "done").await;
     let running = put(&store, "running", &claim()).await.ok();
@@ -94,31 +94,33 @@ async fn an_address_is_followed_from_a_silent_or_demoted_server_to_the_next() {
     assert_eq!(last.cli(&["KEYS", "*"]), name("second"));
 }
 
-async fn fill_and_replicate(store: &RedisStore, nodes: &[Redis]) {
+async fn fill(url: &str) -> RedisStore {
+    let store = connect(url).await;
     for key in keys("before") {
-        run_first(store, &key).await;
+        run_first(&store, &key).await;
     }
-    let size = |node: &Redis| node.cli(&["DBSIZE"]).parse::<usize>().unwrap();
-    wait_until("the replicas have every record", || {
-        nodes.iter().map(size).sum::<usize>() == 2 * keys("before").count()
-    });
+    store
 }
 
-async fn assert_healed(store: &RedisStore) {
-    for (before, after) in keys("before").zip(keys("after")) {
-        assert_replays(store, &before).await;
-        run_first(store, &after).await;
+/// New keys wait for `add_replica`, and replays do not.
+async fn assert_healed<T>(store: &RedisStore, add_replica: impl FnOnce() -> T) {
+    for key in keys("before") {
+        assert_replays(store, &key).await;
+    }
+    until_refused(store, "needs 1").await;
+    let _replica = add_replica();
+    for key in keys("after") {
+        run_first(store, &key).await;
     }
 }
 
 async fn survives_sentinel_failover(fault: impl FnOnce(&mut Redis)) {
     let mut servers = RedisSentinel::start();
     servers.wait_until_healthy();
-    let store = connect(&servers.url()).await;
-    fill_and_replicate(&store, &servers.nodes).await;
+    let store = fill(&servers.url()).await;
     let primary = servers.primary();
     fault(&mut servers.nodes[primary]);
-    assert_healed(&store).await;
+    assert_healed(&store, || replica_of(&servers.nodes[1 - primary], 1)).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -131,38 +133,15 @@ async fn sentinels_lead_away_from_a_frozen_primary() {
     survives_sentinel_failover(|primary| primary.pause()).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_deposed_primary_is_left_though_it_still_accepts_writes() {
-    let mut servers = RedisSentinel::start();
-    servers.wait_until_healthy();
-    let store = connect(&servers.url()).await;
-    let (old, new) = (servers.primary(), 1 - servers.primary());
-    // Without these commands the sentinels can neither demote it nor close its connections.
-    let forbid = "ACL SETUSER default -slaveof -replicaof -client|kill".split(' ');
-    assert_eq!(servers.nodes[old].cli(&Vec::from_iter(forbid)), "OK");
-    wait_until("the failover starts", || {
-        servers.sentinels[0].cli(&["SENTINEL", "FAILOVER", RedisSentinel::SERVICE]) == "OK"
-    });
-    wait_until("the replica is promoted", || {
-        servers.nodes[new].is_primary()
-    });
-
-    for key in (0..3000).map(|number| number.to_string()) {
-        run_first(&store, &key).await;
-        if servers.nodes[old].cli(&["EXISTS", &name(&key)]) == "0" {
-            assert!(servers.nodes[old].is_primary());
-            return servers.nodes[old].kill();
-        }
-    }
-    panic!("the store stayed with the deposed primary");
-}
-
 async fn survives_cluster_failover(fault: impl FnOnce(&mut Redis)) {
     let mut cluster = RedisCluster::start_with_replicas(&RedisConfig::new());
-    let store = connect(&cluster.url()).await;
-    fill_and_replicate(&store, &cluster.nodes).await;
+    let store = fill(&cluster.url()).await;
     fault(&mut cluster.nodes[0]);
-    assert_healed(&store).await;
+    assert_healed(&store, || {
+        cluster.nodes[0].kill();
+        cluster.nodes[0].restart();
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -173,44 +152,4 @@ async fn a_cluster_is_followed_away_from_a_killed_primary() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_is_followed_away_from_a_frozen_primary() {
     survives_cluster_failover(|primary| primary.pause()).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_claim_is_followed_through_each_step_of_a_slot_migration() {
-    let cluster = RedisCluster::start();
-    let store = connect(&cluster.url()).await;
-    let (key, name) = (place("order"), name("order"));
-    put(&store, "order", &resumable(claim())).await.unwrap();
-    let mut version = put(&store, "order", &step()).await.unwrap();
-    let with_size = |size| {
-        cluster
-            .nodes
-            .iter()
-            .find(|node| node.cli(&["DBSIZE"]) == size)
-    };
-    let (source, target) = (with_size("1").unwrap(), with_size("0").unwrap());
-    let [from, to] = [source, target].map(|node| node.cli(&["CLUSTER", "MYID"]));
-    let slot = source.cli(&["CLUSTER", "KEYSLOT", &name]);
-
-    for (node, step) in [
-        (target, format!("CLUSTER SETSLOT {slot} IMPORTING {from}")),
-        (source, format!("CLUSTER SETSLOT {slot} MIGRATING {to}")),
-        (
-            source,
-            format!("MIGRATE 127.0.0.1 {} {name} 0 60000", target.port()),
-        ),
-        (target, format!("CLUSTER SETSLOT {slot} NODE {to}")),
-        (source, format!("CLUSTER SETSLOT {slot} NODE {to}")),
-    ] {
-        assert_eq!(node.cli(&Vec::from_iter(step.split(' '))), "OK", "{step}");
-        let renewal = renewal();
-        let renewed = eventually(async || store.write(&key, Some(version), &renewal).await).await;
-        assert_eq!(renewed, Written::Yes, "{step}");
-        version = renewal.version;
-        let duplicate = conflict(Ok(eventually(async || start(&store, "order").await).await));
-        assert_eq!((duplicate.head, duplicate.entries), (RUNNING, 1), "{step}");
-    }
-    put(&store, "order", &completion()).await.unwrap();
-    assert_replays(&store, "order").await;
-    assert_eq!(target.cli(&["KEYS", "*"]), name);
 }

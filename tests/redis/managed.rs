@@ -1,7 +1,7 @@
 //! Servers that speak Redis's protocol and take only some of its commands.
 
 use redis::{
-    AsyncConnectionConfig, Cmd, Commands, Pipeline, RedisFuture, Value,
+    Cmd, Commands, Pipeline, RedisFuture, Value,
     aio::{ConnectionLike, MultiplexedConnection},
 };
 use test_servers::{Redis, RedisCluster, RedisConfig};
@@ -13,8 +13,8 @@ use tower_idempotency::{
 use crate::{
     shop::Shop,
     support::{
-        assert_no_script_was_denied, assert_replays, claim, connect, documented_rules, name, place,
-        put, raw, resumable, run_first,
+        assert_no_script_was_denied, assert_replays, claim, connect, documented_rules, name,
+        own_connection, place, put, raw, resumable, run_first,
     },
 };
 
@@ -48,10 +48,7 @@ impl ConnectionLike for Picky {
 }
 
 async fn picky(redis: &Redis, refuses: fn(&str) -> bool) -> Result<RedisStore, ConnectError> {
-    let client = redis::Client::open(redis.url()).unwrap();
-    let patient = AsyncConnectionConfig::new().set_response_timeout(None);
-    let server = client.get_multiplexed_async_connection_with_config(&patient);
-    let server = server.await.unwrap();
+    let server = own_connection(&redis.url()).await;
     RedisStore::from_connection(Picky { server, refuses }).await
 }
 

@@ -1,7 +1,5 @@
-use std::time::Duration;
-
 use futures_util::{FutureExt, future::join_all};
-use test_servers::{Proxy, Redis, RedisCluster, RedisConfig, RedisSentinel, wait_until};
+use test_servers::{Folder, Proxy, Redis, RedisCluster, RedisConfig, RedisSentinel};
 use tower_idempotency::{
     RedisStore, Store,
     store::{Forget, StoreAdmin, StoreErrorKind, Written},
@@ -12,40 +10,24 @@ use crate::{
     shop::Shop,
     support::{
         RUNNING, assert_replays, claim, completion, conflict, connect, documented_rules,
-        eventually, keys, log_of, name, place, put, release, renewal, resumable, run_first, start,
-        statistic, step, suspension, takeover,
+        eventually, keys, name, place, put, release, renewal, replica_of, resumable, run_first,
+        start, statistic, steady_cluster, step, suspension, takeover, until, until_refused,
     },
 };
 
-fn replica_of(primary: &Redis) -> Redis {
-    let follow = format!("replicaof 127.0.0.1 {}", primary.port());
-    let replica = Redis::start_with(RedisConfig::new().line(follow));
-    wait_until("the replica is in sync", || replica.is_synced_replica());
-    replica
-}
-
 fn pair() -> (Redis, Redis) {
     let primary = Redis::start();
-    let replica = replica_of(&primary);
+    let replica = replica_of(&primary, 1);
     (primary, replica)
 }
 
 /// A store whose replicas have answered once.
 async fn waiting(url: &str) -> RedisStore {
-    let store = connect(url).await.wait_for_replicas(1);
+    let store = connect(url).await;
     for key in keys("before") {
         run_first(&store, &key).await;
     }
     store
-}
-
-async fn until(condition: impl Fn() -> bool) {
-    let poll = async {
-        while !condition() {
-            tokio::time::sleep(Duration::from_millis(2)).await;
-        }
-    };
-    (tokio::time::timeout(Duration::from_secs(60), poll).await).expect("the condition comes true");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -56,10 +38,7 @@ async fn a_primary_with_a_replica_keeps_every_rule() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_with_replicas_keeps_every_rule() {
-    let cluster = RedisCluster::start_with_replicas(&RedisConfig::new());
-    for node in &cluster.nodes {
-        node.cli(&["CONFIG", "SET", "cluster-node-timeout", "60000"]);
-    }
+    let cluster = steady_cluster();
     conforms(waiting(&cluster.url()).await).await;
 }
 
@@ -109,6 +88,10 @@ async fn an_operators_write_waits_too() {
     let store = waiting(&primary.url()).await;
     assert_eq!(Shop::new(store.clone()).send("/plain", "order").await, 200);
     replica.pause();
+    // The second finds the first on the primary, which is not enough.
+    for _ in 0..2 {
+        assert!(store.erase(&place("order")).await.is_err());
+    }
     assert!(store.forget(&place("order"), Forget::Always).await.is_err());
 }
 
@@ -135,7 +118,7 @@ async fn a_replay_is_one_command_and_no_wait() {
 #[tokio::test]
 async fn a_first_write_that_is_parked_holds_up_no_other() {
     let cluster = RedisCluster::start_with_replicas(&RedisConfig::new());
-    let store = connect(&cluster.url()).await.wait_for_replicas(1);
+    let store = connect(&cluster.url()).await;
     let (key, write) = (place("parked"), completion());
     let mut parked = store.write(&key, None, &write);
     assert!(parked.as_mut().now_or_never().is_none());
@@ -147,8 +130,8 @@ async fn every_one_of_the_replicas_asked_for_must_answer() {
     let (primary, _replica) = pair();
     let store = connect(&primary.url()).await.wait_for_replicas(2);
     let error = start(&store, "first").await.unwrap_err().to_string();
-    assert!(error.ends_with("`wait_for_replicas` needs 2"), "{error}");
-    let _second = replica_of(&primary);
+    assert!(error.contains("needs 2"), "{error}");
+    let _second = replica_of(&primary, 2);
     run_first(&store, "second").await;
 }
 
@@ -182,7 +165,7 @@ async fn the_connection_that_serves_replays_never_waits() {
     replica.pause();
     let replay_meanwhile = async {
         // The store goes on waiting for as long as the replica is silent.
-        until(|| primary.cli(&["CLIENT", "LIST"]).contains("flags=b ")).await;
+        until(async || primary.cli(&["CLIENT", "LIST"]).contains("flags=b ")).await;
         let waits = statistic(&primary, "cmdstat_wait:calls=");
         for _ in 0..100 {
             assert_replays(&store, "before-0").await;
@@ -209,7 +192,8 @@ async fn concurrent_writes_share_a_wait() {
 #[tokio::test]
 async fn a_repeat_on_a_new_connection_still_waits_for_its_first_copy() {
     let (primary, replica) = pair();
-    let (plain, completion) = (connect(&primary.url()).await, completion());
+    let plain = connect(&primary.url()).await.wait_for_replicas(0);
+    let completion = completion();
     let store = waiting(&primary.url()).await;
     replica.pause();
     put(&plain, "order", &completion).await.unwrap();
@@ -255,7 +239,7 @@ async fn a_failover_can_lose_a_replayed_response_but_not_its_claim() {
     assert_replays(&store, "order").await;
 
     old.kill();
-    let store = connect(&new.url()).await;
+    let store = connect(&(new.url() + "?accept_loss=true")).await;
     assert_eq!(conflict(start(&store, "order").await).head, RUNNING);
     // An owner that is still alive was told of the failure, and writes again.
     let again = store.write(&place("order"), claimed, &completion()).await;
@@ -265,10 +249,7 @@ async fn a_failover_can_lose_a_replayed_response_but_not_its_claim() {
 
 #[tokio::test]
 async fn a_shard_without_its_replica_refuses_only_its_own_new_keys() {
-    let cluster = RedisCluster::start_with_replicas(&RedisConfig::new());
-    for node in &cluster.nodes {
-        node.cli(&["CONFIG", "SET", "cluster-node-timeout", "60000"]);
-    }
+    let cluster = steady_cluster();
     let store = waiting(&cluster.url()).await;
     let is_on_first = |key: &String| cluster.nodes[0].cli(&["EXISTS", &name(key)]) == "0";
     let (stricken, others): (Vec<_>, Vec<_>) = keys("after").partition(is_on_first);
@@ -289,40 +270,84 @@ async fn a_shard_without_its_replica_refuses_only_its_own_new_keys() {
 }
 
 #[tokio::test]
-async fn a_user_needs_one_more_command_and_is_told_of_it() {
+async fn a_user_who_may_not_wait_is_told_so() {
     let user = |name, more| format!("user {name} {} {more}", documented_rules());
-    let config = RedisConfig::new().line(user("app", "+wait"));
-    let primary = Redis::start_with(config.line(user("other", "")));
-    let _replica = replica_of(&primary);
+    let config = RedisConfig::new().line(user("app", ""));
+    let primary = Redis::start_with(config.line(user("other", "-wait")));
+    let _replica = replica_of(&primary, 1);
     let url = |user| format!("redis://{user}:s3cret@127.0.0.1:{}", primary.port());
     waiting(&url("app")).await;
-    let store = connect(&url("other")).await.wait_for_replicas(1);
+    let store = connect(&url("other")).await;
     let error = start(&store, "order").await.unwrap_err();
     assert!(error.to_string().contains("'wait'"), "{error}");
 }
 
 #[tokio::test]
-async fn a_primary_with_replicas_is_warned_of_once_unless_the_option_is_set() {
-    async fn warnings(url: &str, configure: impl Fn(RedisStore) -> RedisStore) -> usize {
-        let log = log_of(async {
-            let store = configure(connect(url).await);
-            for key in keys("order") {
-                eventually(async || start(&store.clone(), &key).await).await;
-            }
-        });
-        log.await.matches("wait_for_replicas").count()
-    }
+async fn a_lone_server_that_syncs_each_write_is_sent_no_wait_even_after_a_backup() {
+    let (redis, folder) = (Redis::start(), Folder::create());
+    let backup = folder.path().join("backup.rdb");
+    redis.cli(&["--rdb", backup.to_str().unwrap()]);
+    assert_eq!(statistic(&redis, "repl_backlog_active:"), 1);
+    waiting(&redis.url()).await;
+    assert_eq!(statistic(&redis, "cmdstat_wait:calls="), 0);
+}
 
+#[tokio::test]
+async fn replicas_are_waited_for_as_they_come_and_go_but_never_none() {
     let primary = Redis::start();
-    assert_eq!(warnings(&primary.url(), |store| store).await, 0);
-    let _replica = replica_of(&primary);
-    assert_eq!(warnings(&primary.url(), |store| store).await, 1);
-    for count in [0, 1] {
-        let set = |store: RedisStore| store.wait_for_replicas(count);
-        assert_eq!(warnings(&primary.url(), set).await, 0);
-    }
-    let cluster = RedisCluster::start_with_replicas(&RedisConfig::new());
-    assert_eq!(warnings(&cluster.url(), |store| store).await, 1);
+    let store = waiting(&primary.url()).await;
+    let [mut first, mut second] = [1, 2].map(|nth| replica_of(&primary, nth));
+    second.pause();
+    // Asking for fewer than there are would leave the silent one to be promoted.
+    until_refused(&store.clone().wait_for_replicas(1), "needs 2").await;
+    second.kill();
+    run_first(&store, "with one").await;
+
+    first.kill();
+    until_refused(&store, "needs 1").await;
+    until_refused(&connect(&primary.url()).await, "needs 1").await;
+    run_first(
+        &connect(&(primary.url() + "?wait_for_replicas=0")).await,
+        "alone",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn accepting_loss_still_waits_even_where_info_is_forbidden() {
+    let (primary, replica) = pair();
+    primary.cli(&["ACL", "SETUSER", "default", "-info"]);
+    let store = waiting(&(primary.url() + "?accept_loss=true")).await;
+    replica.pause();
+    until_refused(&store, "needs 1").await;
+}
+
+#[tokio::test]
+async fn a_dropped_connection_costs_no_write() {
+    let (primary, _replica) = pair();
+    let store = waiting(&primary.url()).await;
+    primary.cli(&["CLIENT", "KILL", "TYPE", "normal"]);
+    assert_eq!(start(&store, "order").await.unwrap(), Written::Yes);
+}
+
+#[tokio::test]
+async fn a_replica_that_only_the_cluster_counts_is_waited_for() {
+    let cluster = steady_cluster();
+    let id = cluster.nodes[0].cli(&["CLUSTER", "MYID"]);
+    assert_eq!(cluster.nodes[4].cli(&["CLUSTER", "REPLICATE", &id]), "OK");
+    cluster.nodes[0].wait_for_replicas(2);
+    cluster.nodes[4].cli(&[
+        "CONFIG",
+        "SET",
+        "masterauth",
+        "wrong",
+        "masteruser",
+        "nobody",
+    ]);
+    cluster.nodes[4].cli(&["CLIENT", "KILL", "TYPE", "master"]);
+    cluster.nodes[0].wait_for_replicas(1);
+    // With this prefix, every key is on the first primary.
+    until_refused(&connect(&(cluster.url() + "?prefix={b}")).await, "needs 2").await;
 }
 
 #[tokio::test]

@@ -4,15 +4,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use test_servers::{Folder, Redis};
+use redis::{AsyncConnectionConfig, aio::MultiplexedConnection};
+use test_servers::{Folder, Redis, RedisCluster, RedisConfig};
 use tower_idempotency::{
     RedisStore, Store,
     store::{
-        Bytes, Caller, Expiry, Lease, Purpose, Row, ScopedKey, StorageKey, StoreError, Version,
-        Write, Written,
+        Bytes, Caller, Expiry, Lease, Purpose, Row, ScopedKey, StorageKey, StoreError,
+        StoreErrorKind, Version, Write, Written,
     },
 };
-use tracing::instrument::WithSubscriber;
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 pub(crate) const RESPONSE: Bytes = Bytes::from_static(b"the response");
@@ -28,6 +28,51 @@ pub(crate) fn documented_rules() -> String {
 
 pub(crate) async fn connect(url: &str) -> RedisStore {
     RedisStore::connect(url).await.unwrap()
+}
+
+/// A connection such as an application has.
+pub(crate) async fn own_connection(url: &str) -> MultiplexedConnection {
+    let client = redis::Client::open(url).unwrap();
+    let patient = AsyncConnectionConfig::new().set_response_timeout(None);
+    let connection = client.get_multiplexed_async_connection_with_config(&patient);
+    connection.await.unwrap()
+}
+
+/// Starts a replica, and waits until it is the `nth` that answers its primary.
+pub(crate) fn replica_of(primary: &Redis, nth: usize) -> Redis {
+    let follow = format!("replicaof 127.0.0.1 {}", primary.port());
+    let replica = Redis::start_with(RedisConfig::new().in_memory().line(follow));
+    primary.wait_for_replicas(nth);
+    replica
+}
+
+/// A cluster with replicas, in which a stalled test machine causes no failover.
+pub(crate) fn steady_cluster() -> RedisCluster {
+    let cluster = RedisCluster::start_with_replicas(&RedisConfig::new().in_memory());
+    for node in &cluster.nodes {
+        node.cli(&["CONFIG", "SET", "cluster-node-timeout", "60000"]);
+    }
+    cluster
+}
+
+/// Polls, and lets the store's own tasks run meanwhile.
+pub(crate) async fn until(mut condition: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition().await {
+        assert!(Instant::now() < deadline, "the condition never came true");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// Claims new keys until one is refused with these words.
+pub(crate) async fn until_refused(store: &RedisStore, words: &str) {
+    until(async || {
+        let key = rand::random::<u64>().to_string();
+        start(store, &key).await.is_err_and(|error| {
+            error.kind() == StoreErrorKind::Refused && error.to_string().contains(words)
+        })
+    })
+    .await;
 }
 
 /// Where the row of `key` is kept, by these tests and by the [shop](crate::shop).
@@ -176,6 +221,8 @@ pub(crate) async fn log_of(work: impl Future) -> String {
     let folder = Folder::create();
     let path = folder.path().join("log");
     let log = tracing_subscriber::fmt().with_writer(Arc::new(File::create(&path).unwrap()));
-    work.with_subscriber(log.finish()).await;
+    // The test's runtime has one thread, so this covers the store's tasks too.
+    let _logging = tracing::subscriber::set_default(log.finish());
+    work.await;
     fs::read_to_string(path).unwrap()
 }

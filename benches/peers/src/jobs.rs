@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use idempotent::{ExecutionOutcome, IdempotencyKey, IdempotencyStore, valkey::ValkeyStore};
-use test_servers::Redis;
+use test_servers::{Redis, RedisConfig};
 use tokio::time::Instant;
 use tower::BoxError;
 use tower_idempotency::{MemoryStore, RedisStore, job::Jobs};
@@ -30,7 +30,7 @@ struct Load {
 }
 
 pub async fn compare() {
-    let redis = Redis::start();
+    let redis = Redis::start_with(RedisConfig::new().in_memory());
     for (server, rounds, messages, tasks) in [
         (None, 15, 20_000, 1),
         (None, 15, 20_000, 64),
@@ -72,7 +72,9 @@ async fn round(library: Library, redis: Option<String>, load: Load) -> [f64; 2] 
             load.twice(Jobs::new(store, "orders")).await
         }
         (Library::Ours, Some(url)) => {
-            let store = RedisStore::connect(url).await.unwrap();
+            let store = RedisStore::connect(url + "?accept_loss=true")
+                .await
+                .unwrap();
             load.twice(Jobs::new(store, "orders")).await
         }
         (Library::Idempotent, None) => load.twice(Peer(peers_memory())).await,

@@ -10,18 +10,17 @@ use crate::{
 };
 
 pub async fn compare() {
-    let pair = RedisSentinel::start();
+    let config = RedisConfig::new().in_memory();
+    let pair = RedisSentinel::start_with(&config);
     pair.wait_until_healthy();
     measure("Sentinel", &pair.url(), &pair.nodes).await;
     drop(pair);
-    let cluster = RedisCluster::start_with_replicas(&RedisConfig::new());
+    let cluster = RedisCluster::start_with_replicas(&config);
     measure("Cluster", &cluster.url(), &cluster.nodes).await;
 }
 
 async fn measure(name: &str, url: &str, nodes: &[Redis]) {
     let store = RedisStore::connect(url).await.unwrap();
-    // A new replica answers `WAIT` only after its first heartbeat.
-    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     for (tasks, count) in [(64, 20_000), (1, 2_000)] {
         let contenders = [0, 1].map(|n| Contender::ours(store.clone().wait_for_replicas(n), DAY));
         let [without, with] = interleaved(9, contenders, async |contender| {

@@ -17,7 +17,20 @@ pub(crate) async fn open(args: &StoreArgs) -> Result<AnyStore, BoxError> {
     if let Some(prefix) = args.prefix.clone() {
         builder = builder.redis(move |store| store.prefix(&prefix));
     }
-    Ok(builder.connect(url).await?)
+    Ok(builder.connect(admitting_unsafe_redis(url)).await?)
+}
+
+/// The tool starts no handler, and is most needed where records are at risk. Its writes still wait
+/// for replicas.
+fn admitting_unsafe_redis(url: &str) -> String {
+    let scheme = url.trim().to_ascii_lowercase();
+    if !(scheme.starts_with("redis") || scheme.starts_with("valkey"))
+        || url.contains("accept_loss=")
+    {
+        return url.to_owned();
+    }
+    let separator = if url.contains('?') { '&' } else { '?' };
+    format!("{}{separator}accept_loss=true", url.trim())
 }
 
 /// An option that was ignored would show the wrong records, and `memory:` would show none.

@@ -1,11 +1,11 @@
-//! Finds out at connection time whether a server can hold records.
+//! Finds out at connection time whether a server takes the commands that requests need.
 
 use std::time::Duration;
 
-use redis::{InfoDict, RedisError, RedisResult, Value};
+use redis::{RedisError, RedisResult, Value};
 
 use super::{
-    error::{refuses_writes, unusable, within},
+    error::{is_passing, refuses_writes, unusable, within},
     keyspace::Keyspace,
     layout, node, script,
 };
@@ -13,26 +13,16 @@ use crate::store::Write;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct Findings {
-    pub(super) is_cluster: bool,
-    pub(super) has_replicas: bool,
-}
-
-pub(super) async fn inspect_server(keyspace: &Keyspace) -> RedisResult<Findings> {
-    let ask = async |name| within(TIMEOUT, keyspace.connection.send(&redis::cmd(name))).await;
-    let is_cluster = node::is_cluster(ask("HELLO").await)?;
+/// Also says whether it is a cluster.
+pub(super) async fn try_server(keyspace: &Keyspace) -> RedisResult<bool> {
+    let hello = within(TIMEOUT, keyspace.connection.send(&redis::cmd("HELLO"))).await;
+    let is_cluster = node::is_cluster(hello)?;
     match within(TIMEOUT, try_commands(keyspace)).await {
         // The trial's key may belong to a node that is down, while the others can serve.
-        Err(error) if is_cluster && error.code().is_none() => {}
+        Err(error) if is_cluster && (error.code().is_none() || is_passing(&error)) => {}
         tried => tried?,
     }
-    // `INFO` may be forbidden, or a node may be down. Neither should stop the application.
-    let nodes = ask("INFO").await.map(of_each_node).unwrap_or_default();
-    warn_of_eviction(&nodes);
-    Ok(Findings {
-        is_cluster,
-        has_replicas: (nodes.iter()).any(|info| info.get("connected_slaves") > Some(0_u32)),
-    })
+    Ok(is_cluster)
 }
 
 /// Sends each kind of command that requests use, with arguments that leave nothing behind.
@@ -58,7 +48,7 @@ async fn try_commands(keyspace: &Keyspace) -> RedisResult<()> {
 
 fn judge(what: &str, reply: RedisResult<Value>) -> RedisResult<()> {
     match reply {
-        Err(error) if error.code().is_none() => Err(error),
+        Err(error) if error.code().is_none() || is_passing(&error) => Err(error),
         Err(error) if !is_harmless(&error) => Err(unusable(format!(
             "it refuses {what} that requests need: {error}"
         ))),
@@ -70,30 +60,6 @@ fn is_harmless(error: &RedisError) -> bool {
     match error.code() {
         // The prefix can still change, and an operator's user need not be able to write.
         Some("NOPERM") => !error.detail().is_some_and(|text| text.contains("'eval")),
-        Some("CLUSTERDOWN" | "TRYAGAIN") => true,
         _ => refuses_writes(error),
-    }
-}
-
-fn of_each_node(info: Value) -> Vec<InfoDict> {
-    let nodes = match info {
-        Value::Map(nodes) => nodes.into_iter().map(|(_, info)| info).collect(),
-        info => vec![info],
-    };
-    (nodes.into_iter())
-        .filter_map(|info| redis::from_redis_value(info).ok())
-        .collect()
-}
-
-fn warn_of_eviction(nodes: &[InfoDict]) {
-    let evicting = (nodes.iter())
-        .filter_map(|info| info.get::<String>("maxmemory_policy"))
-        .find(|policy| policy != "noeviction");
-    if let Some(policy) = evicting {
-        tracing::warn!(
-            policy,
-            "Redis may evict idempotency records, and a retry would then run its handler again; \
-             set `maxmemory-policy noeviction`"
-        );
     }
 }

@@ -10,9 +10,7 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
-use redis::{
-    Cmd, Pipeline, RedisError, RedisResult, Value, aio::ConnectionLike, cluster_routing::Slot,
-};
+use redis::{Cmd, RedisError, RedisResult, Value, aio::ConnectionLike};
 use tokio::time::Instant;
 
 use super::{
@@ -22,8 +20,8 @@ use super::{
     url::RedisUrl,
 };
 
-/// How often the connection is tested, and the sentinels are asked for the primary.
-const HEARTBEAT: Duration = Duration::from_millis(500);
+/// How often the connection is tested, the server is checked and the sentinels are asked.
+pub(super) const HEARTBEAT: Duration = Duration::from_millis(500);
 /// For this long after a failed attempt to connect, commands fail with its error.
 const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 
@@ -36,14 +34,6 @@ pub(super) enum Connection {
 }
 
 impl Connection {
-    pub(super) async fn open(url: RedisUrl) -> RedisResult<Self> {
-        let dialer = Dialer::new(url);
-        let session = dialer.dial().await?;
-        let is_cluster = session.is_cluster();
-        let managed = Managed::start(Arc::new(dialer), Some(session), is_cluster);
-        Ok(Self::Managed(managed))
-    }
-
     pub(super) fn borrow(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
         Self::Custom(Box::new(move |command| {
             let mut connection = connection.clone();
@@ -80,45 +70,26 @@ pub(super) struct Managed {
 }
 
 impl Managed {
-    fn start(dialer: Arc<Dialer>, session: Option<Session>, is_cluster: bool) -> Arc<Self> {
+    pub(super) async fn open(url: RedisUrl) -> RedisResult<Arc<Self>> {
+        let dialer = Arc::new(Dialer::new(url));
+        let session = dialer.dial().await?;
         let managed = Arc::new(Self {
             dialer,
-            current: RwLock::new(session.map(Arc::new)),
+            is_cluster: session.is_cluster(),
+            current: RwLock::new(Some(Arc::new(session))),
             last_failure: tokio::sync::Mutex::default(),
             resends: AtomicU64::new(0),
-            is_cluster,
         });
         tokio::spawn(supervise(Arc::downgrade(&managed)));
-        managed
+        Ok(managed)
     }
 
-    /// A second connection to the same deployment, dialed when it is first used.
-    pub(super) fn another(&self) -> Arc<Self> {
-        Self::start(Arc::clone(&self.dialer), None, self.is_cluster)
+    pub(super) fn dialer(&self) -> Arc<Dialer> {
+        Arc::clone(&self.dialer)
     }
 
     pub(super) fn is_cluster(&self) -> bool {
         self.is_cluster
-    }
-
-    /// Sends commands of which the last must succeed, and gives its reply apart from the others'.
-    pub(super) async fn send_together(
-        self: &Arc<Self>,
-        commands: Pipeline,
-        slot: Option<Slot>,
-    ) -> RedisResult<(Vec<Value>, Value)> {
-        let session = self.session().await?;
-        let send = async {
-            let mut replies = session.send_together(commands, slot).await?;
-            let last = replies.pop().unwrap_or_default().extract_error()?;
-            Ok((replies, last))
-        };
-        let replies = within(PATIENCE, send).await;
-        // A demoted primary refuses `WAIT` with no code of its own, so any failure may mean that.
-        if replies.is_err() && !self.is_cluster {
-            self.retire(&session);
-        }
-        replies
     }
 
     async fn send(self: &Arc<Self>, command: &Cmd) -> RedisResult<Value> {

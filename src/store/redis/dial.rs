@@ -1,17 +1,18 @@
 //! Opens connections to the primary, or to the cluster, that a URL describes.
 
+use std::sync::Arc;
+
 use futures_util::future::select_ok;
 use redis::{
-    Cmd, ConnectionAddr, ConnectionInfo, Pipeline, RedisError, RedisResult, ServerErrorKind, Value,
+    Cmd, ConnectionAddr, RedisError, RedisResult, ServerErrorKind, Value,
     aio::{ConnectionLike, MultiplexedConnection},
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
-    cluster_routing::{Route, Slot, SlotAddr},
 };
 
 use super::{
-    error::{unusable, within},
-    node::{PATIENCE, connect, is_cluster, node_info, tcp_settings},
+    error::{unreachable, unusable, within},
+    node::{IS_REPLICA, PATIENCE, connect, is_cluster, node_info, tcp_settings},
     sentinel::Sentinels,
     url::{Deployment, RedisUrl},
 };
@@ -30,25 +31,6 @@ impl Session {
         reply?.extract_error()
     }
 
-    /// Sends the commands on one connection: in a cluster, to the primary of `slot`.
-    pub(super) async fn send_together(
-        &self,
-        commands: Pipeline,
-        slot: Option<Slot>,
-    ) -> RedisResult<Vec<Value>> {
-        let count = commands.len();
-        match self {
-            Self::Primary(connection, _) => {
-                (connection.clone().send_packed_commands(&commands, 0, count)).await
-            }
-            Self::Cluster(connection) => {
-                let route = slot.map(|slot| Route::with_slot(slot, SlotAddr::Master));
-                let mut connection = connection.clone();
-                (connection.route_pipeline(commands, 0, count, route.into())).await
-            }
-        }
-    }
-
     pub(super) fn is_cluster(&self) -> bool {
         matches!(self, Self::Cluster(_))
     }
@@ -63,52 +45,76 @@ impl Session {
 }
 
 pub(super) struct Dialer {
-    url: RedisUrl,
-    sentinels: Sentinels,
+    url: Arc<RedisUrl>,
+    sentinels: Option<Arc<Sentinels>>,
 }
 
 impl Dialer {
     pub(super) fn new(url: RedisUrl) -> Self {
-        Self {
-            url,
-            sentinels: Sentinels::default(),
-        }
+        let url = Arc::new(url);
+        let sentinels = match &url.deployment {
+            Deployment::Sentinel(service) => {
+                Some(Sentinels::new(Arc::clone(&url), service.clone()))
+            }
+            _ => None,
+        };
+        Self { url, sentinels }
+    }
+
+    pub(super) fn url(&self) -> &RedisUrl {
+        &self.url
+    }
+
+    pub(super) fn sentinels(&self) -> Option<&Sentinels> {
+        self.sentinels.as_deref()
     }
 
     pub(super) async fn dial(&self) -> RedisResult<Session> {
-        if let Deployment::Sentinel(service) = &self.url.deployment {
-            let primary = self.sentinels.primary(&self.url, service).await?;
-            let dialed = self.dial_node(&primary).await;
-            return dialed.inspect_err(|_| self.sentinels.ask_another());
+        if let Some(sentinels) = &self.sentinels {
+            let dialed = self.dial_node(&sentinels.primary().await?).await;
+            return dialed.map_err(|error| match error.detail() {
+                Some(IS_REPLICA) => unreachable("the sentinels name a replica, as in a failover"),
+                _ => error,
+            });
         }
         let attempts = (self.url.addresses.iter()).map(|node| Box::pin(self.dial_node(node)));
         Ok(select_ok(attempts).await?.0)
     }
 
-    /// Whether the sentinels name another primary than the session's.
+    /// The primary's address, outside a cluster.
+    pub(super) fn primary(&self) -> ConnectionAddr {
+        let named = self.sentinels().and_then(Sentinels::last_majority);
+        named.map_or_else(|| self.url.addresses[0].clone(), |named| named.primary)
+    }
+
+    /// Asks the sentinels whether they name another primary than the session's.
     pub(super) async fn is_deposed(&self, session: &Session) -> bool {
-        let (Deployment::Sentinel(service), Session::Primary(_, address)) =
-            (&self.url.deployment, session)
-        else {
+        let (Some(sentinels), Session::Primary(_, address)) = (&self.sentinels, session) else {
             return false;
         };
-        (self.sentinels.primary(&self.url, service).await).is_ok_and(|named| named != *address)
+        (sentinels.primary().await).is_ok_and(|named| named != *address)
+    }
+
+    /// A connection to that one server, whatever it is.
+    pub(super) async fn connect(
+        &self,
+        address: &ConnectionAddr,
+    ) -> RedisResult<MultiplexedConnection> {
+        connect(node_info(address, &self.url.login)?, self.url.tls.as_ref()).await
     }
 
     async fn dial_node(&self, address: &ConnectionAddr) -> RedisResult<Session> {
-        let node = node_info(address, &self.url.login)?;
-        let connection = connect(node.clone(), self.url.tls.as_ref()).await?;
-        let session = Session::Primary(connection, address.clone());
+        let session = Session::Primary(self.connect(address).await?, address.clone());
         let hello = within(PATIENCE, session.send(&redis::cmd("HELLO"))).await;
         match (is_cluster(hello)?, &self.url.deployment) {
-            (true, _) => self.dial_cluster(node).await.map(Session::Cluster),
+            (true, _) => self.dial_cluster(address).await.map(Session::Cluster),
             (false, Deployment::Cluster) => Err(unusable("this is not a cluster; use redis://")),
             (false, _) => Ok(session),
         }
     }
 
-    async fn dial_cluster(&self, seed: ConnectionInfo) -> RedisResult<ClusterConnection> {
-        let builder = ClusterClient::builder([seed])
+    async fn dial_cluster(&self, seed: &ConnectionAddr) -> RedisResult<ClusterConnection> {
+        let builder = ClusterClient::builder([node_info(seed, &self.url.login)?])
             .database_id(self.url.login.db())
             .tcp_settings(tcp_settings())
             .connection_timeout(PATIENCE)

@@ -40,10 +40,23 @@ pub(super) fn unusable(reason: impl Into<String>) -> RedisError {
     redis::make_extension_error("UNUSABLE".to_owned(), Some(reason.into()))
 }
 
+/// An error for a server that will not do for now.
+pub(super) fn unreachable(reason: impl Into<String>) -> RedisError {
+    io::Error::other(reason.into()).into()
+}
+
+/// Whether the server turned a command away for a reason that passes by itself.
+pub(super) fn is_passing(error: &RedisError) -> bool {
+    let is_crowded = (error.detail()).is_some_and(|text| text.contains("max number of clients"));
+    let codes = ["LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "TRYAGAIN"];
+    is_crowded || error.code().is_some_and(|code| codes.contains(&code))
+}
+
 pub(super) fn connect_error(target: &str, error: RedisError) -> ConnectError {
     let detail = error.detail().unwrap_or_default().to_owned();
     let (kind, cause) = match (error.kind(), error.code()) {
         (_, Some("UNUSABLE")) => (ConnectErrorKind::Unusable, detail),
+        _ if is_passing(&error) => (ConnectErrorKind::Unreachable, error.to_string()),
         (_, Some("NOAUTH")) => (
             ConnectErrorKind::Authentication,
             "the server needs a password, as in redis://:password@host".to_owned(),

@@ -1,6 +1,6 @@
 //! Walks the keys under the prefix, one primary after another.
 
-use std::{collections::HashSet, ops::RangeInclusive};
+use std::collections::HashSet;
 
 use futures_util::future::try_join_all;
 use redis::cluster_routing::Slot;
@@ -9,7 +9,7 @@ use super::{
     error::parse,
     keyspace::{Extent, Found, Keyspace},
     script,
-    shards::{self, Shards},
+    shards::{self, Shard, Shards},
 };
 use crate::store::{Cursor, Row, Rows, Scan, StorageKey, StoreError};
 
@@ -90,7 +90,8 @@ impl Keyspace {
         let mut position = position.ok_or_else(foreign)?;
 
         let shards = self.shards(is_cluster).await?;
-        let topology = crc32fast::hash(format!("{shards:?}").as_bytes());
+        let ranges: Vec<_> = shards.iter().map(|(id, it)| (id, &it.ranges)).collect();
+        let topology = crc32fast::hash(format!("{ranges:?}").as_bytes());
         if position.topology != topology {
             // Records may have moved to a primary that was already scanned.
             position = Position {
@@ -98,8 +99,8 @@ impl Keyspace {
                 ..Position::default()
             };
         }
-        let slots = shards.values().nth(position.primary);
-        let route = slots.map_or_else(|| self.numbered(0), |slots| self.name_within(slots));
+        let shard = shards.values().nth(position.primary);
+        let route = shard.map_or_else(|| self.numbered(0), |shard| self.name_within(shard));
 
         let (scan, pattern) = (position.scan.to_string(), self.pattern());
         let count = count.to_string();
@@ -128,12 +129,12 @@ impl Keyspace {
         if !is_cluster || has_hash_tag {
             return Ok(Shards::new());
         }
-        shards::read(&self.connection).await
+        (shards::read(&self.connection).await).map_err(StoreError::unavailable)
     }
 
-    /// The name of a key in one of these slots, which routes a script to their primary.
-    fn name_within(&self, ranges: &[RangeInclusive<u16>]) -> String {
-        let slots: HashSet<_> = shards::slots(ranges).collect();
+    /// The name of a key in this shard, which routes a script to its primary.
+    fn name_within(&self, shard: &Shard) -> String {
+        let slots: HashSet<_> = shard.slots().collect();
         let mut names = (0..1_000_000).map(|number| self.numbered(number));
         (names.find(|name| slots.contains(&Slot::for_key(name))))
             .unwrap_or_else(|| self.numbered(0))

@@ -1,35 +1,36 @@
 //! The store on Redis or Valkey.
 
+mod borrowed;
 mod check;
 mod connection;
 mod dial;
 mod error;
+mod facts;
+mod hazard;
 mod keyspace;
 mod layout;
 mod listing;
 mod node;
+mod primaries;
 mod queues;
-mod replicas;
 mod script;
 mod sentinel;
 mod shards;
 mod tls;
 mod url;
 
-use std::{
-    fmt, mem,
-    sync::{Arc, Once},
-};
+use std::{fmt, mem, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use redis::{RedisError, aio::ConnectionLike};
+use redis::{RedisResult, aio::ConnectionLike};
 
 use self::{
-    connection::Connection,
+    borrowed::Borrowed,
+    connection::{Connection, Managed},
     error::connect_error,
     keyspace::{Extent, Keyspace},
-    replicas::Replicas,
+    primaries::Primaries,
     url::{DEFAULT_PREFIX, RedisUrl},
 };
 use super::{
@@ -37,13 +38,19 @@ use super::{
     StoreError, Version, Write, Written,
 };
 
+const BORROWED: &str = "the Redis connection";
+
 /// A store on Redis 7.0 or later, or Valkey: one server, Sentinel or Cluster.
 ///
-/// The server must run with `maxmemory-policy noeviction`. A key whose record it loses, in a
-/// restart without an append-only file or in a failover, runs its handler again. With replicas,
-/// set [`wait_for_replicas`](Self::wait_for_replicas).
+/// A key whose record is lost runs its handler again. So the store refuses a server that can evict,
+/// or that has neither a replica nor an append-only file that is synced on each write. It waits for
+/// every replica that a failover could promote. This server passes:
 ///
-/// Clones share one connection, which is replaced when it breaks or the primary changes.
+/// ```sh
+/// redis-server --appendonly yes --appendfsync always
+/// ```
+///
+/// Clones share their connections, which are replaced when they break or the primary changes.
 ///
 /// ```no_run
 /// use tower_idempotency::{RedisStore, store::ConnectError};
@@ -56,17 +63,16 @@ use super::{
 pub struct RedisStore {
     keyspace: Keyspace,
     is_cluster: bool,
-    replication: Replication,
+    guard: Guard,
 }
 
+/// What keeps the server from losing records.
 #[derive(Clone)]
-enum Replication {
-    Ignored,
-    /// The primary has replicas, and the application has not said whether to wait for them.
-    Undecided {
-        warning: Arc<Once>,
-    },
-    Awaited(Arc<Replicas>),
+enum Guard {
+    Own(Primaries),
+    Borrowed(Arc<Borrowed>),
+    /// The application's connection, with the loss accepted.
+    None,
 }
 
 impl RedisStore {
@@ -81,16 +87,22 @@ impl RedisStore {
     ///
     /// `rediss` in place of `redis` turns on TLS, and `valkey` and `valkeys` mean the same two. The
     /// query may set `prefix`, `wait_for_replicas`, `sentinel_username`, `sentinel_password`, and the
-    /// PEM files `ca_file`, `cert_file` and `key_file`.
+    /// PEM files `ca_file`, `cert_file` and `key_file`. `accept_loss=true` admits a server that can
+    /// lose records.
     ///
     /// # Errors
     ///
     /// If the URL is malformed, or the server is unreachable, refuses the password, is a replica,
-    /// is too old or refuses a command that requests need.
+    /// is too old, refuses a command that requests need, or can lose records.
     pub async fn connect(url: impl AsRef<str>) -> Result<Self, ConnectError> {
         let url = parse(url.as_ref())?;
         let (target, prefix, replicas) = (url.to_string(), url.prefix.clone(), url.replicas);
-        let connect = async { Self::on(Connection::open(url).await?, &prefix).await };
+        let connect = async {
+            let managed = Managed::open(url).await?;
+            let store = Self::on(Connection::Managed(Arc::clone(&managed)), &prefix).await?;
+            let guard = Guard::Own(Primaries::watch(&managed).await?);
+            Ok(Self { guard, ..store })
+        };
         let store = (connect.await).map_err(|error| connect_error(&target, error))?;
         Ok(match replicas {
             Some(count) => store.wait_for_replicas(count),
@@ -109,14 +121,31 @@ impl RedisStore {
     ///
     /// # Errors
     ///
-    /// If the server is unreachable, is a replica, is too old or refuses a command that requests
-    /// need.
+    /// As for [`connect`](Self::connect), and if the server has replicas: waiting for them would
+    /// block the connection.
     pub async fn from_connection<C>(connection: C) -> Result<Self, ConnectError>
     where
         C: ConnectionLike + Clone + Send + Sync + 'static,
     {
+        let store = Self::from_connection_accepting_loss(connection.clone()).await?;
+        let watched = Borrowed::watch(Connection::borrow(connection)).await;
+        let guard = Guard::Borrowed(watched.map_err(|error| connect_error(BORROWED, error))?);
+        Ok(Self { guard, ..store })
+    }
+
+    /// Like [`from_connection`](Self::from_connection), for a server that can lose records: by
+    /// eviction, in a crash or in a failover. **Their keys then run their handlers again.**
+    ///
+    /// # Errors
+    ///
+    /// If the server is unreachable, is a replica, is too old or refuses a command that requests
+    /// need.
+    pub async fn from_connection_accepting_loss<C>(connection: C) -> Result<Self, ConnectError>
+    where
+        C: ConnectionLike + Clone + Send + Sync + 'static,
+    {
         (Self::on(Connection::borrow(connection), DEFAULT_PREFIX).await)
-            .map_err(|error| connect_error("the Redis connection", error))
+            .map_err(|error| connect_error(BORROWED, error))
     }
 
     /// Starts the name of every Redis key with `prefix`, in place of `idempotency:`.
@@ -126,19 +155,19 @@ impl RedisStore {
         self
     }
 
-    /// Starts a handler only once `count` replicas have its claim, so that no failover runs it
-    /// again. Every other write but a lease's renewal waits likewise; replays do not.
+    /// Waits for at least `count` replicas, in this store and its clones. **Zero waits for none**, so
+    /// that a failover can run a handler again.
     ///
-    /// `count` must be the number of replicas that each primary has. While fewer answer,
-    /// new keys get 503 and stay free for their retry. Zero waits for none, and silences the warning
-    /// that the store logs about a primary with replicas.
+    /// By default a handler starts only once every replica that could be promoted has its claim.
+    /// Every other write but a lease's renewal waits likewise; replays do not. While too few answer,
+    /// new keys get 503 and stay free for their retry.
     ///
     /// ```no_run
     /// use tower_idempotency::{RedisStore, store::ConnectError};
     ///
     /// async fn store() -> Result<RedisStore, ConnectError> {
     ///     let url = "redis+sentinel://10.0.0.1,10.0.0.2,10.0.0.3/main";
-    ///     Ok(RedisStore::connect(url).await?.wait_for_replicas(1))
+    ///     Ok(RedisStore::connect(url).await?.wait_for_replicas(2))
     /// }
     /// ```
     ///
@@ -149,48 +178,45 @@ impl RedisStore {
     #[must_use]
     #[track_caller]
     pub fn wait_for_replicas(mut self, count: usize) -> Self {
-        self.replication = match &*self.keyspace.connection {
-            _ if count == 0 => Replication::Ignored,
-            Connection::Managed(connection) => {
-                Replication::Awaited(Arc::new(Replicas::new(Arc::clone(connection), count)))
-            }
-            Connection::Custom(_) => panic!(
+        match &mut self.guard {
+            Guard::Own(primaries) => primaries.wait_for(count),
+            _ => assert!(
+                count == 0,
                 "`wait_for_replicas` would block the application's Redis connection; \
                  make the store with `RedisStore::connect`"
             ),
-        };
+        }
         self
     }
 
-    async fn on(connection: Connection, prefix: &str) -> Result<Self, RedisError> {
+    async fn on(connection: Connection, prefix: &str) -> RedisResult<Self> {
         let keyspace = Keyspace {
             connection: Arc::new(connection),
             prefix: prefix.into(),
         };
-        let server = check::inspect_server(&keyspace).await?;
-        let replication = if server.has_replicas {
-            let warning = Arc::new(Once::new());
-            Replication::Undecided { warning }
-        } else {
-            Replication::Ignored
-        };
         Ok(Self {
+            is_cluster: check::try_server(&keyspace).await?,
             keyspace,
-            is_cluster: server.is_cluster,
-            replication,
+            guard: Guard::None,
         })
     }
 
-    /// The replicas that this write waits for.
-    fn replicas_for(&self, write: &Write) -> Option<&Arc<Replicas>> {
-        match &self.replication {
-            Replication::Awaited(replicas) if write.purpose != Purpose::Renew => Some(replicas),
-            // Not in `connect`, which returns before the option can be set.
-            Replication::Undecided { warning } if write.purpose.starts_work() => {
-                warning.call_once(warn_of_failovers);
-                None
+    /// The primaries, if this write waits for their replicas.
+    fn awaited_by(&self, write: &Write) -> Option<&Primaries> {
+        match &self.guard {
+            Guard::Own(primaries) if write.purpose != Purpose::Renew => {
+                Some(primaries).filter(|it| it.are_awaited())
             }
             _ => None,
+        }
+    }
+
+    /// Why no work may start under this key.
+    fn refusal(&self, key: &StorageKey) -> Option<StoreError> {
+        match &self.guard {
+            Guard::Own(primaries) => primaries.refusal(|| self.keyspace.name(key)),
+            Guard::Borrowed(borrowed) => borrowed.refusal(),
+            Guard::None => None,
         }
     }
 
@@ -200,9 +226,19 @@ impl RedisStore {
         expected: Option<Version>,
         write: &Write,
     ) -> Result<Written, StoreError> {
-        match self.replicas_for(write) {
-            // Boxed, or stores that do not wait would pay for the larger future.
-            Some(replicas) => Box::pin(replicas.write(&self.keyspace, key, expected, write)).await,
+        let is_health_check =
+            write.purpose == Purpose::Free && expected.is_none() && write.caller.is_none();
+        // The rare ways are boxed, or every write would pay for their larger futures.
+        if (write.purpose.starts_work() || is_health_check)
+            && let Some(refusal) = self.refusal(key)
+        {
+            let conflict = Box::pin(self.keyspace.conflict(key, expected, write)).await?;
+            return conflict.ok_or(refusal);
+        }
+        match self.awaited_by(write) {
+            Some(primaries) => {
+                Box::pin(primaries.write(&self.keyspace, key, expected, write)).await
+            }
             None => self.keyspace.write(key, expected, write).await,
         }
     }
@@ -247,13 +283,6 @@ impl Store for RedisStore {
 fn parse(url: &str) -> Result<RedisUrl, ConnectError> {
     let invalid = |cause| ConnectError::new(ConnectErrorKind::InvalidOptions, "Redis", cause);
     RedisUrl::parse(url).map_err(invalid)
-}
-
-fn warn_of_failovers() {
-    tracing::warn!(
-        "this Redis has replicas, and a failover can lose claims and so run their handlers again; \
-         set `RedisStore::wait_for_replicas`, to 0 if that is acceptable"
-    );
 }
 
 impl fmt::Debug for RedisStore {

@@ -7,11 +7,15 @@ use redis::{
     RedisConnectionInfo, RedisResult, Value, aio::MultiplexedConnection, io::tcp::TcpSettings,
 };
 
-use super::{error::unusable, tls::Certificates};
+use super::{
+    error::{is_passing, unusable},
+    tls::Certificates,
+};
 
 /// How long a server may stay silent before another is looked for.
 pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+pub(super) const IS_REPLICA: &str = "this is a replica; connect to its primary";
 const TOO_OLD: &str = "it needs Redis 7.0 or later, or Valkey";
 
 /// Whether a server that can hold records is part of a cluster. It goes by the reply to `HELLO`, a
@@ -19,7 +23,7 @@ const TOO_OLD: &str = "it needs Redis 7.0 or later, or Valkey";
 pub(super) fn is_cluster(hello: RedisResult<Value>) -> RedisResult<bool> {
     let fields: HashMap<String, Value> = match hello {
         // Before Redis 6.2 the command is unknown, or needs an argument.
-        Err(error) if error.code() == Some("ERR") => {
+        Err(error) if error.code() == Some("ERR") && !is_passing(&error) => {
             return Err(unusable(format!("{TOO_OLD}; HELLO answered {error}")));
         }
         reply => redis::from_redis_value(reply?)?,
@@ -35,7 +39,7 @@ pub(super) fn is_cluster(hello: RedisResult<Value>) -> RedisResult<bool> {
         (Some("sentinel"), _) => Err(unusable(
             "this is a sentinel; use redis+sentinel://host:port/service",
         )),
-        (_, Some("replica")) => Err(unusable("this is a replica; connect to its primary")),
+        (_, Some("replica")) => Err(unusable(IS_REPLICA)),
         _ => Ok(false),
     }
 }

@@ -49,16 +49,23 @@ impl RedisStore {
         queue: Queue,
     ) -> Result<(), StoreError> {
         let (index, member) = (self.keyspace.index(), format!("{}{key}", stem(queue)));
-        let connection = match self.replicas_for(write) {
-            Some(replicas) => replicas.primary_of(&index).await?.connection(),
-            None => Arc::clone(&self.keyspace.connection),
-        };
         let script = match write.purpose {
             Purpose::Start => &script::INDEX,
             _ => &script::INDEX_WHEN_FULL,
         };
         let arguments = [b"add", member.as_bytes()];
-        parse(script.run(&connection, &index, &arguments).await)
+        let add =
+            async |connection: Arc<_>| parse(script.run(&connection, &index, &arguments).await);
+        let Some(primaries) = self.awaited_by(write) else {
+            return add(Arc::clone(&self.keyspace.connection)).await;
+        };
+        let mut route = primaries.route(&index)?;
+        loop {
+            let added = add(route.connection()).await;
+            if let Some(added) = route.end_or_follow(added) {
+                return added;
+            }
+        }
     }
 }
 

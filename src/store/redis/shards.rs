@@ -2,40 +2,60 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use redis::{Value, cluster_routing::Slot};
+use redis::{RedisResult, Value, cluster_routing::Slot, from_redis_value_ref};
 
-use super::{
-    connection::Connection,
-    error::{parse, unexpected_reply},
-};
-use crate::store::StoreError;
+use super::{connection::Connection, error::unusable};
 
-/// The slots of each primary, by its node id.
-pub(super) type Shards = BTreeMap<String, Vec<RangeInclusive<u16>>>;
+/// By the primary's node id.
+pub(super) type Shards = BTreeMap<String, Shard>;
 
-pub(super) async fn read(connection: &Connection) -> Result<Shards, StoreError> {
-    let reply: Value = parse(connection.send(redis::cmd("CLUSTER").arg("SLOTS")).await)?;
+/// A host and a port. An empty host stands for the one in the URL.
+pub(super) type Endpoint = (String, u16);
+
+#[derive(PartialEq)]
+pub(super) struct Shard {
+    pub(super) endpoint: Endpoint,
+    /// Those that the cluster counts as up.
+    pub(super) replicas: usize,
+    pub(super) ranges: Vec<RangeInclusive<u16>>,
+}
+
+impl Shard {
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.ranges.iter().cloned().flatten().filter_map(Slot::new)
+    }
+}
+
+pub(super) async fn read(connection: &Connection) -> RedisResult<Shards> {
+    let reply = connection.send(redis::cmd("CLUSTER").arg("SLOTS")).await?;
+    parse(&reply).ok_or_else(|| unusable("its answer to CLUSTER SLOTS is malformed"))
+}
+
+/// Each item is a first slot, a last slot, the primary and the replicas.
+fn parse(reply: &Value) -> Option<Shards> {
     let mut shards = Shards::new();
-    for range in reply.as_sequence().ok_or_else(unexpected_reply)? {
-        let (id, slots) = parse_range(range).ok_or_else(unexpected_reply)?;
-        shards.entry(id).or_default().push(slots);
+    for item in reply.as_sequence()? {
+        let [first, last, primary, replicas @ ..] = item.as_sequence()? else {
+            return None;
+        };
+        let [host, port, id, ..] = primary.as_sequence()? else {
+            return None;
+        };
+        let number = |value| from_redis_value_ref(value).ok();
+        let shard = shards
+            .entry(from_redis_value_ref(id).ok()?)
+            .or_insert(Shard {
+                endpoint: (
+                    from_redis_value_ref(host).unwrap_or_default(),
+                    number(port)?,
+                ),
+                replicas: replicas.len(),
+                ranges: Vec::new(),
+            });
+        shard.ranges.push(number(first)?..=number(last)?);
     }
-    for ranges in shards.values_mut() {
-        ranges.sort_by_key(|range| *range.start());
+    for shard in shards.values_mut() {
+        shard.ranges.sort_by_key(|range| *range.start());
     }
-    Ok(shards)
-}
-
-pub(super) fn slots(ranges: &[RangeInclusive<u16>]) -> impl Iterator<Item = Slot> {
-    ranges.iter().cloned().flatten().filter_map(Slot::new)
-}
-
-/// One item of `CLUSTER SLOTS`: first slot, last slot, then the primary's host, port and id.
-fn parse_range(range: &Value) -> Option<(String, RangeInclusive<u16>)> {
-    let [first, last, primary, ..] = range.as_sequence()? else {
-        return None;
-    };
-    let id = redis::from_redis_value_ref(primary.as_sequence()?.get(2)?).ok()?;
-    let slot = |value| redis::from_redis_value_ref(value).ok();
-    Some((id, slot(first)?..=slot(last)?))
+    Some(shards)
 }

@@ -24,8 +24,9 @@ pub(super) struct RedisUrl {
     pub(super) login: RedisConnectionInfo,
     pub(super) tls: Option<Certificates>,
     pub(super) prefix: String,
-    /// How many to wait for.
+    /// The fewest to wait for.
     pub(super) replicas: Option<usize>,
+    pub(super) accepts_loss: bool,
 }
 
 pub(super) enum Deployment {
@@ -35,6 +36,7 @@ pub(super) enum Deployment {
     Sentinel(Service),
 }
 
+#[derive(Clone)]
 pub(super) struct Service {
     pub(super) name: String,
     /// For the sentinels themselves.
@@ -70,6 +72,8 @@ impl RedisUrl {
                 .map(|it| it.parse())
                 .transpose())
             .map_err(|_| "`wait_for_replicas` must be a number")?,
+            accepts_loss: (query.take("accept_loss").map_or(Ok(false), |it| it.parse()))
+                .map_err(|_| "`accept_loss` must be true or false")?,
         };
 
         let mut database = path.trim_end_matches('/').to_owned();
@@ -104,8 +108,16 @@ impl RedisUrl {
         query.finish().map(|()| url)
     }
 
-    /// The address of a node of this deployment.
+    /// The address of a node of this deployment. One that announces no host is at the URL's.
     pub(super) fn address(&self, host: String, port: u16) -> ConnectionAddr {
+        let host = match self.addresses.first() {
+            Some(ConnectionAddr::Tcp(own, _) | ConnectionAddr::TcpTls { host: own, .. })
+                if host.is_empty() =>
+            {
+                own.clone()
+            }
+            _ => host,
+        };
         match self.tls {
             None => ConnectionAddr::Tcp(host, port),
             Some(_) => ConnectionAddr::TcpTls {
@@ -201,9 +213,9 @@ impl Query {
             return Ok(());
         }
         Err(format!(
-            "an option is unknown, repeated or out of place: the query takes `prefix` and \
-             `wait_for_replicas`, with TLS `ca_file`, `cert_file` and `key_file`, and with Sentinel \
-             `sentinel_username` and `sentinel_password`; {ESCAPE}"
+            "an option is unknown, repeated or out of place: the query takes `prefix`, \
+             `accept_loss` and `wait_for_replicas`, with TLS `ca_file`, `cert_file` and `key_file`, and \
+             with Sentinel `sentinel_username` and `sentinel_password`; {ESCAPE}"
         )
         .into())
     }

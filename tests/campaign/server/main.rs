@@ -26,8 +26,6 @@ struct Flags {
     lock_timeout_ms: u64,
     #[arg(long)]
     journal: PathBuf,
-    #[arg(long, default_value_t = 0)]
-    wait_for_replicas: usize,
 }
 
 #[derive(Deserialize)]
@@ -40,10 +38,7 @@ struct Transfer {
 async fn main() -> Result<(), Box<dyn Error>> {
     let flags = Flags::parse();
     let inner: Box<dyn Store> = match flags.database.as_str() {
-        url if url.starts_with("redis") => {
-            let store = RedisStore::connect(url).await?;
-            Box::new(store.wait_for_replicas(flags.wait_for_replicas))
-        }
+        url if url.starts_with("redis") => Box::new(RedisStore::connect(url).await?),
         url if url.starts_with("postgres") => Box::new(PostgresStore::connect(url).await?),
         path => Box::new(SqliteStore::open(path).await?),
     };

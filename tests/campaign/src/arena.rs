@@ -17,7 +17,7 @@ use crate::{
     effects::{self, Runs},
     fleet::Fleet,
     load::Load,
-    plan::{Application, LOCK_TIMEOUT, Least, Plan, Size},
+    plan::{Application, Data, LOCK_TIMEOUT, Least, Plan, Size},
     verdict::{self, Verdict},
 };
 
@@ -36,9 +36,13 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
     let (started, mut rng) = (Instant::now(), StdRng::seed_from_u64(seed));
     let mut backend = Backend::start(plan.store);
     let provider = (plan.application == Application::Checkout).then(|| Provider::start(runtime));
-    let mut flags = provider.as_ref().map(Provider::flags).unwrap_or_default();
-    flags.extend((plan.awaited_replicas).map(|count| format!("--wait-for-replicas={count}")));
-    let mut fleet = Fleet::start(plan.application, backend.url(), flags);
+    let flags = provider.as_ref().map(Provider::flags).unwrap_or_default();
+    // The store would refuse the control's server. No other arena sets an option.
+    let query = match plan.data {
+        Data::Lost => "?accept_loss=true",
+        _ => "",
+    };
+    let mut fleet = Fleet::start(plan.application, backend.url() + query, flags);
     let path = plan.application.path();
     let load = Load::start(runtime, fleet.addresses(), path, size, rng.random());
     let dealer = Dealer {

@@ -43,23 +43,24 @@ macro_rules! strike {
 
 impl Backend {
     pub(crate) fn start(kind: StoreKind) -> Self {
-        let durable = RedisConfig::new().append_only();
+        // With a replica, no write has to wait for the disk.
+        let replicated = RedisConfig::new().line("appendfsync everysec");
         let redis = |config| {
             let server = Redis::start_with(config);
             let proxy = Proxy::start(server.port());
             Self::Redis(server, proxy)
         };
         match kind {
-            StoreKind::RedisAppendOnly => redis(durable),
-            StoreKind::RedisInMemory => redis(RedisConfig::new()),
+            StoreKind::RedisAppendOnly => redis(RedisConfig::new()),
+            StoreKind::RedisInMemory => redis(RedisConfig::new().in_memory()),
             StoreKind::Sentinel => {
-                let servers = RedisSentinel::start_with(&durable);
+                let servers = RedisSentinel::start_with(&replicated);
                 servers.wait_until_healthy();
                 Self::Sentinel(servers)
             }
-            StoreKind::Cluster => Self::Cluster(RedisCluster::start_with_replicas(&durable)),
+            StoreKind::Cluster => Self::Cluster(RedisCluster::start_with_replicas(&replicated)),
             StoreKind::SteadyCluster => {
-                let cluster = RedisCluster::start_with_replicas(&durable);
+                let cluster = RedisCluster::start_with_replicas(&replicated);
                 for node in &cluster.nodes {
                     node.cli(&["CONFIG", "SET", "cluster-node-timeout", "15000"]);
                 }
@@ -96,7 +97,7 @@ impl Backend {
             Self::Redis(server, proxy) => strike!(server, proxy, fault, rng),
             Self::Postgres(server, proxy) => strike!(server, proxy, fault, rng),
             Self::PostgresPair(pair, proxy) => failover::to_standby(pair, proxy, fault, rng),
-            Self::Sentinel(servers) => failover::under_sentinels(servers, fault),
+            Self::Sentinel(servers) => failover::under_sentinels(servers, fault, rng),
             Self::Cluster(cluster) => failover::in_cluster(cluster, fault, rng),
             Self::Sqlite(_) => panic!("SQLite has no server for {fault:?}"),
         }

@@ -30,11 +30,16 @@ pub(crate) fn to_standby(
     thread::sleep(Duration::from_secs(2));
 }
 
-pub(crate) fn under_sentinels(servers: &mut RedisSentinel, fault: StoreFault) {
+pub(crate) fn under_sentinels(servers: &mut RedisSentinel, fault: StoreFault, rng: &mut StdRng) {
     let old = servers.primary();
     if let StoreFault::OrderFailover = fault {
         let command = ["SENTINEL", "FAILOVER", RedisSentinel::SERVICE];
         order(&servers.sentinels[0], &command, || servers.primary() != old);
+    } else if let StoreFault::PartitionPrimary = fault {
+        servers.partition(old);
+        wait_until("the replica takes over", || servers.primary() != old);
+        let_it_last(rng);
+        servers.mend();
     } else {
         fail(&mut servers.nodes[old], fault);
         wait_until("the replica takes over", || servers.primary() != old);
@@ -54,7 +59,7 @@ pub(crate) fn in_cluster(cluster: &mut RedisCluster, fault: StoreFault, rng: &mu
                 replicas[0].is_primary()
             });
         }
-        StoreFault::MigrateSlots => migrate_slots(primaries[0], primaries[1]),
+        StoreFault::MigrateSlots => RedisCluster::move_slots(primaries[0], primaries[1], 200),
         _ => {
             fail(primaries[0], fault);
             wait_until("a replica takes over", || {
@@ -92,18 +97,4 @@ fn revive(node: &mut Redis) {
     } else {
         node.restart();
     }
-}
-
-fn migrate_slots(source: &Redis, target: &Redis) {
-    let [from, to] = [source, target].map(|node| node.cli(&["CLUSTER", "MYID"]));
-    let command = format!(
-        "--cluster reshard 127.0.0.1:{} --cluster-from {from} --cluster-to {to} \
-         --cluster-slots 200 --cluster-yes",
-        source.port()
-    );
-    // It refuses to start while the nodes still disagree about the last change.
-    wait_until("the slots have moved", || {
-        let output = source.cli(&Vec::from_iter(command.split(' ')));
-        output.matches(" from 127.0.0.1:").count() == 200
-    });
 }

@@ -51,6 +51,7 @@ pub(crate) struct History {
     /// From a first request to its final answer.
     pub(crate) longest_wait: Duration,
     pub(crate) reached_only_the_survivor: bool,
+    pub(crate) was_turned_away: bool,
     /// After the audit, its answer is the last.
     pub(crate) answers: Vec<Answer>,
 }
@@ -63,6 +64,7 @@ impl History {
             requests: 0,
             longest_wait: Duration::ZERO,
             reached_only_the_survivor: true,
+            was_turned_away: false,
             answers: Vec::new(),
         }
     }
@@ -222,6 +224,7 @@ impl Clients {
             );
             history.requests += twin.requests;
             history.reached_only_the_survivor &= twin.reached_only_the_survivor;
+            history.was_turned_away |= twin.was_turned_away;
             history.longest_wait = history.longest_wait.max(twin.longest_wait);
             history.answers.extend(twin.answers);
         } else {
@@ -271,19 +274,20 @@ impl Clients {
     /// `None` is an answer that asks for a retry.
     async fn send(
         &self,
-        history: &History,
+        history: &mut History,
         instance: usize,
         timeout: Duration,
     ) -> reqwest::Result<Option<Answer>> {
-        let History { key, work_ms, .. } = history;
+        let History { key, work_ms, .. } = *history;
         let request = (self
             .http
             .post(format!("http://{}{}", self.addresses[instance], self.path)))
-        .header(IDEMPOTENCY_KEY, *key)
+        .header(IDEMPOTENCY_KEY, key)
         .bearer_auth("ann")
         .json(&json!({ "from": "a", "to": "b", "amount": key, "work_ms": work_ms }));
         let response = request.timeout(timeout).send().await?;
         let status = response.status().as_u16();
+        history.was_turned_away |= status == 503;
         let replayed = response.headers().contains_key(IDEMPOTENCY_REPLAYED);
         let text = response.text().await?;
         let body = serde_json::from_str(&text).unwrap_or(Value::String(text));

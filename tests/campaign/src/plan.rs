@@ -19,8 +19,6 @@ pub(crate) struct Plan {
     pub(crate) store: StoreKind,
     pub(crate) application: Application,
     pub(crate) data: Data,
-    /// For `RedisStore::wait_for_replicas`.
-    pub(crate) awaited_replicas: Option<usize>,
     store_faults: &'static [StoreFault],
     /// How often the full campaign deals each kind of fault.
     store_rounds: usize,
@@ -78,8 +76,8 @@ impl Application {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Data {
     Kept,
-    /// Losses are reported and do not fail the campaign.
-    AtRisk,
+    /// Kept, but for a response that was replayed before the replicas had it.
+    Replicated,
     /// The control: a campaign that finds no duplicate here is blind.
     Lost,
 }
@@ -100,6 +98,8 @@ pub(crate) enum StoreFault {
     SwallowReplies,
     KillPrimary,
     FreezePrimary,
+    /// With one sentinel, from the replica and the other two. Applications reach both sides.
+    PartitionPrimary,
     OrderFailover,
     MigrateSlots,
 }
@@ -118,7 +118,6 @@ const REDIS: Plan = Plan {
     store: StoreKind::RedisAppendOnly,
     application: Application::Journal,
     data: Data::Kept,
-    awaited_replicas: None,
     store_faults: ONE_SERVER,
     store_rounds: 30,
     process_rounds: 90,
@@ -126,16 +125,14 @@ const REDIS: Plan = Plan {
 };
 
 const FAILOVERS: Plan = Plan {
-    data: Data::AtRisk,
     store_faults: &[KillPrimary, FreezePrimary],
     store_rounds: 12,
     process_rounds: 20,
     ..REDIS
 };
 
-const AWAITED_FAILOVERS: Plan = Plan {
-    data: Data::Kept,
-    awaited_replicas: Some(1),
+const REDIS_FAILOVERS: Plan = Plan {
+    data: Data::Replicated,
     least: Least {
         keys: 14_000,
         faults: 0,
@@ -156,7 +153,7 @@ pub(crate) const CHECKOUT: Plan = Plan {
     ..REDIS
 };
 
-pub(crate) static ARENAS: [Plan; 14] = [
+pub(crate) static ARENAS: [Plan; 13] = [
     REDIS,
     Plan {
         name: "PostgreSQL",
@@ -178,28 +175,17 @@ pub(crate) static ARENAS: [Plan; 14] = [
     Plan {
         name: "Cluster, ordered failovers and resharding",
         store: StoreKind::SteadyCluster,
-        data: Data::Kept,
         store_faults: &[OrderFailover, MigrateSlots],
         store_rounds: 25,
         ..FAILOVERS
     },
     Plan {
-        name: "Cluster, failed primaries",
-        store: StoreKind::Cluster,
-        store_rounds: 20,
-        ..FAILOVERS
-    },
-    Plan {
-        name: "Sentinel, failed primaries",
-        store: StoreKind::Sentinel,
-        ..FAILOVERS
-    },
-    Plan {
-        name: "Sentinel, ordered failovers",
-        store: StoreKind::Sentinel,
-        store_faults: &[OrderFailover],
-        store_rounds: 20,
-        ..FAILOVERS
+        name: "Cluster, resharding alone",
+        store: StoreKind::SteadyCluster,
+        store_faults: &[MigrateSlots; 3],
+        store_rounds: 10,
+        process_rounds: 0,
+        ..REDIS
     },
     Plan {
         name: "Redis, no persistence (control)",
@@ -214,27 +200,33 @@ pub(crate) static ARENAS: [Plan; 14] = [
     Plan {
         name: "PostgreSQL, failed primaries",
         store: StoreKind::PostgresPair,
-        data: Data::Kept,
         store_rounds: 20,
         ..FAILOVERS
     },
     Plan {
-        name: "Cluster, failed primaries, waiting",
+        name: "Cluster, failed primaries",
         store: StoreKind::Cluster,
         store_rounds: 20,
-        ..AWAITED_FAILOVERS
+        ..REDIS_FAILOVERS
     },
     Plan {
-        name: "Sentinel, failed primaries, waiting",
+        name: "Sentinel, failed primaries",
         store: StoreKind::Sentinel,
-        ..AWAITED_FAILOVERS
+        ..REDIS_FAILOVERS
     },
     Plan {
-        name: "Sentinel, ordered failovers, waiting",
+        name: "Sentinel, ordered failovers",
         store: StoreKind::Sentinel,
         store_faults: &[OrderFailover],
         store_rounds: 20,
-        ..AWAITED_FAILOVERS
+        ..REDIS_FAILOVERS
+    },
+    Plan {
+        name: "Sentinel, partitions",
+        store: StoreKind::Sentinel,
+        store_faults: &[PartitionPrimary],
+        store_rounds: 20,
+        ..REDIS_FAILOVERS
     },
 ];
 
@@ -242,9 +234,7 @@ impl Plan {
     pub(crate) fn store_faults(&self, size: Size) -> Vec<StoreFault> {
         match size {
             // A failover takes many seconds.
-            Size::Short if self.data == Data::AtRisk || self.awaited_replicas.is_some() => {
-                self.store_faults[..1].to_vec()
-            }
+            Size::Short if self.data == Data::Replicated => self.store_faults[..1].to_vec(),
             Size::Short => self.store_faults.to_vec(),
             Size::Full => self.store_faults.repeat(self.store_rounds),
         }

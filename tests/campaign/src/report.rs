@@ -21,6 +21,7 @@ const COLUMNS: Columns = &[
     ("Stalled", Finding::Stalled),
     ("Unknown", Finding::Unknown),
     ("Unknown, then answered", Finding::Recovered),
+    ("Got 503", Finding::TurnedAway),
 ];
 
 const CHECKOUT_COLUMNS: Columns = &[
@@ -78,15 +79,15 @@ fn forbidden(plan: &Plan) -> Vec<Finding> {
             Finding::SecondReceipt,
             Finding::Unknown,
         ]),
-        (_, Data::Kept) => forbidden.extend([
+        (_, Data::Kept | Data::Replicated) => forbidden.extend([
             Finding::Duplicate,
             Finding::LostResponse,
             Finding::RefusedWithoutRun,
         ]),
-        (_, Data::AtRisk | Data::Lost) => {}
+        (_, Data::Lost) => {}
     }
     // Replays do not wait for Redis's replicas, so a failover can lose a response that one has shown.
-    if plan.data == Data::Kept && plan.awaited_replicas.is_none() {
+    if plan.data == Data::Kept {
         forbidden.push(Finding::ReplayedThenUnknown);
     }
     forbidden

@@ -33,6 +33,8 @@ pub(crate) enum Finding {
     Unknown,
     /// `outcome_unknown` at first, and a success in the audit.
     Recovered,
+    /// It got 503 at least once.
+    TurnedAway,
     DuplicateOrder,
     DuplicateCharge,
     /// The provider was sent a key that it knew, with other parameters.
@@ -109,6 +111,7 @@ pub(crate) fn judge(application: Application, history: &History, runs: &[Run]) -
         (history.stalled(), Finding::Stalled),
         (is_unknown, Finding::Unknown),
         (was_unknown && !is_unknown, Finding::Recovered),
+        (history.was_turned_away, Finding::TurnedAway),
     ])
 }
 

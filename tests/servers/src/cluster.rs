@@ -35,6 +35,10 @@ impl RedisCluster {
             });
         }
         cluster.wait_until_healthy();
+        for primary in primaries {
+            primary.cli(&["FLUSHDB"]);
+            primary.wait_for_replicas(1);
+        }
         cluster
     }
 
@@ -56,6 +60,21 @@ impl RedisCluster {
                     && node.cli(&["CLUSTER", "INFO"]).contains("cluster_state:ok")
                     && (node.is_primary() || node.is_synced_replica())
             })
+        });
+    }
+
+    /// Moves `count` slots, with their keys, from one primary to another.
+    pub fn move_slots(source: &Redis, target: &Redis, count: usize) {
+        let [from, to] = [source, target].map(|node| node.cli(&["CLUSTER", "MYID"]));
+        let command = format!(
+            "--cluster reshard 127.0.0.1:{} --cluster-from {from} --cluster-to {to} \
+             --cluster-slots {count} --cluster-yes",
+            source.port()
+        );
+        // It refuses to start while the nodes still disagree about the last change.
+        wait_until("the slots have moved", || {
+            let output = source.cli(&Vec::from_iter(command.split(' ')));
+            output.matches(" from 127.0.0.1:").count() == count
         });
     }
 

@@ -2,9 +2,9 @@ use std::{env, fs, process::Command, sync::Arc};
 
 use nix::sys::signal::Signal;
 
-use crate::{Certificates, Folder, Port, Process, process};
+use crate::{Certificates, Folder, Port, Process, process, wait_until};
 
-/// How to start a Redis server. By default it has no password, no TLS and no persistence.
+/// How to start a Redis server. By default it has no password and no TLS, and syncs each write.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct RedisConfig {
@@ -37,9 +37,9 @@ impl RedisConfig {
         self
     }
 
-    /// Logs each write before answering it, so that the data survives [`Redis::kill`].
-    pub fn append_only(self) -> Self {
-        self.line("appendonly yes").line("appendfsync no")
+    /// Keeps nothing on disk, so that a store needs a replica or `accept_loss=true`.
+    pub fn in_memory(self) -> Self {
+        self.line("appendonly no")
     }
 
     fn render(&self, port: u16) -> String {
@@ -58,6 +58,7 @@ impl RedisConfig {
             ]),
         }
         lines.push("save \"\"\nrepl-diskless-sync-delay 0".to_owned());
+        lines.push("appendonly yes\nappendfsync always".to_owned());
         lines.extend_from_slice(&self.lines);
         lines.join("\n") + "\n"
     }
@@ -156,6 +157,18 @@ impl Redis {
     /// Whether the server runs as a replica that has its primary's data.
     pub fn is_synced_replica(&self) -> bool {
         self.is_running() && (self.cli(&["INFO", "replication"])).contains("_link_status:up")
+    }
+
+    /// Waits until that many replicas answer this primary's `WAIT`, which can be a second after they
+    /// are in sync.
+    pub fn wait_for_replicas(&self, count: usize) {
+        wait_until("the replicas answer", || {
+            // Outside a cluster the replicas are sent this, and it leaves nothing behind.
+            self.cli(&["PUBLISH", "probe", ""]);
+            let info = self.cli(&["INFO", "replication"]);
+            let online = info.lines().filter(|line| line.contains("state=online"));
+            online.filter(|line| !line.contains("offset=0,")).count() == count
+        });
     }
 
     /// Shuts down cleanly.

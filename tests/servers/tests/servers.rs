@@ -18,8 +18,8 @@ fn postgres_keeps_its_rows_through_a_pause_and_a_kill() {
 }
 
 #[test]
-fn append_only_redis_survives_a_kill_and_stops_when_dropped() {
-    let mut redis = Redis::start_with(RedisConfig::new().append_only().password("p@ss").tls());
+fn redis_survives_a_kill_and_stops_when_dropped() {
+    let mut redis = Redis::start_with(RedisConfig::new().password("p@ss").tls());
     redis.cli(&["SET", "number", "7"]);
     redis.kill();
     redis.restart();

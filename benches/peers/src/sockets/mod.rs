@@ -7,7 +7,7 @@ pub mod server;
 
 use std::path::Path;
 
-use test_servers::Redis;
+use test_servers::{Redis, RedisConfig};
 
 use self::{
     chart::Row,
@@ -39,13 +39,13 @@ pub async fn compare(parts: &[Part], chart: Option<&Path>) {
     for part in parts {
         match part {
             Part::Memory => rows.extend(beside_the_peer("Memory", None).await),
-            Part::Redis => rows.extend(beside_the_peer("Redis", Some(&Redis::start())).await),
+            Part::Redis => rows.extend(beside_the_peer("Redis", Some(&redis())).await),
             Part::Postgres => rows.push(postgres::empty().await),
             Part::PostgresLarge => postgres::large().await,
             Part::PostgresFar => postgres::far().await,
             Part::Options => {
                 options("Memory", MEMORY).await;
-                options("Redis", &Redis::start().url()).await;
+                options("Redis", &redis().url()).await;
                 options("PostgreSQL", &postgres::start().url()).await;
             }
         }
@@ -59,6 +59,11 @@ pub async fn compare(parts: &[Part], chart: Option<&Path>) {
 fn best(on_each: [&Rounds<3>; 2], figure: usize) -> &Rounds<3> {
     let by_rate = |a: &&Rounds<3>, b: &&Rounds<3>| a.median(figure).total_cmp(&b.median(figure));
     on_each.into_iter().max_by(by_rate).unwrap()
+}
+
+/// With no disk, which would be all that is measured.
+fn redis() -> Redis {
+    Redis::start_with(RedisConfig::new().in_memory())
 }
 
 fn describe([one, two]: [&Rounds<3>; 2], figure: usize) -> String {

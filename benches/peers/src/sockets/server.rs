@@ -50,7 +50,14 @@ pub async fn serve(app: App, runtime: Runtime, store: String) {
 }
 
 async fn router(app: App, url: &str) -> Router {
-    let ours = async || IdempotencyLayer::new(store::connect(url).await.unwrap(), Scope::global());
+    let query = if url.starts_with("redis") {
+        "?accept_loss=true"
+    } else {
+        ""
+    };
+    let own_url = format!("{url}{query}");
+    let ours =
+        async || IdempotencyLayer::new(store::connect(&own_url).await.unwrap(), Scope::global());
     match app {
         App::Bare => route(),
         App::Ours => route().layer(ours().await),
