@@ -4,7 +4,7 @@ use std::{
 };
 
 use redis::Commands;
-use test_servers::Redis;
+use test_servers::{Redis, RedisConfig};
 use tower_idempotency::{
     Store,
     store::{Bytes, Queue, Queued, Version, Write, Written},
@@ -157,10 +157,17 @@ fn damaged(intact: &[u8]) -> Vec<Vec<u8>> {
     variants
 }
 
+/// Syncing each of thousands of damaged values would only take time.
+async fn diskless_shop() -> (Redis, Shop, redis::Connection) {
+    let redis = Redis::start_with(RedisConfig::new().in_memory());
+    let store = connect(&(redis.url() + "?accept_loss=true")).await;
+    let raw = raw(&redis.url());
+    (redis, Shop::new(store), raw)
+}
+
 #[tokio::test]
 async fn no_flipped_or_missing_byte_acquires_a_key_or_changes_its_fingerprint() {
-    let redis = Redis::start();
-    let (shop, mut raw) = (Shop::new(connect(&redis.url()).await), raw(&redis.url()));
+    let (_redis, shop, mut raw) = diskless_shop().await;
     shop.send("/plain", "completed").await;
     shop.leave_running("/plain", "running").await;
 
@@ -184,8 +191,7 @@ async fn no_flipped_or_missing_byte_acquires_a_key_or_changes_its_fingerprint() 
 #[tokio::test]
 async fn no_flipped_or_missing_byte_acquires_a_key_with_fewer_steps() {
     const PATH: &str = "/steps/2/3";
-    let redis = Redis::start();
-    let (shop, mut raw) = (Shop::new(connect(&redis.url()).await), raw(&redis.url()));
+    let (_redis, shop, mut raw) = diskless_shop().await;
     shop.leave_running(PATH, "running").await;
     shop.leave_suspended(PATH, "suspended").await;
     shop.send(PATH, "completed").await;
