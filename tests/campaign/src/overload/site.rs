@@ -44,8 +44,8 @@ pub(super) static SITES: [SiteKind; 5] = [
     SiteKind::slowed("SQLite", StoreKind::Sqlite, Duration::ZERO),
     SiteKind::slowed("PostgreSQL, near", StoreKind::Postgres, Duration::ZERO),
     SiteKind::slowed("PostgreSQL, 50 ms away", StoreKind::Postgres, FAR),
-    SiteKind::slowed("Redis, near", StoreKind::RedisInMemory, Duration::ZERO),
-    SiteKind::slowed("Redis, 50 ms away", StoreKind::RedisInMemory, FAR),
+    SiteKind::slowed("Redis, near", StoreKind::RedisAppendOnly, Duration::ZERO),
+    SiteKind::slowed("Redis, 50 ms away", StoreKind::RedisAppendOnly, FAR),
 ];
 
 /// These compete with the load for the machine's cores.
