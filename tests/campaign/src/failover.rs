@@ -8,7 +8,7 @@ use std::{
 use rand::{rngs::StdRng, seq::SliceRandom};
 use test_servers::{PostgresPair, Proxy, Redis, RedisCluster, RedisSentinel, wait_until};
 
-use crate::{arena::let_it_last, plan::StoreFault};
+use crate::{arena::let_it_last, migration, plan::StoreFault};
 
 /// The proxy stands for a DNS name, which for a while leads to the old primary come back read-only.
 pub(crate) fn to_standby(
@@ -59,7 +59,12 @@ pub(crate) fn in_cluster(cluster: &mut RedisCluster, fault: StoreFault, rng: &mu
                 replicas[0].is_primary()
             });
         }
-        StoreFault::MigrateSlots => RedisCluster::move_slots(primaries[0], primaries[1], 200),
+        StoreFault::MigrateSlots => migrate_slots(primaries[0], primaries[1]),
+        StoreFault::MigrateSlowly => {
+            let primaries: Vec<_> = primaries.iter().map(|node| &**node).collect();
+            migration::finish(&primaries);
+            migration::begin(primaries[0], primaries[1]);
+        }
         _ => {
             fail(primaries[0], fault);
             wait_until("a replica takes over", || {
@@ -97,4 +102,18 @@ fn revive(node: &mut Redis) {
     } else {
         node.restart();
     }
+}
+
+fn migrate_slots(source: &Redis, target: &Redis) {
+    let [from, to] = [source, target].map(|node| node.cli(&["CLUSTER", "MYID"]));
+    let command = format!(
+        "--cluster reshard 127.0.0.1:{} --cluster-from {from} --cluster-to {to} \
+         --cluster-slots 200 --cluster-yes",
+        source.port()
+    );
+    // It refuses to start while the nodes still disagree about the last change.
+    wait_until("the slots have moved", || {
+        let output = source.cli(&Vec::from_iter(command.split(' ')));
+        output.matches(" from 127.0.0.1:").count() == 200
+    });
 }

@@ -12,6 +12,7 @@ mod example;
 mod failover;
 mod fleet;
 mod load;
+mod migration;
 mod overload;
 mod plan;
 mod queue;

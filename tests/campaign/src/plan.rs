@@ -102,6 +102,8 @@ pub(crate) enum StoreFault {
     PartitionPrimary,
     OrderFailover,
     MigrateSlots,
+    /// Many slots stay on their way until the next such fault, so that a burst of keys meets them.
+    MigrateSlowly,
 }
 
 const ONE_SERVER: &[StoreFault] = &[
@@ -182,7 +184,7 @@ pub(crate) static ARENAS: [Plan; 13] = [
     Plan {
         name: "Cluster, resharding alone",
         store: StoreKind::SteadyCluster,
-        store_faults: &[MigrateSlots; 3],
+        store_faults: &[MigrateSlowly; 4],
         store_rounds: 10,
         process_rounds: 0,
         ..REDIS

@@ -63,21 +63,6 @@ impl RedisCluster {
         });
     }
 
-    /// Moves `count` slots, with their keys, from one primary to another.
-    pub fn move_slots(source: &Redis, target: &Redis, count: usize) {
-        let [from, to] = [source, target].map(|node| node.cli(&["CLUSTER", "MYID"]));
-        let command = format!(
-            "--cluster reshard 127.0.0.1:{} --cluster-from {from} --cluster-to {to} \
-             --cluster-slots {count} --cluster-yes",
-            source.port()
-        );
-        // It refuses to start while the nodes still disagree about the last change.
-        wait_until("the slots have moved", || {
-            let output = source.cli(&Vec::from_iter(command.split(' ')));
-            output.matches(" from 127.0.0.1:").count() == count
-        });
-    }
-
     fn create(config: &RedisConfig, size: usize) -> Self {
         let bus_ports: Vec<_> = (0..size).map(|_| Port::reserve()).collect();
         let start = |bus: &Port| {
