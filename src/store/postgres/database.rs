@@ -11,7 +11,6 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use parking_lot::Mutex;
 use sqlx::{Row as _, postgres::PgRow};
 use tokio::time::Instant;
 
@@ -19,7 +18,7 @@ use super::{
     batched::{Insert, Read, Update},
     batches::Batches,
     connections::Connections,
-    durability::Durability,
+    durability::{Durability, Watch},
     fetch::fetch,
     found::{EXTRA_COLUMN, Found, Layout, list},
     locked::Locked,
@@ -34,10 +33,6 @@ use crate::{
     unparked::unparked,
 };
 
-/// `pg_cancel_backend` ends a commit's wait for a standby with success, and a notice that sqlx does not
-/// pass on. So a commit that took this long is not taken at its word.
-const LONG_WAIT: Duration = Duration::from_secs(1);
-
 pub(super) struct Database {
     pub(super) connections: Arc<Connections>,
     pub(super) sql: Arc<Statements>,
@@ -46,9 +41,7 @@ pub(super) struct Database {
     /// Apart, so that they never queue behind large responses.
     renewals: Batches<Update>,
     reads: Batches<Read>,
-    /// As it was last seen.
-    durability: Mutex<Durability>,
-    accepts_loss: bool,
+    pub(super) durability: Watch,
     /// False for an operator's tool, whose role may be unable to lock a row.
     has_claimed: AtomicBool,
 }
@@ -71,8 +64,7 @@ impl Database {
             reads: Batches::new(&connections, &sql),
             connections,
             sql,
-            durability: Mutex::new(ready.durability),
-            accepts_loss,
+            durability: Watch::new(ready.durability, accepts_loss),
             has_claimed: AtomicBool::new(false),
         }
     }
@@ -86,9 +78,8 @@ impl Database {
         if write.purpose == Purpose::Start {
             self.has_claimed.store(true, SeqCst);
         }
-        let risk = self.durability.lock().risk;
         // A health check writes an absent key, and fails too.
-        if let Some(risk) = risk.filter(|risk| risk.stops_new_keys() && !self.accepts_loss)
+        if let Some(risk) = self.durability.stops_new_keys()
             && (write.purpose.starts_work() || write.purpose == Purpose::Free && expected.is_none())
         {
             return match Box::pin(self.head(key)).await?.map(|found| found.row) {
@@ -101,7 +92,10 @@ impl Database {
         }
         let sent = Instant::now();
         let written = self.send(key, expected, write).await?;
-        if written != Written::Yes || write.purpose == Purpose::Renew || !self.doubts(sent) {
+        if written != Written::Yes
+            || write.purpose == Purpose::Renew
+            || !self.durability.doubts(sent)
+        {
             return Ok(written);
         }
         let confirmed = Box::pin(self.confirmed(Read::Head(key))).await?;
@@ -109,11 +103,6 @@ impl Database {
             Some(row) if row.version == write.version => Written::Yes,
             row => Written::Conflict(row),
         })
-    }
-
-    /// Whether a commit that was sent then, and has just succeeded, may be missing from the standby.
-    pub(super) fn doubts(&self, sent: Instant) -> bool {
-        self.durability.lock().waits_for_standby && sent.elapsed() >= LONG_WAIT
     }
 
     async fn send(
@@ -186,8 +175,7 @@ impl Database {
         // An entry can stand for a transaction of the handler's, which must not be reported and then
         // lost.
         let is_open = |found: Found| found.row.times.is_some_and(|it| it.lease_ends.is_some());
-        let waits_for_standby = self.durability.lock().waits_for_standby;
-        if waits_for_standby
+        if self.durability.waits_for_standby()
             && self.has_claimed.load(SeqCst)
             && decode(&columns)?.is_some_and(|found| found.row.entries > 0 && is_open(found))
         {
@@ -219,26 +207,10 @@ impl Database {
         loop {
             let sent = Instant::now();
             let row = self.fetch(statement).await?.pop();
-            if !self.doubts(sent) {
+            if !self.durability.doubts(sent) {
                 return Ok(row);
             }
         }
-    }
-
-    /// Settings can be reloaded, and a failover brings another server's.
-    async fn check_durability(&self) -> Result<(), StoreError> {
-        let mut rows = self
-            .fetch(|sql| sqlx::query(sql.durability.clone()))
-            .await?;
-        let now = Durability::decode(&required(rows.pop())?).map_err(StoreError::unavailable)?;
-        let before = std::mem::replace(&mut *self.durability.lock(), now);
-        if let Some(risk) = now
-            .risk
-            .filter(|_| now.risk != before.risk && !self.accepts_loss)
-        {
-            tracing::error!(%risk, "PostgreSQL has become unsafe for records");
-        }
-        Ok(())
     }
 
     pub(super) async fn scan(
@@ -312,6 +284,11 @@ impl Purge for Database {
     }
 
     async fn inspect(&self) -> Result<(), StoreError> {
-        self.check_durability().await
+        let mut rows = self
+            .fetch(|sql| sqlx::query(sql.durability.clone()))
+            .await?;
+        let found = Durability::decode(&required(rows.pop())?).map_err(StoreError::unavailable)?;
+        self.durability.update(found);
+        Ok(())
     }
 }

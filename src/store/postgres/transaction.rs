@@ -278,7 +278,10 @@ impl StoreTransaction for PostgresTransaction {
                 open.connection.give_back();
                 // The layer then looks for the entry, and that waits for the standby.
                 if self.has_entry.load(SeqCst)
-                    && self.source.if_open().is_some_and(|it| it.doubts(sent))
+                    && self
+                        .source
+                        .if_open()
+                        .is_some_and(|it| it.durability.doubts(sent))
                 {
                     let cause =
                         "it took so long that its wait for a standby may have been cancelled";
