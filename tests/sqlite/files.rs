@@ -90,7 +90,8 @@ async fn a_write_is_not_acknowledged_if_the_file_went_while_it_waited() {
     assert_eq!(written.unwrap_err().kind(), StoreErrorKind::Unavailable);
 }
 
-/// Runs the current test again in a process that notes `key` in the file, and closes it cleanly.
+/// Runs the current test again in a process that notes `key` in the file. It then closes the
+/// file, unless that is `crash`.
 fn in_another_process(path: &Path, key: &str) {
     let test = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(env::current_exe().unwrap());
@@ -109,6 +110,9 @@ async fn is_the_other_process() -> bool {
     let note =
         format!("CREATE TABLE IF NOT EXISTS notes (key); INSERT INTO notes VALUES ('{key}')");
     execute(&pool, &note).await;
+    if key == "crash" {
+        std::process::exit(0);
+    }
     pool.close().await;
     true
 }
@@ -142,13 +146,14 @@ async fn after_a_copy_has_dropped_its_locks_a_store_neither_takes_keys_nor_harms
     assert_takes_no_new_key(&store).await;
     assert_replays(&store, "done").await;
 
-    // Closing would copy the old log over this.
-    in_another_process(&file.path, "c");
+    // Closing the stores must not delete this one's log.
+    in_another_process(&file.path, "crash");
     drop((store, second));
     tokio::time::sleep(Duration::from_millis(300)).await;
     let after = File::holding(&fs::read(&file.path).unwrap());
+    fs::copy(file.log(), after.log()).unwrap();
     let notes = select(&after.pool(), "SELECT group_concat(key) FROM notes").await;
-    assert_eq!(notes, "a,b,c");
+    assert_eq!(notes, "a,b,crash");
     assert_replays(&after.store().await, "still safe").await;
 }
 

@@ -39,8 +39,8 @@ const GRACE: Duration = Duration::from_secs(10);
 /// After so long, a wait for a pooler is taken to mean that it has no server connection left.
 const POOLER_IS_FULL: Duration = Duration::from_millis(250);
 
-/// How long a store with no connection waits for one while the server is at its limit.
-const AT_LIMIT: Duration = Duration::from_secs(2);
+/// How often a call dials again if the store has no connection and the server is at its limit.
+const DIALS_AT_LIMIT: u32 = 8;
 
 pub(super) struct Connections {
     pub(super) dialer: Arc<Dialer>,
@@ -181,13 +181,14 @@ impl Connections {
 
     /// A dial that fails is no answer while other connections work, since one of them will come back.
     async fn open_another(&self) -> Result<Kept, StoreError> {
-        let started = Instant::now();
+        let mut dials_left = DIALS_AT_LIMIT;
         loop {
             match self.open_for_anyone().await {
                 Ok(kept) => return Ok(kept),
                 Err(_) if has_any(&Arc::downgrade(&self.open)) => {}
                 // The pool may have them all.
-                Err(error) if is_at_limit(&error) && started.elapsed() < AT_LIMIT => {
+                Err(error) if is_at_limit(&error) && dials_left > 0 => {
+                    dials_left -= 1;
                     if let Some(mut spare) = self.dialer.pool.try_acquire() {
                         spare.close_on_drop();
                     }
