@@ -67,7 +67,7 @@ impl Backend {
                 Self::Cluster(cluster)
             }
             StoreKind::Postgres => {
-                let server = Postgres::start();
+                let server = Postgres::start_with_quick_logins();
                 let proxy = Proxy::start(server.port());
                 Self::Postgres(server, proxy)
             }
