@@ -64,7 +64,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         .transaction(Isolation::ReadCommitted)
         // An attempt that died or failed has written nothing, so its retry can run.
         .on_abandoned(OnAbandoned::Rerun)
-        .store_if(|response| !matches!(response.status.as_u16(), 401 | 405 | 429 | 500..))
+        .release_if(|response| response.status.is_server_error())
         .lock_timeout(Duration::from_millis(args.lock_timeout_ms.get()));
     let app = Router::new()
         .route(

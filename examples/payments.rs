@@ -2,6 +2,7 @@
 //!
 //! ```sh
 //! cargo run --example payments
+//! redis-server --appendonly yes --appendfsync always &
 //! cargo run --example payments --features redis -- --store redis://127.0.0.1
 //! ```
 
@@ -22,7 +23,7 @@ use axum::{
 use clap::Parser;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope, Store};
+use tower_idempotency::{IdempotencyLayer, Scope, store};
 
 #[derive(Parser)]
 struct Args {
@@ -35,7 +36,10 @@ struct Args {
 }
 
 #[derive(Clone)]
-struct User(String);
+struct Principal {
+    user: String,
+    is_live: bool,
+}
 
 #[derive(Deserialize)]
 struct Payment {
@@ -53,8 +57,21 @@ async fn main() -> Result<(), BoxError> {
         .with_writer(std::io::stderr)
         .init();
 
-    let user = Scope::user(|request| request.extensions.get().map(|User(name)| name.clone()));
-    let idempotent = IdempotencyLayer::new(open(&args.store).await?, user);
+    // Everyone in a scope can get each other's responses, so a live request must not share one with a test.
+    let principal = Scope::user(|request| {
+        let Principal { user, is_live } = request.extensions.get()?;
+        Some(if *is_live {
+            format!("live/{user}")
+        } else {
+            format!("test/{user}")
+        })
+    });
+    let url = if args.store == "memory" {
+        "memory:"
+    } else {
+        &args.store
+    };
+    let idempotent = IdempotencyLayer::new(store::connect(url).await?, principal);
     // Authentication is added last, so it runs first: a replay skips everything inside the layer.
     let payments = post(charge)
         .route_layer(idempotent.clone())
@@ -71,44 +88,23 @@ async fn main() -> Result<(), BoxError> {
     Ok(())
 }
 
-async fn open(url: &str) -> Result<Box<dyn Store>, BoxError> {
-    Ok(
-        match url.split([':', '+', '-']).next().unwrap_or_default() {
-            "memory" => Box::new(MemoryStore::new()),
-            #[cfg(feature = "redis")]
-            "redis" | "rediss" | "valkey" | "valkeys" => {
-                Box::new(tower_idempotency::RedisStore::connect(url).await?)
-            }
-            #[cfg(feature = "postgres")]
-            "postgres" | "postgresql" => {
-                Box::new(tower_idempotency::PostgresStore::connect(url).await?)
-            }
-            #[cfg(feature = "sqlite")]
-            "sqlite" => {
-                let path = url.trim_start_matches("sqlite:").trim_start_matches("//");
-                Box::new(tower_idempotency::SqliteStore::open(path).await?)
-            }
-            _ => {
-                return Err(
-                    "unknown store: is it built with --features redis,postgres,sqlite?".into(),
-                );
-            }
-        },
-    )
-}
-
-/// Stands in for real authentication: the token is the user's name.
+/// Stands in for real authentication: the token is the user's name, after `test_` in test mode.
 async fn authenticate(mut request: Request, next: Next) -> Result<Response, StatusCode> {
     let header = request.headers().get(AUTHORIZATION);
-    let name = header.and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-    let user = User(name.ok_or(StatusCode::UNAUTHORIZED)?.to_owned());
-    request.extensions_mut().insert(user);
+    let token = header.and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let token = token.ok_or(StatusCode::UNAUTHORIZED)?;
+    let in_test_mode = token.strip_prefix("test_");
+    let (user, is_live) = (
+        in_test_mode.unwrap_or(token).to_owned(),
+        in_test_mode.is_none(),
+    );
+    request.extensions_mut().insert(Principal { user, is_live });
     Ok(next.run(request).await)
 }
 
 async fn charge(
     State(charges): State<Charges>,
-    Extension(User(user)): Extension<User>,
+    Extension(Principal { user, .. }): Extension<Principal>,
     Json(payment): Json<Payment>,
 ) -> (StatusCode, Json<Value>) {
     // The card network takes its time.

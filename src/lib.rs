@@ -36,7 +36,7 @@
 //! consumers and to any other Tower service.
 //!
 //! Put authentication, timeouts and compression outside the layer, because a replay skips
-//! everything inside it, and [drain](IdempotencyLayer::drain_within) it at shutdown.
+//! everything inside it, and let it `serve` your axum application, or [drain](IdempotencyLayer::drain_within) it at shutdown.
 //!
 //! **The [manual] starts with [the server layer](manual::server).**
 //!
@@ -87,7 +87,7 @@ pub use fingerprint::FingerprintRules;
 pub use ipnet::IpNet;
 pub use protocol::{ErrorCode, IDEMPOTENCY_ERROR, IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED};
 pub use server::{
-    Idempotency, IdempotencyLayer, IdempotencyService, KeySource, Rejection, ReleaseKey,
+    Idempotency, IdempotencyLayer, IdempotencyService, KeySource, Rejection, ReleaseKey, ReplayAs,
     RequestBody, ResponseBody, ResponseFuture, Scope, StoredResponse, resolve,
 };
 pub use store::{OnAbandoned, Store, memory::MemoryStore};

@@ -18,9 +18,13 @@ fn layer() -> IdempotencyLayer {
 #[test]
 fn request_that_passes_through_allocates_nothing() {
     let echo = |request: Received| ready(Ok::<_, Infallible>(Response::new(request.into_body())));
-    let service = layer().layer(service_fn(echo));
+    let with_route = |layer: IdempotencyLayer, n| layer.route(&format!("/{n}/{{id}}"), |it| it);
+    let table = (0..1000).fold(layer().exempt("/login"), with_route);
+    let service = table.layer(service_fn(echo));
     for request in [
         Request::post("/"),
+        Request::post("/777/a"),
+        Request::post("/login").header("idempotency-key", "k"),
         Request::get("/").header("idempotency-key", "k"),
     ] {
         let request = request.body(Full::from("hello")).unwrap();

@@ -23,6 +23,18 @@ use crate::protocol::{ErrorCode, IDEMPOTENCY_ERROR};
 /// A problem document is read up to this size even when responses are not buffered.
 const MAX_PROBLEM: usize = 64 << 10;
 
+/// Media types whose reader wants each event or line as it comes.
+const STREAMS: [&str; 8] = [
+    "text/event-stream",
+    "application/x-ndjson",
+    "application/ndjson",
+    "application/jsonl",
+    "application/jsonlines",
+    "application/x-jsonlines",
+    "application/json-seq",
+    "application/stream+json",
+];
+
 const STRIPE_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
 
@@ -67,7 +79,7 @@ impl Call {
         let media_type = media_type.as_ref().map(Mime::essence_str);
         let is_problem = media_type == Some("application/problem+json");
         // A GET of unknown length may be a feed that never ends.
-        let may_never_end = media_type == Some("text/event-stream")
+        let may_never_end = media_type.is_some_and(|it| STREAMS.contains(&it))
             || (!self.has_key && body.size_hint().exact().is_none());
         let limit = match self.options.max_response_body {
             limit if is_problem => limit.max(MAX_PROBLEM),

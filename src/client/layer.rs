@@ -127,7 +127,7 @@ impl IdempotentRetryLayer {
     /// How much of a response is read before the caller gets it, so that a response that breaks
     /// off is retried. The default is 1 MiB. The rest of a larger one streams to the caller.
     ///
-    /// Zero hands over streamed responses at once. So does any limit for `text/event-stream`, and
+    /// Zero hands over streamed responses at once. So does any limit for server-sent events and NDJSON, and
     /// for a response of unknown length to a request with no key.
     pub fn max_response_body(mut self, bytes: usize) -> Self {
         self.options.max_response_body = bytes;

@@ -26,7 +26,7 @@ pub(super) struct Activity {
 }
 
 /// The requests in progress under one `max_in_flight`.
-pub(super) struct InFlight {
+pub(crate) struct InFlight {
     count: AtomicUsize,
     pub(super) max: usize,
     /// A user's or an address's share, unless the route has set its own.
@@ -34,7 +34,7 @@ pub(super) struct InFlight {
 }
 
 /// Each caller's requests in progress under one `max_in_flight_per_caller`.
-pub(super) struct PerCaller {
+pub(crate) struct PerCaller {
     shares: Shares,
     max: usize,
 }
@@ -50,7 +50,7 @@ pub(super) struct Admission<'a> {
 pub(super) struct Share<'a>(&'a Shares, CallerId);
 
 impl PerCaller {
-    pub(super) fn new(max: usize) -> Self {
+    pub(crate) fn new(max: usize) -> Self {
         let shares = Shares::default();
         Self { shares, max }
     }
@@ -62,7 +62,7 @@ impl PerCaller {
 }
 
 impl InFlight {
-    pub(super) fn new(max: usize) -> Self {
+    pub(crate) fn new(max: usize) -> Self {
         let count = AtomicUsize::new(0);
         let half = PerCaller::new((max / 2).max(1));
         Self { count, max, half }

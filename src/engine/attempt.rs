@@ -1,4 +1,7 @@
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use tokio::time::Instant;
@@ -31,6 +34,8 @@ pub(crate) struct Attempt {
     /// `None` if the store has no claim to settle: the work has no key, or runs unprotected.
     pub(super) claimant: Option<Claimant>,
     pub(super) deadline: Option<Instant>,
+    /// Whether the work gets more time at its deadline, and how much.
+    prolongation: OnceLock<(Box<dyn Fn() -> bool + Send + Sync>, Duration)>,
     _in_progress: Option<Gauge>,
 }
 
@@ -133,6 +138,7 @@ impl Attempt {
             deadline: claimed_at.map(|time| time + settings.max_run_time),
             _in_progress: claimant.map(|it| Gauge::in_progress(&it.labels)),
             claim: claimant.map(|it| it.claim.clone()),
+            prolongation: OnceLock::new(),
             number: 1,
             transaction,
             journal: None,
@@ -159,11 +165,31 @@ impl Attempt {
         self.journal.as_deref().is_some_and(Journal::is_stopped)
     }
 
+    /// Gives the work another `max_run_time` whenever one has passed and `is_wanted` says so.
+    pub(crate) fn prolong_while(&self, is_wanted: impl Fn() -> bool + Send + Sync + 'static) {
+        if let Some(claimant) = &self.claimant {
+            let _ = (self.prolongation)
+                .set((Box::new(is_wanted), claimant.engine.settings.max_run_time));
+        }
+    }
+
     /// The future's output, or `None` once `max_run_time` has passed.
-    pub(crate) async fn in_time<T>(&self, future: impl Future<Output = T> + Unpin) -> Option<T> {
-        match self.deadline {
-            Some(deadline) => until(|| deadline, future).await,
-            None => Some(future.await),
+    pub(crate) async fn in_time<T>(
+        &self,
+        mut future: impl Future<Output = T> + Unpin,
+    ) -> Option<T> {
+        let Some(mut deadline) = self.deadline else {
+            return Some(future.await);
+        };
+        loop {
+            if let Some(output) = until(|| deadline, &mut future).await {
+                return Some(output);
+            }
+            let (is_wanted, period) = self.prolongation.get()?;
+            deadline = is_wanted().then(|| Instant::now() + *period)?;
+            if let Some(claimant) = &self.claimant {
+                claimant.hold_lease_until(deadline);
+            }
         }
     }
 

@@ -114,6 +114,13 @@ impl Claimant {
         ensure_renewer(&self.engine.shared, schedule);
     }
 
+    /// For work whose deadline has moved.
+    pub(super) fn hold_lease_until(&self, deadline: Instant) {
+        if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
+            lease.until = deadline + self.engine.settings.store_timeout;
+        }
+    }
+
     /// Leaves its lease listed as running, with nobody to renew or settle it. It is for a unit test's
     /// steps.
     pub(super) fn leave_lease_running(self) {

@@ -12,6 +12,7 @@ const STORE_DURATION: &str = "idempotency_store_duration_seconds";
 const STORE_ERRORS: &str = "idempotency_store_errors_total";
 const QUEUED_CALLS: &str = "idempotency_queued_store_calls";
 const BUFFERED_BYTES: &str = "idempotency_buffered_request_bytes";
+const RECORDED_BYTES: &str = "idempotency_recorded_response_bytes";
 const CLAIMS_IN_PROGRESS: &str = "idempotency_claims_in_progress";
 const ABANDONED_CLAIMS: &str = "idempotency_abandoned_claims_total";
 const LEASES_LOST: &str = "idempotency_leases_lost_total";
@@ -66,6 +67,10 @@ pub(super) fn describe() {
                 "Releases that are queued or being retried.",
             ),
             (BUFFERED_BYTES, "Request bodies in memory."),
+            (
+                RECORDED_BYTES,
+                "Responses in memory while they are recorded.",
+            ),
         ] {
             describe_gauge!(name, description);
             gauge!(name).increment(0);
@@ -116,6 +121,11 @@ pub(super) fn lease_lost(labels: &Labels) {
 pub(super) fn record_lost(labels: &Labels) {
     #[cfg(feature = "metrics")]
     metrics::counter!(RECORDS_LOST, labels.to_vec()).increment(1);
+}
+
+pub(crate) fn recorded_bytes_changed(by: f64) {
+    #[cfg(feature = "metrics")]
+    metrics::gauge!(RECORDED_BYTES).increment(by);
 }
 
 pub(crate) fn buffered_bytes_changed(by: f64) {

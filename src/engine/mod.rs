@@ -31,6 +31,7 @@ mod work;
 mod workers;
 mod writes;
 
+pub(crate) use activity::{InFlight, PerCaller};
 pub(crate) use ask::unreadable;
 pub(crate) use attempt::{Answer, Attempt, Difference, Ran};
 pub(crate) use claimant::Identity;

@@ -75,16 +75,18 @@ pub(crate) async fn run(
 
     // Settle. A release lets the work start again, and so does an abandoned claim under `Rerun`.
     // Resumable work, which has a journal of steps, is suspended instead, and a retry resumes it.
-    if let Some(journal) = attempt.journal.clone() {
-        return Box::pin(settle_resumable(&mut attempt, &journal, settlement, work)).await;
-    }
-    match settlement {
-        Settlement::Store(payload) => attempt.complete(payload).await,
-        Settlement::Release => attempt.release().await,
-        Settlement::Suspend => {
+    let answer = match (attempt.journal.clone(), settlement) {
+        (Some(journal), settlement) => {
+            Box::pin(settle_resumable(&mut attempt, &journal, settlement, work)).await
+        }
+        (None, Settlement::Store(payload)) => attempt.complete(payload).await,
+        (None, Settlement::Release) => attempt.release().await,
+        (None, Settlement::Suspend) => {
             attempt.abandon().await;
             Answer::Ran(Ran::Suspended)
         }
-        Settlement::Unknown => attempt.abandon().await,
-    }
+        (None, Settlement::Unknown) => attempt.abandon().await,
+    };
+    work.wind_down(&attempt).await;
+    answer
 }

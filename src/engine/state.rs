@@ -21,8 +21,8 @@ use crate::{
 pub(crate) struct Engine {
     pub(crate) settings: Settings,
     pub(crate) keyring: Option<Keyring>,
-    pub(super) in_flight: Arc<InFlight>,
-    per_caller: Option<Arc<PerCaller>>,
+    pub(crate) in_flight: Arc<InFlight>,
+    pub(crate) per_caller: Option<Arc<PerCaller>>,
     pub(super) shared: Arc<Shared>,
 }
 
@@ -48,8 +48,11 @@ impl Shared {
 
 impl Engine {
     pub(crate) fn new(store: impl Store) -> Self {
+        Self::with_settings(store, Settings::default())
+    }
+
+    pub(crate) fn with_settings(store: impl Store, mut settings: Settings) -> Self {
         metrics::describe();
-        let mut settings = Settings::default();
         // A row holds a response with its headers, and the results of steps with their names.
         if let Some(max) = store.abilities().max_row_bytes {
             settings.max_stored_bytes = settings.max_stored_bytes.min(max / 3);
@@ -68,15 +71,6 @@ impl Engine {
                 label_sets: LabelSets::default(),
             }),
         }
-    }
-
-    /// Starts a count of its own, so that other routes' requests do not use up this one's limit.
-    pub(crate) fn limit_in_flight(&mut self, max: usize) {
-        self.in_flight = Arc::new(InFlight::new(max));
-    }
-
-    pub(crate) fn limit_in_flight_per_caller(&mut self, max: usize) {
-        self.per_caller = Some(Arc::new(PerCaller::new(max)));
     }
 
     #[cfg_attr(not(feature = "postgres"), allow(dead_code))]

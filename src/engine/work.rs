@@ -26,6 +26,9 @@ pub(crate) trait Work {
     /// Makes `failure` the result, and says what becomes of the key.
     fn failed(&mut self, failure: Failure) -> Settlement;
 
+    /// What it has left to do once its key is settled. A drain waits for that too.
+    async fn wind_down(&mut self, _attempt: &Attempt) {}
+
     /// Drops its result, since the engine's answer takes the place of that.
     fn overruled(&mut self);
 }

@@ -47,6 +47,8 @@ pub(crate) fn is_quick_to_parse(uri: &Uri, headers: &HeaderMap, body: &[u8]) -> 
 pub struct FingerprintRules {
     /// Sorted and distinct, so that the order of the builder calls does not count.
     headers: Vec<HeaderName>,
+    /// Those of them that came from earlier rules, which the first version dropped.
+    inherited: Vec<HeaderName>,
     ignored_members: PointerTree,
     ignore_body: bool,
     ignore_host: bool,
@@ -102,6 +104,17 @@ impl FingerprintRules {
     pub fn ignore_host(mut self) -> Self {
         self.ignore_host = true;
         self
+    }
+
+    /// These rules, on a layer that has had `earlier`.
+    pub(crate) fn after(mut self, earlier: &Self) -> Self {
+        self.ignore_host |= earlier.ignore_host;
+        let inherited = earlier
+            .headers
+            .iter()
+            .filter(|name| !self.headers.contains(name));
+        self.inherited = inherited.cloned().collect();
+        self.inherited.clone().into_iter().fold(self, Self::header)
     }
 
     /// It is kept beside the fingerprint, since a request that names no host matches any.
@@ -161,10 +174,11 @@ impl FingerprintRules {
 
     /// Absent headers leave no trace, so a new rule spares the records of requests without them.
     fn encode_headers(&self, headers: &HeaderMap, encoder: &mut Encoder) {
-        let present = self
-            .headers
-            .iter()
-            .filter(|name| headers.contains_key(*name));
+        let is_present = |name: &HeaderName| headers.contains_key(name);
+        let with_inherited =
+            self.inherited.iter().any(is_present) && encoder.departs_from_first_version();
+        let present = (self.headers.iter())
+            .filter(|name| is_present(name) && (with_inherited || !self.inherited.contains(name)));
         encoder.count(present.clone().count());
         for name in present {
             encoder.field(name.as_ref());

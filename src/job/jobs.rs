@@ -9,7 +9,7 @@ use super::{
     run::{Ran, identify, run},
 };
 use crate::{
-    engine::{Engine, Unfinished, positive},
+    engine::{Engine, InFlight, Unfinished, positive},
     record::{CENTURY, OnAbandoned},
     store::Store,
 };
@@ -186,7 +186,7 @@ impl Jobs {
     /// How many jobs may be in progress, with those that wait; more get `overloaded`. The default is
     /// 10,000. Each call starts a count of its own, shared by the clones made afterwards.
     pub fn max_in_flight(mut self, jobs: usize) -> Self {
-        self.engine().limit_in_flight(jobs);
+        self.engine().in_flight = Arc::new(InFlight::new(jobs));
         self
     }
 

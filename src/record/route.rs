@@ -74,6 +74,11 @@ impl Route {
         Some(String::from_utf8_lossy(self.name.text()?).into_owned())
     }
 
+    /// The text without a path, which may hold a secret and has any number of values.
+    pub(crate) fn text_without_path(&self) -> Option<String> {
+        self.clone().without_path()?.text()
+    }
+
     /// Whether the two requests had the same method and path, if the routes can tell. It errs once
     /// in 65,536 times.
     pub(crate) fn has_same_target(&self, other: &Self) -> Option<bool> {

@@ -15,19 +15,26 @@ use super::{
     extension::Idempotency,
     rejection::{FromStep, Rejection},
     release_key::ReleaseKey,
+    replay_as::ReplayAs,
 };
 use crate::{
     engine::{StepError, Steps},
     protocol::ErrorCode,
 };
 
-/// The URI before `nest` stripped its prefix.
-pub(super) fn full_uri(head: &request::Parts) -> Option<Cow<'_, Uri>> {
+/// The URI before `nest` stripped its prefix, if it can be this request's.
+pub(super) fn original_uri(head: &request::Parts) -> Option<&Uri> {
     let (OriginalUri(original), current) = (head.extensions.get()?, &head.uri);
     let [whole, rest] = [original, current].map(|uri| uri.path().trim_end_matches('/'));
-    if whole.ends_with(rest) && original.query() == current.query() {
+    (whole.ends_with(rest) && original.query() == current.query()).then_some(original)
+}
+
+/// The URI that counts in the fingerprint.
+pub(super) fn full_uri(head: &request::Parts) -> Option<Cow<'_, Uri>> {
+    if let Some(original) = original_uri(head) {
         return Some(Cow::Borrowed(original));
     }
+    let (OriginalUri(original), current) = (head.extensions.get()?, &head.uri);
     // The URI was rewritten, or the extension was copied from another request. Both then count.
     let [first, second] = [original, current].map(|uri| uri.query().unwrap_or_default());
     let both = format!("{}//{}?{first}&{second}", original.path(), current.path());
@@ -107,6 +114,15 @@ impl IntoResponse for StepError {
         let mut response = rejection.clone().into_axum_response();
         response.extensions_mut().insert(FromStep(rejection));
         response
+    }
+}
+
+impl IntoResponseParts for ReplayAs {
+    type Error = Infallible;
+
+    fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
+        parts.extensions_mut().insert(self);
+        Ok(parts)
     }
 }
 

@@ -5,27 +5,43 @@ use std::{
 
 use http::Uri;
 
-use super::body::BodyWatch;
+use super::signals::Signals;
 use crate::{protocol::key::InvalidKey, record::Claim, store::Caller};
 
 /// Tells an unchanged clone of a layer from one with other options, closures included.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct OptionsId(u64);
+pub(super) struct OptionsId {
+    own: u64,
+    /// That of the options which a route of a table started from.
+    layer: u64,
+}
 
 impl OptionsId {
     pub(super) fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Relaxed))
+        let own = NEXT.fetch_add(1, Relaxed);
+        Self { own, layer: own }
+    }
+
+    pub(super) fn for_route(self) -> Self {
+        let layer = self.layer;
+        Self {
+            layer,
+            ..Self::unique()
+        }
+    }
+
+    pub(super) fn is_of_same_layer(self, other: Self) -> bool {
+        self.layer == other.layer
     }
 }
 
-/// The body of the request that a layer passed on. A copy of its extensions has none.
-#[derive(Default)]
-pub(super) struct Original(pub(super) Option<BodyWatch>);
+/// True only in the request that a layer passed on, and not in a copy of its extensions.
+pub(super) struct IsOriginal(pub(super) bool);
 
-impl Clone for Original {
+impl Clone for IsOriginal {
     fn clone(&self) -> Self {
-        Self(None)
+        Self(false)
     }
 }
 
@@ -38,7 +54,8 @@ pub struct Idempotency {
     pub(super) claim: Claim,
     pub(super) attempt: u32,
     pub(super) added_by: OptionsId,
-    pub(super) original: Original,
+    pub(super) is_original: IsOriginal,
+    pub(super) signals: Signals,
     /// As the layer saw it.
     pub(super) uri: Uri,
     /// What each key source found in the head, if the layer has more than one.
@@ -62,7 +79,8 @@ impl Idempotency {
             claim: Claim::for_test(Caller::Global, key),
             attempt: 1,
             added_by: OptionsId::unique(),
-            original: Original::default(),
+            is_original: IsOriginal(false),
+            signals: Signals::default(),
             uri: Uri::default(),
             head_keys: Vec::new(),
         }
@@ -95,6 +113,27 @@ impl Idempotency {
     #[must_use]
     pub fn downstream_key(&self) -> String {
         self.claim.downstream_key()
+    }
+
+    /// Whether this request's client has gone. The layer lets the handler and its response's stream
+    /// run on, so that a retry gets the whole result.
+    #[must_use]
+    pub fn has_client_left(&self) -> bool {
+        self.signals.has_client_left()
+    }
+
+    /// Resolves if this request's client goes before the handler and its response's stream have ended.
+    ///
+    /// A stream that stops early is stored as it is, so end it with an event that says so.
+    pub fn client_left(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.signals.clone().client_left()
+    }
+
+    /// Says that nothing happened, as [`ReleaseKey`](crate::ReleaseKey) does, but until the response's
+    /// stream has ended or outgrown its limit. The response is then not stored, and **a retry runs the
+    /// handler again**.
+    pub fn release_key(&self) {
+        self.signals.release();
     }
 }
 

@@ -9,10 +9,7 @@ use http::Response;
 use pin_project_lite::pin_project;
 use tracing::{Instrument, Span, instrument::Instrumented};
 
-use super::{
-    body::{BodyWatch, ResponseBody},
-    release::freeing_no_key,
-};
+use super::{body::ResponseBody, release::freeing_no_key, signals::Signals};
 
 type Guarded<B, E> = BoxFuture<'static, Result<Response<ResponseBody<B>>, E>>;
 
@@ -31,14 +28,14 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<F, B, E> {
-        PassThrough { #[pin] future: F, forwarded: Option<BodyWatch> },
+        PassThrough { #[pin] future: F, forwarded: Option<Signals> },
         Guarded { #[pin] future: Instrumented<Guarded<B, E>> },
     }
 }
 
 impl<F, B, E> ResponseFuture<F, B, E> {
-    /// `forwarded` is the body of the request whose key a clone of the layer holds, if this may be it.
-    pub(super) fn pass_through(future: F, forwarded: Option<BodyWatch>) -> Self {
+    /// `forwarded` is for the request whose key a clone of the layer holds, if this may be it.
+    pub(super) fn pass_through(future: F, forwarded: Option<Signals>) -> Self {
         let kind = Kind::PassThrough { future, forwarded };
         Self { kind }
     }
@@ -57,7 +54,7 @@ impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for ResponseFuture
         match self.project().kind.project() {
             KindProjection::PassThrough { future, forwarded } => {
                 future.poll(cx).map_ok(|mut response| {
-                    if !forwarded.as_ref().is_some_and(BodyWatch::is_gone) {
+                    if !forwarded.as_ref().is_some_and(Signals::is_body_gone) {
                         response = freeing_no_key(response);
                     }
                     response.map(ResponseBody::untouched)

@@ -1,28 +1,30 @@
 //! The inner service as the engine's work: calls it, and says what becomes of its key.
 
-use std::{future::poll_fn, task::Poll};
+use std::{future::poll_fn, pin::pin, task::Poll};
 
-use bytes::Bytes;
-use http::{HeaderMap, Method, Request, Response, StatusCode, request, response};
+use http::{HeaderMap, Request, Response, StatusCode, request, response};
 use http_body::Body;
 use tokio::sync::oneshot;
 use tower::{BoxError, Service};
 
 use super::{
-    body::{End, Recorded, Recorder, RequestBody, ResponseBody, Tail, pipe},
-    extension::{Idempotency, Original},
+    body::{End, Recorded, RequestBody, ResponseBody, Source, pipe},
+    extension::{Idempotency, IsOriginal},
     identify::keys_in_head,
+    keeping::Keeping,
+    nesting,
     options::Options,
+    recording::{Ended, Paused, Recording, Rest, Streamed},
     rejection::{FromStep, Rejection},
     release::{asks_for_retry, mark_if_misleading, take_release},
+    replay::Retry,
     reply::{Delivery, Reply},
-    stored::add_variant,
-    variant::Variant,
+    signals::Signals,
 };
 use crate::{
     engine::{Attempt, Ending, Failure, Report, Settlement, Work},
     protocol::ErrorCode,
-    record::{OnAbandoned, envelope::FAILED},
+    record::{Claim, OnAbandoned, envelope::FAILED},
 };
 
 pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {
@@ -33,8 +35,10 @@ pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {
     /// Taken early by a response that streams.
     pub(super) client: Option<oneshot::Sender<Delivery<ResBody, E>>>,
     pub(super) reply: Option<Reply<ResBody, E>>,
-    /// A copy from when a keyed request was passed on, since only its response says which ones count.
-    pub(super) request_headers: HeaderMap,
+    pub(super) rest: Option<Box<Rest<ResBody>>>,
+    /// A copy from when a keyed request was passed on. Its response says which headers count, and it
+    /// may yet get another attempt's response.
+    pub(super) passed_on: Retry,
 }
 
 impl<S, ReqBody, ResBody, E> Work for Handler<'_, S, ReqBody, ResBody, E>
@@ -57,21 +61,23 @@ where
 
     async fn run(&mut self, attempt: &Attempt) -> Ending {
         let (mut inner, mut head, mut body) = self.call.take().expect("work runs once at most");
-        let watch = attempt.claim.as_ref().map(|claim| {
+        let (options, signals) = (self.options, Signals::default());
+        if let Some(claim) = &attempt.claim {
             self.report.record_attempt(attempt.number);
-            let watch = body.watch();
-            let head_keys = keys_in_head(self.options, &head);
+            self.passed_on = Retry::copy_of(options, &head);
+            body.report_to(&signals);
+            let head_keys = keys_in_head(options, &head);
+            nesting::cover(&mut head);
             head.extensions.insert(Idempotency {
                 claim: claim.clone(),
                 attempt: attempt.number,
-                added_by: self.options.id,
-                original: Original(Some(watch.clone())),
+                added_by: options.id,
+                is_original: IsOriginal(true),
+                signals: signals.clone(),
                 uri: head.uri.clone(),
                 head_keys,
             });
-            self.request_headers = head.headers.clone();
-            watch
-        });
+        }
         if attempt.is_resumable() {
             head.extensions.insert(attempt.steps());
         }
@@ -79,17 +85,17 @@ where
         super::transaction::attach(attempt, &mut head.extensions);
         let method = head.method.clone();
 
-        let response = inner.call(Request::from_parts(*head, body));
+        let response = pin!(inner.call(Request::from_parts(*head, body)));
         drop(inner);
-        let (mut head, body) = match response.await {
+        let (mut head, body) = match self.watching_client(&signals, response).await {
             Ok(response) => response.into_parts(),
             Err(error) => return Ending::Settle(self.fail(Reply::Error(error))),
         };
         // Decided before any of the response can reach the client. A handler further out may return
         // it after work of its own.
-        let is_released = take_release(&mut head);
+        let is_released = take_release(&mut head) || signals.is_released();
         let is_stored =
-            attempt.is_recorded() && !is_released && self.options.stores(&head, watch.as_ref());
+            attempt.is_recorded() && !is_released && options.stores(&head, Some(&signals));
         mark_if_misleading(&mut head);
         if let Some(settlement) = self.unfinished(attempt, &head, is_stored) {
             self.reply = Some(match head.extensions.remove() {
@@ -98,23 +104,34 @@ where
             });
             return Ending::Settle(settlement);
         }
-        let variant = Variant::of(&self.request_headers, &head.headers);
+        let recording = |request: &HeaderMap, head: &response::Parts, body| {
+            let (source, route) = (
+                Source::new(&method, head, body),
+                attempt.claim.as_ref().and_then(Claim::route),
+            );
+            Recording {
+                keeping: Keeping::new(options, route, request, head, source.length()),
+                recorder: options.recorder(),
+                source,
+            }
+        };
         #[cfg(feature = "postgres")]
         if let Some(commit) = super::transaction::Commit::asked_by(attempt, &mut head)
             && !is_released
         {
-            let buffered = commit.buffer(self.options, is_stored, &method, head, body);
-            return match buffered.await {
+            let recording = recording(&self.passed_on.headers, &head, body);
+            let buffered = Box::pin(commit.buffer(is_stored, head, recording, &signals));
+            return match self.watching_client(&signals, buffered).await {
                 Ok((reply, ending)) => {
                     self.reply = Some(reply);
-                    with_variant(ending, variant)
+                    ending
                 }
                 Err(cause) => Ending::Settle(self.failed(Failure::CannotCommit(cause))),
             };
         }
         if is_stored {
-            let settlement = self.record(&method, head, body).await;
-            return with_variant(Ending::Settle(settlement), variant);
+            let recording = recording(&self.passed_on.headers, &head, body);
+            return Ending::Settle(self.record(attempt, head, recording, &signals).await);
         }
         let response = Response::from_parts(head, ResponseBody::untouched(body));
         self.reply = Some(Reply::Response(response));
@@ -128,7 +145,9 @@ where
                 tracing::error!("did not commit the request's transaction, because {cause}");
                 match self.reply.take() {
                     Some(own @ (Reply::Error(_) | Reply::Panic(_))) => own,
-                    Some(Reply::Stream(client, _)) => Reply::Stream(client, broken(cause)),
+                    Some(Reply::Stream(client, _)) => {
+                        Reply::Stream(client, Recorded::broken(cause))
+                    }
                     _ => Reply::Rejection(Rejection::new(ErrorCode::HandlerFailed)),
                 }
             }
@@ -136,16 +155,51 @@ where
         self.fail(reply)
     }
 
+    async fn wind_down(&mut self, attempt: &Attempt) {
+        if let (Some(rest), Some(Reply::Stream(writer, last))) = (self.rest.take(), &mut self.reply)
+        {
+            match attempt.in_time(Box::pin(rest.relay(writer))).await {
+                Some(ending) => *last = ending,
+                None => tracing::error!("dropped a response's stream that ran past `max_run_time`"),
+            }
+        }
+    }
+
     fn overruled(&mut self) {
+        self.rest = None;
         if let Some(Reply::Stream(client, _)) = self.reply.take() {
-            self.reply = Some(Reply::Stream(client, broken("the response was not stored")));
+            self.reply = Some(Reply::Stream(
+                client,
+                Recorded::broken("the response was not stored"),
+            ));
         }
     }
 }
 
 impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody, ResBody, E> {
-    pub(super) fn request_headers(&self) -> &HeaderMap {
-        (self.call.as_ref()).map_or(&self.request_headers, |(_, head, _)| &head.headers)
+    /// The request, for its replay.
+    pub(super) fn take_retry(&mut self) -> Retry {
+        match self.call.take() {
+            Some((_, head, _)) => Retry::from(head),
+            None => std::mem::take(&mut self.passed_on),
+        }
+    }
+
+    fn watching_client<F: Future + Unpin>(
+        &mut self,
+        signals: &Signals,
+        mut future: F,
+    ) -> impl Future<Output = F::Output> {
+        let client = &mut self.client;
+        poll_fn(move |cx| {
+            if client
+                .as_mut()
+                .is_some_and(|it| it.poll_closed(cx).is_ready())
+            {
+                signals.note_that_client_left();
+            }
+            pin!(&mut future).poll(cx)
+        })
     }
 
     /// What becomes of the key, if the response says that the work has begun and not ended.
@@ -187,88 +241,88 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         }
     }
 
-    /// Reads the body to its end. If that takes a wait, the client gets the head and the data
-    /// meanwhile, but nothing that would tell it that the response is whole.
+    /// Reads the body to its end. If that takes a wait, the client gets the head and the data meanwhile.
     async fn record(
         &mut self,
-        method: &Method,
+        attempt: &Attempt,
         head: response::Parts,
-        body: ResBody,
+        mut recording: Recording<'_, ResBody>,
+        signals: &Signals,
     ) -> Settlement {
-        let options = self.options;
-        let mut recorder = Recorder::new(method, &head, body, options.max_response_body());
-        let end = match poll_fn(|cx| Poll::Ready(recorder.read_ready(cx))).await {
-            Some(end) => end,
+        let end = match poll_fn(|cx| Poll::Ready(recording.read_ready(cx))).await {
+            Ok(end) => end,
             // The head is all that the client will get, so the head has to wait.
-            None if recorder.length() == Some(0) => Box::pin(recorder.read_all(|_| ())).await,
-            None => return Box::pin(self.stream(head, recorder)).await,
+            Err(_) if recording.source.length() == Some(0) => {
+                let end = self
+                    .watching_client(signals, Box::pin(recording.read_all()))
+                    .await;
+                end.unwrap_or(End::Whole(None))
+            }
+            Err(paused) => {
+                return Box::pin(self.stream(attempt, head, recording, paused, signals)).await;
+            }
         };
-        let settlement = settlement(options, &recorder, &end, head.status, &head.headers);
-        let Recorded { data, tail } = recorder.finish(end, 0);
-        let response = Response::from_parts(head, ResponseBody::recorded(data, tail));
+        let (settlement, body) = settle(self.options, recording.finish(end), signals);
+        let response = Response::from_parts(head, ResponseBody::recorded(body));
         self.reply = Some(Reply::Response(response));
         settlement
     }
 
     async fn stream(
         &mut self,
+        attempt: &Attempt,
         head: response::Parts,
-        mut recorder: Recorder<ResBody>,
+        recording: Recording<'_, ResBody>,
+        paused: Paused,
+        signals: &Signals,
     ) -> Settlement {
-        let (status, headers) = (head.status, head.headers.clone());
         let (writer, reader) = pipe();
+        let body = ResponseBody::live(reader, recording.source.length());
         if let Some(client) = self.client.take() {
-            let body = ResponseBody::live(reader, recorder.length());
             let _ = client.send(Ok(Ok(Response::from_parts(head, body))));
         }
+        attempt.prolong_while(writer.is_being_read());
         // This ending stands if the future is dropped.
-        let late = broken("the response took longer than `max_run_time`");
+        let late = Recorded::broken("the response took longer than `max_run_time`");
         let Reply::Stream(writer, last) = self.reply.insert(Reply::Stream(writer, late)) else {
             unreachable!("it was set just now");
         };
-        let mut sent = 0;
-        let pass_on = |recorder: &Recorder<ResBody>| {
-            let unsent = &recorder.data()[sent..];
-            if !unsent.is_empty() && !recorder.looks_whole() {
-                sent += unsent.len();
-                writer.write(unsent);
+        match recording.stream(paused, writer, signals).await {
+            Streamed::Ended(ended) => {
+                let settlement;
+                (settlement, *last) = settle(self.options, ended, signals);
+                settlement
             }
-        };
-        let end = recorder.read_all(pass_on).await;
-        let settlement = settlement(self.options, &recorder, &end, status, &headers);
-        *last = recorder.finish(end, sent);
-        settlement
+            Streamed::Outgrown(payload, rest) => {
+                self.rest = Some(rest);
+                if signals.is_released() {
+                    Settlement::Release
+                } else {
+                    Settlement::Store(payload)
+                }
+            }
+        }
     }
 }
 
-/// What becomes of the key of a response that was recorded. With steps, a failure in its body counts
-/// as one in its head does.
-fn settlement<B: Body<Error: Into<BoxError>>>(
-    options: &Options,
-    recorder: &Recorder<B>,
-    end: &End,
-    status: StatusCode,
-    headers: &HeaderMap,
-) -> Settlement {
-    let has_failed = || match end {
+/// What becomes of the key of a response that was read to its end, and what its client has yet to get.
+/// With steps, a failure in its body counts as one in its head does.
+fn settle(options: &Options, ended: Ended, signals: &Signals) -> (Settlement, Recorded) {
+    let has_failed = match &ended.end {
         End::Failed(_) | End::Panicked(_) => true,
         #[cfg(feature = "grpc")]
         End::Whole(Some(trailers)) => super::grpc::is_server_error(trailers),
-        End::Whole(_) | End::TooLarge(_) => false,
+        End::Whole(_) => false,
     };
-    if options.engine.settings.is_resumable && has_failed() {
-        return Settlement::Suspend;
-    }
-    Settlement::Store(recorder.payload(end, status, headers, options.replay_cookies))
-}
-
-fn with_variant(mut ending: Ending, variant: Option<Variant>) -> Ending {
-    if let Ending::Commit(payload) | Ending::Settle(Settlement::Store(payload)) = &mut ending
-        && let Some(variant) = variant
-    {
-        add_variant(payload, variant);
-    }
-    ending
+    let (payload, rest) = ended.split();
+    let settlement = if signals.is_released() {
+        Settlement::Release
+    } else if has_failed && options.engine.settings.is_resumable {
+        Settlement::Suspend
+    } else {
+        Settlement::Store(payload)
+    };
+    (settlement, rest)
 }
 
 fn is_server_error(head: &response::Parts) -> bool {
@@ -277,11 +331,4 @@ fn is_server_error(head: &response::Parts) -> bool {
         return true;
     }
     head.status.is_server_error()
-}
-
-fn broken<B>(cause: &'static str) -> Recorded<B> {
-    Recorded {
-        data: Bytes::new(),
-        tail: Tail::Error(cause.into()),
-    }
 }

@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 
 use super::{
     key_source::KeySource,
-    nesting::outer,
+    nesting::{has_outer_target, outer},
     options::Options,
     rejection::Rejection,
     target::{full_uri, require_whole_path, route},
@@ -37,8 +37,14 @@ pub(super) enum Disposition {
 }
 
 pub(super) fn disposition(options: &Options, head: &request::Parts) -> Disposition {
-    if outer(head).is_some_and(|outer| outer.added_by != options.id) {
-        return Disposition::UnderAnotherLayer;
+    if options.is_exempt {
+        return Disposition::PassThrough;
+    }
+    if let Some(outer) = outer(head).filter(|outer| outer.added_by != options.id) {
+        // A handler may call another route of its own layer's table.
+        if !outer.added_by.is_of_same_layer(options.id) || has_outer_target(head) {
+            return Disposition::UnderAnotherLayer;
+        }
     }
     if !options.covers(&head.method) {
         warn_of_uncovered_key(options, head);

@@ -11,16 +11,21 @@ mod future;
 mod grpc;
 mod handler;
 mod identify;
+mod keeping;
+mod kept_extension;
 mod key_source;
 mod layer;
 mod nesting;
 mod options;
 mod read;
+mod recording;
 mod rejection;
 mod release;
 mod release_key;
 #[cfg(feature = "axum")]
 mod release_on_rejection;
+mod replay;
+mod replay_as;
 mod reply;
 mod resolve;
 mod respond;
@@ -29,11 +34,14 @@ mod serve;
 mod service;
 #[cfg(feature = "axum")]
 mod shutdown;
+mod signals;
 mod stored;
+mod table;
 mod target;
 #[cfg(feature = "postgres")]
 mod transaction;
 mod variant;
+mod warnings;
 
 #[cfg(feature = "axum")]
 pub use axum::MissingIdempotency;
@@ -46,6 +54,7 @@ pub use rejection::Rejection;
 pub use release_key::ReleaseKey;
 #[cfg(feature = "axum")]
 pub use release_on_rejection::ReleaseOnRejection;
+pub use replay_as::ReplayAs;
 pub use resolve::resolve;
 pub use scope::Scope;
 pub use service::IdempotencyService;

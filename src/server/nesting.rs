@@ -3,7 +3,7 @@
 
 use http::request;
 
-use super::{body::BodyWatch, extension::Idempotency};
+use super::{extension::Idempotency, signals::Signals};
 use crate::engine::Steps;
 
 /// In a sub-request, in place of the [`Idempotency`] that was copied into it.
@@ -16,11 +16,11 @@ pub(super) fn outer(head: &request::Parts) -> Option<&Idempotency> {
     head.extensions.get().or_else(covering)
 }
 
-/// The body of the outer request, if this may be that request and nobody has touched the body. It is
+/// The signals of the outer request, if this may be that request and nobody has touched the body. It is
 /// that request if the body then goes with it.
-pub(super) fn untouched_body(head: &request::Parts) -> Option<BodyWatch> {
-    let body = outer(head)?.original.0.as_ref()?;
-    (!body.is_gone()).then(|| body.clone())
+pub(super) fn untouched_body(head: &request::Parts) -> Option<Signals> {
+    let outer = outer(head)?;
+    (outer.is_original.0 && !outer.signals.is_body_gone()).then(|| outer.signals.clone())
 }
 
 /// Whether the request is still on its way to where the outer one was going.
@@ -35,7 +35,7 @@ pub(super) fn has_outer_target(head: &request::Parts) -> bool {
 /// Takes a copy of the outer request's keys away from a sub-request. Two that shared them would get
 /// each other's answer from a provider, or each other's steps.
 pub(super) fn cover(head: &mut request::Parts) {
-    let is_copy = |outer: &Idempotency| outer.original.0.is_none();
+    let is_copy = |outer: &Idempotency| !outer.is_original.0;
     if head.extensions.get().is_some_and(is_copy)
         && let Some(outer) = head.extensions.remove()
     {

@@ -5,30 +5,39 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderName, Method, Response, response};
+use futures_util::future::BoxFuture;
+use http::{HeaderName, Method, Response, request, response};
 
 use super::{
     address::TrustedProxies,
-    body::{BodyWatch, Budget, ReadLimits, ReadTimeouts},
+    body::{Budget, ReadLimits, ReadTimeouts, Recorder},
     extension::OptionsId,
+    kept_extension::KeptExtension,
     key_source::KeySource,
     rejection::Rejection,
     release::says_nothing_ran,
     scope::Scope,
+    signals::Signals,
+    warnings::Warnings,
 };
 use crate::{
-    engine::Engine,
+    engine::{Engine, metrics},
     fingerprint::FingerprintRules,
     protocol::{IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED},
 };
 
-type StoreIf = dyn Fn(&response::Parts) -> bool + Send + Sync;
+pub(super) type OnReplay =
+    dyn Fn(request::Parts, Response<Bytes>) -> BoxFuture<'static, Response<Bytes>> + Send + Sync;
+type ResponseRule = dyn Fn(&response::Parts) -> bool + Send + Sync;
 type OnRejection = dyn Fn(&Rejection) -> Response<Bytes> + Send + Sync;
 
 /// Everything that a layer was built with. [`IdempotencyLayer`](super::IdempotencyLayer) documents it.
 #[derive(Clone)]
 pub(super) struct Options {
     pub(super) id: OptionsId,
+    /// The route of a table that they are for.
+    pub(super) pattern: Option<String>,
+    pub(super) is_exempt: bool,
     pub(super) engine: Arc<Engine>,
     pub(super) scope: Scope,
     pub(super) namespace: String,
@@ -39,13 +48,19 @@ pub(super) struct Options {
     pub(super) methods: Option<Vec<Method>>,
     /// Whether the layer or a clone has warned of a key on a method that it does not cover.
     pub(super) has_warned_of_method: Arc<AtomicBool>,
+    pub(super) warnings: Warnings,
     pub(super) trusted_proxies: TrustedProxies,
     pub(super) fingerprint: FingerprintRules,
     pub(super) max_request_body: usize,
     pub(super) buffered: Budget,
     pub(super) max_buffered_bytes: usize,
     pub(super) body_stall_timeout: Duration,
-    pub(super) store_if: Option<Arc<StoreIf>>,
+    pub(super) store_if: Option<Arc<ResponseRule>>,
+    pub(super) release_if: Vec<Arc<ResponseRule>>,
+    pub(super) recorded: Budget,
+    pub(super) max_recorded_bytes: usize,
+    pub(super) replay_extensions: Vec<KeptExtension>,
+    pub(super) on_replay: Vec<Arc<OnReplay>>,
     pub(super) replay_cookies: bool,
     pub(super) replayed_header: HeaderName,
     pub(super) retry_after: Duration,
@@ -56,6 +71,8 @@ impl Options {
     pub(super) fn new(engine: Engine, scope: Scope) -> Self {
         Self {
             id: OptionsId::unique(),
+            pattern: None,
+            is_exempt: false,
             engine: Arc::new(engine),
             scope,
             namespace: String::new(),
@@ -63,13 +80,19 @@ impl Options {
             require_key: false,
             methods: None,
             has_warned_of_method: Arc::default(),
+            warnings: Warnings::default(),
             trusted_proxies: TrustedProxies::default(),
             fingerprint: FingerprintRules::new(),
             max_request_body: 2 << 20,
-            buffered: Budget::default(),
+            buffered: Budget::new(metrics::buffered_bytes_changed),
             max_buffered_bytes: 512 << 20,
             body_stall_timeout: Duration::from_secs(30),
             store_if: None,
+            release_if: Vec::new(),
+            recorded: Budget::new(metrics::recorded_bytes_changed),
+            max_recorded_bytes: 512 << 20,
+            replay_extensions: Vec::new(),
+            on_replay: Vec::new(),
             replay_cookies: false,
             replayed_header: IDEMPOTENCY_REPLAYED,
             retry_after: Duration::from_secs(1),
@@ -97,6 +120,25 @@ impl Options {
         self.engine.settings.max_stored_bytes
     }
 
+    pub(super) fn recorder(&self) -> Recorder<'_> {
+        Recorder::new(
+            self.max_response_body(),
+            &self.recorded,
+            self.max_recorded_bytes,
+        )
+    }
+
+    /// Panics if the options contradict each other.
+    #[track_caller]
+    pub(super) fn check(&self) {
+        let settings = &self.engine.settings;
+        assert!(
+            !(settings.is_resumable && settings.transaction.is_some()),
+            "a route cannot have both `resumable` and the request `transaction`, whose rollback would \
+             undo writes that a recorded step depends on: use `Steps::transaction`"
+        );
+    }
+
     pub(super) fn read_limits(&self) -> ReadLimits<'_> {
         ReadLimits {
             bytes: self.max_request_body,
@@ -112,7 +154,10 @@ impl Options {
     }
 
     /// Whether a response with this head and no `ReleaseKey` is stored. If not, its key is released.
-    pub(super) fn stores(&self, head: &response::Parts, request: Option<&BodyWatch>) -> bool {
+    pub(super) fn stores(&self, head: &response::Parts, request: Option<&Signals>) -> bool {
+        if self.release_if.iter().any(|rule| rule(head)) {
+            return false;
+        }
         match &self.store_if {
             Some(store_if) => store_if(head),
             // Steps make a second attempt safe, however far the first has come.

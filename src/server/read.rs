@@ -13,6 +13,8 @@ use super::{
     options::Options,
     rejection::Rejection,
     respond::Protocol,
+    signals::Signals,
+    target::name,
 };
 use crate::engine::Identity;
 
@@ -37,7 +39,7 @@ pub(super) async fn read<B: Body<Error: Into<BoxError>>>(
 ) -> Result<Read<B>, Rejection> {
     // The outer request's body says when it is read or dropped, which shows whether it is this one.
     let watch = untouched_body(head);
-    let was_outer_body = || watch.as_ref().is_some_and(|body| body.is_gone());
+    let was_outer_body = || watch.as_ref().is_some_and(Signals::is_body_gone);
     let before_any_handler = |mut rejection: Rejection| {
         rejection.frees_outer_key = was_outer_body() && has_outer_target(head);
         rejection
@@ -48,11 +50,12 @@ pub(super) async fn read<B: Body<Error: Into<BoxError>>>(
     let (key, may_have_key) = match disposition {
         Disposition::UnderAnotherLayer => {
             drop(body);
-            return Err(before_any_handler(Rejection::misconfigured(
-                "two `IdempotencyLayer`s with different options met one request, so the inner \
-                 one's would be ignored: apply one layer to each route, with `route_layer` or on \
-                 the method router, rather than one to the router and another to the route",
-            )));
+            return Err(before_any_handler(Rejection::misconfigured(format_args!(
+                "two `IdempotencyLayer`s with different options met a request to {:?}, so the inner \
+                 one's would be ignored: give the route its options with `route` on the outer layer \
+                 and remove its own, or leave it out of the outer layer with `exempt`",
+                name(head)
+            ))));
         }
         Disposition::Refused(rejection) => return Err(rejection),
         Disposition::Keyed(key) => (Some(key), true),
@@ -87,7 +90,7 @@ pub(super) async fn read<B: Body<Error: Into<BoxError>>>(
                 || *outer.claim.fingerprints() == fingerprints(options, head, data).await?;
             let is_forwarded = looks_the_same && has_outer_target(head);
             // Only a handler's copy can have a key that the outer layer has not considered.
-            let key = if may_have_key && !(is_forwarded && outer.original.0.is_some()) {
+            let key = if may_have_key && !(is_forwarded && outer.is_original.0) {
                 key_in_body(options, head, data).await?
             } else {
                 None

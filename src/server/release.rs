@@ -3,7 +3,7 @@
 
 use http::{HeaderMap, Response, StatusCode, response};
 
-use super::{body::BodyWatch, release_key::ReleaseKey};
+use super::{release_key::ReleaseKey, signals::Signals};
 use crate::protocol::{ErrorCode, IDEMPOTENCY_ERROR};
 
 /// A response extension: this status was given under a layer further in.
@@ -15,7 +15,7 @@ struct FromInnerLayer;
 /// With a `request`, a gRPC status counts only before its message was read. Later it may be that of
 /// another service, which `?` has passed on.
 #[cfg_attr(not(feature = "grpc"), allow(unused_variables))]
-pub(super) fn says_nothing_ran(head: &response::Parts, request: Option<&BodyWatch>) -> bool {
+pub(super) fn says_nothing_ran(head: &response::Parts, request: Option<&Signals>) -> bool {
     let status = matches!(
         head.status,
         StatusCode::UNAUTHORIZED | StatusCode::METHOD_NOT_ALLOWED | StatusCode::TOO_MANY_REQUESTS
@@ -23,7 +23,7 @@ pub(super) fn says_nothing_ran(head: &response::Parts, request: Option<&BodyWatc
     #[cfg(feature = "grpc")]
     let status = status
         || super::grpc::says_nothing_ran(&head.headers)
-            && !request.is_some_and(BodyWatch::was_read);
+            && !request.is_some_and(Signals::was_body_read);
     status && head.extensions.get::<FromInnerLayer>().is_none()
 }
 

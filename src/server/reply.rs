@@ -5,6 +5,7 @@ use http::Response;
 use super::{
     body::{Recorded, ResponseBody, Writer},
     rejection::Rejection,
+    replay::Replay,
 };
 
 /// What a request's client gets. It is held back until the key is settled, so that an immediate
@@ -12,7 +13,8 @@ use super::{
 pub(super) enum Reply<B, E> {
     Response(Response<ResponseBody<B>>),
     /// The head has left already. This is the way to the client, and the end of the body.
-    Stream(Writer<B>, Recorded<B>),
+    Stream(Writer, Recorded),
+    Replay(Replay),
     Rejection(Rejection),
     Error(E),
     Panic(Box<dyn Any + Send>),

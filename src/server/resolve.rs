@@ -1,7 +1,7 @@
 use bytes::Bytes;
 use http::{HeaderMap, Response};
 
-use super::stored::encode_whole;
+use super::stored::{Draft, Extras};
 use crate::{
     admin::{self, Entry, StoreAdmin},
     store::{Caller, StoreError},
@@ -50,7 +50,8 @@ pub async fn resolve(
     let trailers = (!body.is_empty())
         .then(|| take_grpc_status(&mut head.headers))
         .flatten();
-    let payload = encode_whole(head.status, &head.headers, &body, trailers.as_ref(), true);
+    let draft = Draft::new(head.status, &head.headers, &Extras::default(), true, 0);
+    let payload = draft.finish(&body, trailers.as_ref());
     admin::resolve(store, entry, payload).await
 }
 

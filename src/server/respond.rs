@@ -1,16 +1,10 @@
-//! The responses that the layer makes itself: replays and rejections.
+//! Sends a rejection in the form that its client expects.
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response, StatusCode, header::RETRY_AFTER};
+use http::{HeaderMap, Response, header::RETRY_AFTER};
 
 use super::{
-    body::{ResponseBody, Tail},
-    options::Options,
-    rejection::Rejection,
-    release::mark_if_misleading,
-    stored::StoredResponse,
+    body::ResponseBody, options::Options, rejection::Rejection, release::mark_if_misleading,
 };
-use crate::{engine::unreadable, protocol::ErrorCode};
 
 /// The form in which a request's client expects errors.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,45 +21,6 @@ impl Protocol {
             return Self::Grpc;
         }
         Self::Http
-    }
-}
-
-pub(super) fn replay<B>(
-    options: &Options,
-    retry: &HeaderMap,
-    payload: Bytes,
-) -> Result<Response<ResponseBody<B>>, Rejection> {
-    let decoded = StoredResponse::decode(payload);
-    let (stored, variant) = decoded.map_err(|error| Rejection::new(unreadable(&error)))?;
-    match stored {
-        // What mattered came after it, on the first request's connection.
-        StoredResponse::Whole {
-            status: status @ StatusCode::SWITCHING_PROTOCOLS,
-            ..
-        }
-        | StoredResponse::NotStored { status } => Err(Rejection::not_stored(status)),
-        StoredResponse::Whole {
-            status,
-            mut headers,
-            body,
-            trailers,
-        } => {
-            if let Some(cause) = variant.and_then(|variant| variant.mismatch(retry, &headers)) {
-                return Err(Rejection::because(
-                    ErrorCode::KeyReused,
-                    format_args!("{cause}"),
-                ));
-            }
-            // This fails only if the map is full, which no record may turn into a panic.
-            let _ = headers.try_insert(&options.replayed_header, HeaderValue::from_static("true"));
-            let tail = trailers.map_or(Tail::End, |fields| Tail::Trailers(Box::new(fields)));
-            let mut response = Response::new(ResponseBody::recorded(body, tail));
-            *response.status_mut() = status;
-            *response.headers_mut() = headers;
-            Ok(marked(response))
-        }
-        StoredResponse::HandlerFailed => Err(Rejection::new(ErrorCode::HandlerFailed)),
-        StoredResponse::Erased => Err(Rejection::new(ErrorCode::ResponseErased)),
     }
 }
 

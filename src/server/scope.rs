@@ -49,8 +49,9 @@ impl Scope {
     /// A set of keys for each user. A keyed request gets `caller_unknown` if `find` gives no id or
     /// an empty one.
     ///
-    /// Return a stable id that includes the tenant, never a credential: tokens change between
-    /// retries, and the id is stored as it is for operators to search.
+    /// Everyone with one id can get each other's responses. So return that of one principal, with the
+    /// account that it acts for and its test or live mode. Never return a credential: tokens change
+    /// between retries, and the id is stored as it is for operators to search.
     #[must_use]
     pub fn user(find: impl Fn(&request::Parts) -> Option<String> + Send + Sync + 'static) -> Self {
         Self(Kind::User(Arc::new(find)))

@@ -1,8 +1,9 @@
 //! A request from its body to its response: what goes into the engine, and what its answer means.
 
-use std::{panic, sync::Arc};
+use std::{panic, pin::pin, sync::Arc};
 
-use http::{HeaderMap, Request, Response, request};
+use futures_util::future::{Either, select};
+use http::{Request, Response, request};
 use http_body::Body;
 use tokio::sync::oneshot;
 use tower::{BoxError, Service};
@@ -17,8 +18,9 @@ use super::{
     read::{Cover, read},
     rejection::Rejection,
     release::freeing_no_key,
+    replay::{Replay, Retry},
     reply::Reply,
-    respond::{Protocol, reject, replay},
+    respond::{Protocol, reject},
 };
 use crate::{
     engine::{self, Answer, Ran, Report},
@@ -81,15 +83,29 @@ where
             call: Some((inner, head, body)),
             client: Some(client),
             reply: None,
-            request_headers: HeaderMap::new(),
+            rest: None,
+            passed_on: Retry::default(),
         };
         let answer = engine::run(&options.engine, key, &mut handler).await;
-        let own = handler.reply.take();
-        let (reply, outcome) = translate(&options, handler.request_headers(), answer, own)?;
-        drop(handler);
+        let retry = handler.take_retry();
+        let Handler {
+            reply, mut client, ..
+        } = handler;
+        let (mut reply, outcome) = translate(&options, &retry, answer, reply)?;
+        if !options.on_replay.is_empty()
+            && let Reply::Replay(replay) = reply
+        {
+            let checked = Box::pin(replay.checked(&options.on_replay, retry));
+            let Either::Left((checked, _)) = select(checked, pin!(client.as_mut()?.closed())).await
+            else {
+                return None;
+            };
+            reply = Reply::Replay(checked);
+        }
         report.finish(outcome);
         Some(match reply {
             Reply::Response(response) => Ok(Ok(response)),
+            Reply::Replay(replay) => Ok(Ok(replay.into_response())),
             Reply::Rejection(rejection) => Ok(Ok(reject(&options, protocol, rejection))),
             Reply::Error(error) => Ok(Err(error)),
             Reply::Panic(payload) => Err(payload),
@@ -108,7 +124,7 @@ where
 /// What the client gets, and the outcome to report. `own` is what the handler gave, if it ran.
 fn translate<B, E>(
     options: &Options,
-    request: &HeaderMap,
+    retry: &Retry,
     answer: Answer,
     own: Option<Reply<B, E>>,
 ) -> Option<(Reply<B, E>, &'static str)> {
@@ -131,8 +147,8 @@ fn translate<B, E>(
         (_, Some(stream @ Reply::Stream(..))) => (stream, ErrorCode::ResponseNotStored.as_str()),
         (Answer::Reused(difference), _) => rejected(Rejection::key_reused(difference)),
         (Answer::Refused(code), _) => rejected(Rejection::new(code)),
-        (Answer::Replay(payload), _) => (replay(options, request, payload))
-            .map_or_else(rejected, |response| (Reply::Response(response), "replayed")),
+        (Answer::Replay(payload), _) => Replay::new(options, retry, payload)
+            .map_or_else(rejected, |replay| (Reply::Replay(replay), "replayed")),
         (Answer::Cancelled, _) => return None,
     })
 }

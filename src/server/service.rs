@@ -13,8 +13,8 @@ use super::{
     future::ResponseFuture,
     identify::{Disposition, disposition},
     nesting::{has_outer_target, outer, untouched_body},
-    options::Options,
     serve::serve,
+    table::Table,
     target::labels,
 };
 use crate::engine::Report;
@@ -24,12 +24,12 @@ use crate::engine::Report;
 #[derive(Clone, Debug)]
 pub struct IdempotencyService<S> {
     inner: S,
-    options: Arc<Options>,
+    table: Arc<Table>,
 }
 
 impl<S> IdempotencyService<S> {
-    pub(super) fn new(inner: S, options: Arc<Options>) -> Self {
-        Self { inner, options }
+    pub(super) fn new(inner: S, table: Arc<Table>) -> Self {
+        Self { inner, table }
     }
 
     /// The inner service.
@@ -67,13 +67,14 @@ where
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let (head, body) = request.into_parts();
-        let disposition = disposition(&self.options, &head);
+        let options = self.table.options_for(&head);
+        let disposition = disposition(options, &head);
         if let Disposition::PassThrough = disposition {
             let forwarded = untouched_body(&head).filter(|_| has_outer_target(&head));
             // Under a clone of the layer that holds its key, a request has its transaction already.
             let needs_nothing = match outer(&head) {
                 Some(_) => forwarded.is_some(),
-                None => self.options.engine.settings.transaction.is_none(),
+                None => options.is_exempt || options.engine.settings.transaction.is_none(),
             };
             if needs_nothing {
                 let request = Request::from_parts(head, RequestBody::untouched(body));
@@ -83,10 +84,10 @@ where
         // Readiness belongs to the service that was polled, so that one goes with the request.
         let clone = self.inner.clone();
         let ready = mem::replace(&mut self.inner, clone);
-        let report = Report::new(labels(&self.options, &head));
+        let report = Report::new(labels(options, &head));
         let span = report.span.clone();
         let future = serve(
-            self.options.clone(),
+            options.clone(),
             report,
             ready,
             Box::new(head),

@@ -6,6 +6,7 @@
 //!         | 2 status                      a response that was not stored
 //!         | 3                             the handler failed
 //!         | 6 digest accepted payload     one of those, with its `Variant`: 16 bytes, and 0 or 1
+//!         | 7 u16 name u32 json payload   one of those, with an extension to replay
 //! status  = u16
 //! fields  = *(u16 name u32 value) 0x0000  each name and value follows its length
 //! ```
@@ -26,6 +27,7 @@ const WHOLE: u8 = 0;
 const WITH_TRAILERS: u8 = 1;
 const NOT_STORED: u8 = 2;
 const WITH_VARIANT: u8 = 6;
+const WITH_EXTENSION: u8 = 7;
 
 /// What a completed record says about its request, for operators' tools.
 #[derive(Clone)]
@@ -43,7 +45,7 @@ pub enum StoredResponse {
         /// Its trailers, if it had any.
         trailers: Option<HeaderMap>,
     },
-    /// The response was over the limit or broke off. Retries get `response_not_stored`.
+    /// The response was over a limit or broke off. Retries get `response_not_stored`.
     #[non_exhaustive]
     NotStored {
         /// The status that the handler answered with.
@@ -71,10 +73,10 @@ impl StoredResponse {
         Ok(decoded.map(|(response, _)| response))
     }
 
-    pub(super) fn decode(mut payload: Bytes) -> Result<(Self, Option<Variant>), StoreError> {
-        let variant = take_variant(&mut payload);
+    pub(super) fn decode(mut payload: Bytes) -> Result<(Self, Extras), StoreError> {
         let malformed = || StoreError::unreadable("its response is malformed");
-        Ok((Self::read(payload).ok_or_else(malformed)?, variant))
+        let extras = Extras::take(&mut payload).ok_or_else(malformed)?;
+        Ok((Self::read(payload).ok_or_else(malformed)?, extras))
     }
 
     fn read(mut input: Bytes) -> Option<Self> {
@@ -98,32 +100,57 @@ impl StoredResponse {
     }
 }
 
-fn take_variant(input: &mut Bytes) -> Option<Variant> {
-    let [WITH_VARIANT, digest @ .., accepted @ (0 | 1)] = *input.first_chunk::<18>()? else {
-        return None;
-    };
-    input.advance(18);
-    Some(Variant {
-        digest,
-        was_encoding_accepted: accepted == 1,
-    })
+/// What a replay needs beside the response.
+#[derive(Default)]
+pub(super) struct Extras {
+    pub(super) variant: Option<Variant>,
+    /// Each one's name and JSON.
+    pub(super) extensions: Vec<(Bytes, Bytes)>,
 }
 
-pub(super) fn add_variant(payload: &mut Vec<u8>, variant: Variant) {
-    let accepted = variant.was_encoding_accepted.into();
-    payload.splice(
-        ..0,
-        [&[WITH_VARIANT], &variant.digest[..], &[accepted]].concat(),
-    );
+impl Extras {
+    fn take(input: &mut Bytes) -> Option<Self> {
+        let mut extras = Self::default();
+        if let Some(&[WITH_VARIANT, ref digest @ .., accepted]) = input.first_chunk::<18>() {
+            extras.variant = Some(Variant {
+                digest: *digest,
+                was_encoding_accepted: accepted == 1,
+            });
+            input.advance(18);
+        }
+        while input.first() == Some(&WITH_EXTENSION) {
+            input.advance(1);
+            let name_length = input.try_get_u16().ok()?.into();
+            extras.extensions.push(read_field(input, name_length)?);
+        }
+        Some(extras)
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        if let Some(variant) = self.variant {
+            out.push(WITH_VARIANT);
+            out.extend(variant.digest);
+            out.push(variant.was_encoding_accepted.into());
+        }
+        for (name, json) in &self.extensions {
+            out.push(WITH_EXTENSION);
+            write_field(out, name, json);
+        }
+    }
+}
+
+fn read_field(input: &mut Bytes, name_length: usize) -> Option<(Bytes, Bytes)> {
+    let take = |input: &mut Bytes, length| (length <= input.len()).then(|| input.split_to(length));
+    let name = take(input, name_length)?;
+    let value_length = usize::try_from(input.try_get_u32().ok()?).ok()?;
+    Some((name, take(input, value_length)?))
 }
 
 fn read_fields(input: &mut Bytes) -> Option<HeaderMap> {
     let mut fields = HeaderMap::new();
     while let name_length @ 1.. = usize::from(input.try_get_u16().ok()?) {
-        let name = HeaderName::from_bytes(input.get(..name_length)?).ok()?;
-        input.advance(name_length);
-        let value_length = usize::try_from(input.try_get_u32().ok()?).ok()?;
-        let value = (value_length <= input.len()).then(|| input.split_to(value_length))?;
+        let (name, value) = read_field(input, name_length)?;
+        let name = HeaderName::from_bytes(&name).ok()?;
         let value = HeaderValue::from_maybe_shared(value).ok()?;
         fields.try_append(name, value).ok()?;
     }
@@ -141,23 +168,46 @@ impl fmt::Debug for StoredResponse {
     }
 }
 
-pub(super) fn encode_whole(
-    status: StatusCode,
-    headers: &HeaderMap,
-    body: &[u8],
-    trailers: Option<&HeaderMap>,
+/// A payload that has all but its response's body and trailers.
+pub(super) struct Draft {
+    out: Vec<u8>,
+    /// Where its response's kind is.
+    kind: usize,
     keep_cookies: bool,
-) -> Vec<u8> {
-    let fields = (headers.iter()).map(|(name, value)| 6 + name.as_str().len() + value.len());
-    let mut out = Vec::with_capacity(envelope::OVERHEAD + 5 + fields.sum::<usize>() + body.len());
-    out.push(trailers.map_or(WHOLE, |_| WITH_TRAILERS));
-    out.put_u16(status.as_u16());
-    write_fields(&mut out, headers, keep_cookies);
-    if let Some(trailers) = trailers {
-        write_fields(&mut out, trailers, keep_cookies);
+}
+
+impl Draft {
+    /// `room` is for the body.
+    pub(super) fn new(
+        status: StatusCode,
+        headers: &HeaderMap,
+        extras: &Extras,
+        keep_cookies: bool,
+        room: usize,
+    ) -> Self {
+        let fields = (headers.iter()).map(|(name, value)| 6 + name.as_str().len() + value.len());
+        let mut out = Vec::with_capacity(envelope::OVERHEAD + 5 + fields.sum::<usize>() + room);
+        extras.write(&mut out);
+        let kind = out.len();
+        out.push(WHOLE);
+        out.put_u16(status.as_u16());
+        write_fields(&mut out, headers, keep_cookies);
+        Self {
+            out,
+            kind,
+            keep_cookies,
+        }
     }
-    out.extend_from_slice(body);
-    out
+
+    pub(super) fn finish(mut self, body: &[u8], trailers: Option<&HeaderMap>) -> Vec<u8> {
+        if let Some(trailers) = trailers {
+            self.out[self.kind] = WITH_TRAILERS;
+            write_fields(&mut self.out, trailers, self.keep_cookies);
+        }
+        self.out.reserve_exact(body.len() + envelope::OVERHEAD);
+        self.out.extend_from_slice(body);
+        self.out
+    }
 }
 
 pub(super) fn encode_not_stored(status: StatusCode) -> Vec<u8> {
@@ -178,6 +228,8 @@ fn write_fields(out: &mut Vec<u8>, fields: &HeaderMap, keep_cookies: bool) {
         | "transfer-encoding"
         | "upgrade"
         | "date" => false,
+        // They describe a moment that has passed.
+        name if is_about_rate_limit(name) => false,
         name => !(connection.iter())
             .flat_map(|line| line.as_bytes().split(|byte| *byte == b','))
             .any(|hop_by_hop| {
@@ -187,11 +239,20 @@ fn write_fields(out: &mut Vec<u8>, fields: &HeaderMap, keep_cookies: bool) {
             }),
     };
     for (name, value) in fields.iter().filter(|(name, _)| is_stored(name)) {
-        // `HeaderName` keeps its length within 16 bits.
-        out.put_u16(name.as_str().len() as u16);
-        out.extend_from_slice(name.as_ref());
-        out.put_u32(value.len() as u32);
-        out.extend_from_slice(value.as_bytes());
+        write_field(out, name.as_ref(), value.as_bytes());
     }
     out.put_u16(0);
+}
+
+/// The name's length fits in 16 bits.
+fn write_field(out: &mut Vec<u8>, name: &[u8], value: &[u8]) {
+    out.put_u16(name.len() as u16);
+    out.extend_from_slice(name);
+    out.put_u32(value.len() as u32);
+    out.extend_from_slice(value);
+}
+
+/// Vendors put their own name in front, as in `anthropic-ratelimit-requests-remaining`.
+fn is_about_rate_limit(name: &str) -> bool {
+    name.contains("ratelimit") || name.contains("rate-limit")
 }

@@ -1,13 +1,10 @@
 //! Where a request is going: its whole URI, and its route.
 
-use std::{
-    borrow::Cow,
-    fmt::{self, Write},
-};
+use std::borrow::Cow;
 
-use http::{Extensions, Uri, request};
+use http::{Extensions, Uri, header::CONTENT_TYPE, request};
 
-use super::{options::Options, rejection::Rejection};
+use super::{kept_extension::for_each_type_name, options::Options, rejection::Rejection};
 use crate::{engine::Labels, fingerprint::path, record::Route};
 
 pub(super) fn full_uri(head: &request::Parts) -> Cow<'_, Uri> {
@@ -20,23 +17,15 @@ pub(super) fn full_uri(head: &request::Parts) -> Cow<'_, Uri> {
 
 /// Without the whole path, `/accounts/2/pay` could get the response of `/accounts/1/pay`.
 pub(super) fn require_whole_path(extensions: &Extensions) -> Result<(), Rejection> {
-    /// Only its name shows an extension whose type this crate cannot spell.
-    struct NestedPaths(usize);
-
-    impl Write for NestedPaths {
-        fn write_str(&mut self, name: &str) -> fmt::Result {
-            self.0 += usize::from(name.ends_with("::NestedPath") && name.starts_with("axum::"));
-            Ok(())
-        }
-    }
-
-    let mut nested = NestedPaths(0);
-    let _ = write!(nested, "{extensions:?}");
+    let mut nested = 0;
+    for_each_type_name(extensions, |name| {
+        nested += usize::from(name.ends_with("::NestedPath") && name.starts_with("axum::"));
+    });
     #[cfg(feature = "axum")]
     let known = usize::from(super::axum::nested_path(extensions).is_some());
     #[cfg(not(feature = "axum"))]
     let known = 0;
-    if nested.0 <= known {
+    if nested <= known {
         return Ok(());
     }
     Err(Rejection::misconfigured(
@@ -48,7 +37,7 @@ pub(super) fn require_whole_path(extensions: &Extensions) -> Result<(), Rejectio
 pub(super) fn route(options: &Options, head: &request::Parts) -> Route {
     let uri = full_uri(head);
     let path = path::normalized(uri.path());
-    let pattern = pattern(head);
+    let pattern = own_pattern(head);
     // The path of a gRPC call is only its method's name.
     #[cfg(feature = "grpc")]
     let pattern = pattern.or_else(|| super::grpc::is_grpc(&head.headers).then_some(&path));
@@ -60,6 +49,32 @@ pub(super) fn labels(options: &Options, head: &request::Parts) -> Labels {
     let by_route = options.engine.settings.labelling.by_route;
     let route = by_route.then(|| pattern(head)).flatten();
     options.engine.labels(&options.namespace, route)
+}
+
+/// For a log.
+pub(super) fn name(head: &request::Parts) -> String {
+    format!(
+        "{} {}",
+        head.method,
+        own_pattern(head).unwrap_or(whole_path(head))
+    )
+}
+
+pub(super) fn whole_path(head: &request::Parts) -> &str {
+    #[cfg(feature = "axum")]
+    if let Some(original) = super::axum::original_uri(head) {
+        return original.path();
+    }
+    head.uri.path()
+}
+
+/// The axum route that the request matched, unless that is how tonic mounts a whole service.
+pub(super) fn own_pattern(head: &request::Parts) -> Option<&str> {
+    let is_grpc = || {
+        (head.headers.get(CONTENT_TYPE))
+            .is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"))
+    };
+    pattern(head).filter(|pattern| !(pattern.ends_with("/{*rest}") && is_grpc()))
 }
 
 fn pattern(_head: &request::Parts) -> Option<&str> {

@@ -95,6 +95,8 @@ async fn a_break_beyond_the_limit_reaches_the_caller_as_an_error() {
 async fn a_stream_that_may_never_end_is_handed_over_at_once() {
     let cases = [
         (layer(), Method::POST, "text/event-stream"),
+        (layer(), Method::POST, "application/x-ndjson; charset=utf-8"),
+        (layer(), Method::POST, "application/jsonl"),
         (layer(), Method::GET, "application/x-ndjson"),
         (layer().max_response_body(0), Method::POST, "text/plain"),
     ];

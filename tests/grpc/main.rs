@@ -144,6 +144,47 @@ async fn an_interceptors_refusal_releases_the_key() {
 }
 
 #[tokio::test]
+async fn a_table_tells_a_services_methods_apart_on_it_and_on_a_whole_server() {
+    let table = || layer().require_key(true).exempt("/test.Bank/Batch");
+    let (bank, (incoming, client)) = (Bank::new(), listen());
+    tokio::spawn(
+        Server::builder()
+            .layer(table())
+            .add_service(bank)
+            .serve_with_incoming(incoming),
+    );
+    for client in [client, serve(table()).1] {
+        let unkeyed = client.charge(Request::new(charge(1))).await;
+        assert_refused(unkeyed, Code::InvalidArgument, "key_missing");
+        client
+            .batch(Request::new(stream::iter([charge(1)])))
+            .await
+            .unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_stand_in_replays_as_a_message() {
+    let (bank, (incoming, client)) = (Bank::new(), listen());
+    let shown_once = tower::util::MapResponseLayer::new(|mut response: http::Response<_>| {
+        let later = prost::Message::encode_to_vec(&bank::Receipt { start: 99 });
+        response
+            .extensions_mut()
+            .insert(tower_idempotency::ReplayAs::grpc_message(&later));
+        response
+    });
+    let server = Server::builder()
+        .layer(layer())
+        .layer(shown_once)
+        .add_service(bank);
+    tokio::spawn(server.serve_with_incoming(incoming));
+    for start in [1, 99] {
+        let response = client.charge(keyed("k", charge(1))).await.unwrap();
+        assert_eq!(response.get_ref().start, start);
+    }
+}
+
+#[tokio::test]
 async fn refusals_arrive_as_statuses() {
     let layer = layer().require_key(true).max_request_body(8);
     let (bank, client) = serve(layer.clone());

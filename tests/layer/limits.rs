@@ -98,7 +98,7 @@ async fn store_with_small_rows_lowers_the_default_limit_of_a_response() {
     for (max_row_bytes, chosen, limit) in [
         (3000, None, 1000),
         (3000, Some(2000), 2000),
-        (usize::MAX, None, 1 << 20),
+        (usize::MAX, None, 8 << 20),
     ] {
         for length in [limit, limit + 1] {
             let store = FaultyStore::default().with_max_row_bytes(max_row_bytes);

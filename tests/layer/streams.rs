@@ -145,9 +145,10 @@ async fn panic_in_a_body_reaches_its_reader_and_is_never_run_again() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn stream_past_max_run_time_is_cut_and_its_outcome_unknown() {
+async fn unread_stream_past_max_run_time_is_cut_and_its_outcome_unknown() {
     let (app, _producer) = streaming(layer().max_run_time(5 * SECOND), Response::builder());
     let mut body = app.head(payment()).await.into_body();
+    tokio::time::sleep(6 * SECOND).await;
     assert!(body.frame().await.unwrap().is_err());
     app.send(payment())
         .await

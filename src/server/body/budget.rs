@@ -1,15 +1,19 @@
-//! Counts the bytes of buffered request bodies against one limit.
+//! Counts the bytes of the bodies that are in memory against one limit.
 
 use std::sync::{
     Arc,
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use crate::engine::metrics;
+use bytes::Bytes;
 
 /// The bytes that a layer and its clones hold.
-#[derive(Clone, Default)]
-pub(in crate::server) struct Budget(Arc<AtomicUsize>);
+#[derive(Clone)]
+pub(in crate::server) struct Budget {
+    used: Arc<AtomicUsize>,
+    /// Tells a gauge of each change.
+    report: fn(f64),
+}
 
 /// A body up to this size is not counted, and so never refused. Its connection's buffers are larger.
 const FREE: usize = 4 << 10;
@@ -24,6 +28,11 @@ pub(in crate::server) struct Charge {
 }
 
 impl Budget {
+    pub(in crate::server) fn new(report: fn(f64)) -> Self {
+        let used = Arc::default();
+        Self { used, report }
+    }
+
     /// Raises a body's charge to `bytes`, and returns whether there was room under `limit`.
     pub(super) fn charge(&self, charge: &mut Option<Charge>, bytes: usize, limit: usize) -> bool {
         if bytes <= FREE {
@@ -40,18 +49,37 @@ impl Budget {
         };
         let more = bytes.saturating_sub(charge.bytes);
         let add = |used: usize| used.checked_add(more).filter(|used| *used <= limit);
-        if more > 0 && self.0.fetch_update(Relaxed, Relaxed, add).is_err() {
+        if more > 0 && self.used.fetch_update(Relaxed, Relaxed, add).is_err() {
             return false;
         }
         charge.bytes += more;
-        metrics::buffered_bytes_changed(more as f64);
+        (self.report)(more as f64);
         true
+    }
+}
+
+/// `data`, which counts until its last copy is dropped.
+pub(in crate::server) fn charged(data: Bytes, charge: Option<Charge>) -> Bytes {
+    struct Charged {
+        data: Bytes,
+        _charge: Charge,
+    }
+
+    impl AsRef<[u8]> for Charged {
+        fn as_ref(&self) -> &[u8] {
+            &self.data
+        }
+    }
+
+    match charge {
+        Some(_charge) if !data.is_empty() => Bytes::from_owner(Charged { data, _charge }),
+        _ => data,
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.budget.0.fetch_sub(self.bytes, Relaxed);
-        metrics::buffered_bytes_changed(-(self.bytes as f64));
+        self.budget.used.fetch_sub(self.bytes, Relaxed);
+        (self.budget.report)(-(self.bytes as f64));
     }
 }

@@ -12,9 +12,12 @@ use tower::BoxError;
 use super::{
     budget::{Budget, Charge},
     chunks::{Gathered, into_bytes},
-    watch::Unread,
 };
-use crate::{deadline::until, protocol::ErrorCode, server::rejection::Rejection};
+use crate::{
+    deadline::until,
+    protocol::ErrorCode,
+    server::{rejection::Rejection, signals::Unread},
+};
 
 pub(in crate::server) struct ReadLimits<'a> {
     pub(in crate::server) bytes: usize,

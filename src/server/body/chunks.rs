@@ -14,19 +14,26 @@ impl Gathered {
         Self::One(Bytes::new())
     }
 
-    /// Makes room for later chunks too, but never for more than `limit` bytes.
     pub(super) fn push(&mut self, chunk: Bytes, limit: usize) {
+        let capacity = self.capacity_with(chunk.len(), limit);
         match self {
             Self::One(first) if first.is_empty() => *first = chunk,
             Self::One(_) if chunk.is_empty() => {}
             Self::One(first) => *self = Self::Many([&first[..], &chunk[..]].concat()),
             Self::Many(all) => {
-                if chunk.len() > all.capacity() - all.len() {
-                    let room = all.len().min(limit.saturating_sub(all.len()));
-                    all.reserve_exact(room.max(chunk.len()));
-                }
+                all.reserve_exact(capacity - all.len());
                 all.extend_from_slice(&chunk);
             }
+        }
+    }
+
+    /// What it takes with `more` bytes. It makes room for later chunks too, but not past `limit`.
+    pub(super) fn capacity_with(&self, more: usize, limit: usize) -> usize {
+        let needed = self.len() + more;
+        match self {
+            Self::One(_) => needed,
+            Self::Many(all) if needed <= all.capacity() => all.capacity(),
+            Self::Many(all) => (all.len() * 2).min(limit).max(needed),
         }
     }
 

@@ -8,11 +8,8 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::{
-    buffered::Buffered,
-    chunks::into_bytes,
-    watch::{BodyWatch, Unread},
-};
+use super::{buffered::Buffered, chunks::into_bytes};
+use crate::server::signals::{Signals, Unread};
 
 pin_project! {
     /// The request body that the inner service gets: the client's bytes and trailers, unchanged.
@@ -41,13 +38,11 @@ impl<B> RequestBody<B> {
         Self { kind }
     }
 
-    /// Only a buffered body tells the watch anything.
-    pub(in crate::server) fn watch(&mut self) -> BodyWatch {
-        let watch = BodyWatch::default();
+    /// Has a buffered body tell `signals` when it is read or dropped.
+    pub(in crate::server) fn report_to(&mut self, signals: &Signals) {
         if let Kind::Buffered { body } = &mut self.kind {
-            body.unread = Some(Unread(watch.clone()));
+            body.unread = Some(Unread(signals.clone()));
         }
-        watch
     }
 }
 

@@ -10,8 +10,10 @@ use pin_project_lite::pin_project;
 use tower::BoxError;
 
 use super::{
+    chunks::into_bytes,
     pipe::{Piece, Reader},
-    recorded::{PollFrame, Recorded, Tail, forward},
+    recorded::{Recorded, Tail},
+    source::End,
 };
 
 pin_project! {
@@ -26,9 +28,9 @@ pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
         Untouched { #[pin] body: B },
-        Recorded { body: Recorded<B> },
+        Recorded { body: Recorded },
         // Another task is recording the handler's body and passes it on.
-        Live { pipe: Reader<B>, remaining: Option<u64> },
+        Live { pipe: Reader, remaining: Option<u64> },
     }
 }
 
@@ -39,16 +41,15 @@ impl<B> ResponseBody<B> {
     }
 
     pub(in crate::server) fn whole(data: Bytes) -> Self {
-        Self::recorded(data, Tail::End)
+        Self::recorded(Recorded::new(data, End::Whole(None)))
     }
 
-    pub(in crate::server) fn recorded(data: Bytes, tail: Tail<B>) -> Self {
-        let body = Recorded { data, tail };
+    pub(in crate::server) fn recorded(body: Recorded) -> Self {
         let kind = Kind::Recorded { body };
         Self { kind }
     }
 
-    pub(in crate::server) fn live(pipe: Reader<B>, remaining: Option<u64>) -> Self {
+    pub(in crate::server) fn live(pipe: Reader, remaining: Option<u64>) -> Self {
         let kind = Kind::Live { pipe, remaining };
         Self { kind }
     }
@@ -58,16 +59,21 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> PollFrame {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let body = match self.as_mut().project().kind.project() {
-            KindProjection::Untouched { body } => return forward(body, cx),
-            KindProjection::Recorded { body } => return body.poll_frame(cx),
+            KindProjection::Untouched { body } => {
+                return body.poll_frame(cx).map_ok(into_bytes).map_err(Into::into);
+            }
+            KindProjection::Recorded { body } => return Poll::Ready(body.next_frame()),
             KindProjection::Live { pipe, remaining } => match ready!(pipe.poll_piece(cx)) {
                 Piece::Data(data) => {
                     *remaining = remaining.map(|left| left.saturating_sub(data.len() as u64));
                     return Poll::Ready(Some(Ok(Frame::data(data))));
                 }
-                Piece::Last(last) => Self::recorded(last.data, last.tail),
+                Piece::Last(last) => Self::recorded(last),
             },
         };
         self.set(body);

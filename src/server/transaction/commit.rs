@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Method, Response, response};
+use http::{HeaderMap, Response, response};
 use http_body::Body;
 use tower::BoxError;
 
@@ -10,10 +10,11 @@ use super::handle::CommitOnError;
 use crate::{
     engine::{Attempt, Ending, Settlement},
     server::{
-        body::{End, Recorded, Recorder, ResponseBody},
-        options::Options,
+        body::{End, NoRoom, ResponseBody},
+        recording::Recording,
         rejection::Rejection,
         reply::Reply,
+        signals::Signals,
     },
 };
 
@@ -43,11 +44,10 @@ impl<'a> Commit<'a> {
     /// transaction must not commit.
     pub(in crate::server) async fn buffer<B: Body<Error: Into<BoxError>>, E>(
         self,
-        options: &Options,
         is_stored: bool,
-        method: &Method,
         head: response::Parts,
-        body: B,
+        mut recording: Recording<'_, B>,
+        signals: &Signals,
     ) -> Result<(Reply<B, E>, Ending), &'static str> {
         let attempt = self.attempt;
         // Committing would let a retry write again, and after a rollback the response would be a lie.
@@ -62,26 +62,34 @@ impl<'a> Commit<'a> {
                 Ending::Settle(Settlement::Release),
             ));
         }
-        let mut recorder = Recorder::new(method, &head, body, options.max_response_body());
-        let end = attempt.in_time(Box::pin(recorder.read_all(|_| ()))).await;
-        let end = end.ok_or("the response's body took longer than `max_run_time`")?;
-        let failed_late = match &end {
-            End::Whole(trailers) => trailers.as_deref().is_some_and(is_grpc_error),
-            End::TooLarge(_) => return Err("the response is over `max_response_body`"),
-            End::Failed(_) | End::Panicked(_) => return Err("the response's body broke off"),
+        if !recording.keeping.needs_body() {
+            recording.recorder.lift_limit();
+        }
+        let end = attempt.in_time(Box::pin(recording.read_all())).await;
+        let end = match end.ok_or("the response's body took longer than `max_run_time`")? {
+            Ok(end) => end,
+            Err(NoRoom::TooLarge) => return Err("the response is over `max_response_body`"),
+            Err(NoRoom::OverBudget) => {
+                return Err("`max_recorded_bytes` has no room for the response");
+            }
         };
-        let payload = recorder.payload(&end, head.status, &head.headers, options.replay_cookies);
+        let End::Whole(trailers) = &end else {
+            return Err("the response's body broke off");
+        };
+        let failed_late = trailers.as_deref().is_some_and(is_grpc_error);
         // This drops the body, and with it any handle that the body was reading from.
-        let Recorded { data, tail } = recorder.finish(end, 0);
+        let (payload, body) = recording.finish(end).split();
         if has_handles(attempt) {
             return Err("its handle outlived the response");
         }
-        let ending = if (self.even_on_error || !failed_late) && is_used(attempt) {
+        let ending = if signals.is_released() {
+            Ending::Settle(Settlement::Release)
+        } else if (self.even_on_error || !failed_late) && is_used(attempt) {
             Ending::Commit(payload)
         } else {
             Ending::Settle(Settlement::Store(payload))
         };
-        let response = Response::from_parts(head, ResponseBody::recorded(data, tail));
+        let response = Response::from_parts(head, ResponseBody::recorded(body));
         Ok((Reply::Response(response), ending))
     }
 }

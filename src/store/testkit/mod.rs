@@ -22,6 +22,7 @@
 
 mod kit;
 mod model;
+mod outage;
 mod rules;
 mod runner;
 mod script;
@@ -35,6 +36,7 @@ use futures_util::{FutureExt, TryFutureExt};
 use tower::BoxError;
 
 use super::Store;
+pub use outage::Switched;
 use rules::{fence, one_key, parking, races, several_keys};
 use transaction::Begin;
 pub use transaction::FenceTransaction;

@@ -1,0 +1,178 @@
+//! Decides what is stored of a response.
+
+use http::{HeaderMap, StatusCode, response};
+
+use super::{
+    body::{End, NoRoom},
+    kept_extension::for_each_type_name,
+    options::Options,
+    replay_as::{ReplayAs, StandIn},
+    stored::{Draft, Extras, encode_not_stored},
+    variant::Variant,
+    warnings::Warning,
+};
+use crate::record::Route;
+
+pub(super) struct Keeping<'a> {
+    options: &'a Options,
+    route: Option<&'a Route>,
+    status: StatusCode,
+    form: Form,
+}
+
+enum Form {
+    /// The response itself, if it ends well.
+    Itself(Draft),
+    /// This payload, whatever its body does.
+    Instead(Vec<u8>),
+}
+
+impl<'a> Keeping<'a> {
+    /// `length` is the one that the body has declared.
+    pub(super) fn new(
+        options: &'a Options,
+        route: Option<&'a Route>,
+        request: &HeaderMap,
+        head: &response::Parts,
+        length: Option<u64>,
+    ) -> Self {
+        let (status, form) = (head.status, Form::Instead(Vec::new()));
+        let mut keeping = Self {
+            options,
+            route,
+            status,
+            form,
+        };
+        // It stays on the response, for a layer further out whose handler passes that on.
+        let form = match head.extensions.get() {
+            Some(ReplayAs(stand_in)) => keeping.stand_in(request, stand_in).map(Form::Instead),
+            None => keeping.draft(request, head, length).map(Form::Itself),
+        };
+        keeping.form = form.unwrap_or_else(|| Form::Instead(encode_not_stored(status)));
+        keeping
+    }
+
+    #[cfg(feature = "postgres")]
+    pub(super) fn needs_body(&self) -> bool {
+        matches!(self.form, Form::Itself(_))
+    }
+
+    pub(super) fn into_payload_without_body(self, cause: NoRoom) -> Vec<u8> {
+        if let Form::Instead(payload) = self.form {
+            return payload;
+        }
+        self.warn_of(cause);
+        encode_not_stored(self.status)
+    }
+
+    pub(super) fn into_payload(self, data: &[u8], end: &End) -> Vec<u8> {
+        match (self.form, end) {
+            (Form::Instead(payload), _) => payload,
+            (Form::Itself(draft), End::Whole(trailers)) => draft.finish(data, trailers.as_deref()),
+            (Form::Itself(_), End::Failed(_) | End::Panicked(_)) => encode_not_stored(self.status),
+        }
+    }
+
+    fn stand_in(&self, request: &HeaderMap, stand_in: &StandIn) -> Option<Vec<u8>> {
+        let Some(body) = &stand_in.body else {
+            tracing::error!("did not store a `ReplayAs` whose body is a stream");
+            return None;
+        };
+        if body.len() > self.options.max_response_body() {
+            self.warn_of(NoRoom::TooLarge);
+            return None;
+        }
+        let draft = self.draft(request, &stand_in.head, Some(body.len() as u64))?;
+        Some(draft.finish(body, stand_in.trailers.as_ref()))
+    }
+
+    fn draft(
+        &self,
+        request: &HeaderMap,
+        head: &response::Parts,
+        length: Option<u64>,
+    ) -> Option<Draft> {
+        let (options, limit) = (self.options, self.options.max_response_body());
+        let mut extras = Extras {
+            variant: Variant::of(request, &head.headers),
+            extensions: Vec::new(),
+        };
+        for kept in &options.replay_extensions {
+            match (kept.save)(&head.extensions) {
+                None => {}
+                Some(Ok(json)) if json.len() <= limit => {
+                    extras
+                        .extensions
+                        .push((kept.name.clone().into(), json.into()));
+                }
+                Some(_) => {
+                    tracing::error!(
+                        extension = kept.name,
+                        "did not store a response whose extension is too large, or is no JSON"
+                    );
+                    return None;
+                }
+            }
+        }
+        if length == Some(0) && extras.extensions.is_empty() {
+            self.warn_of_lost_extensions(head);
+        }
+        // A length that is only declared must not take much memory.
+        let room = length.unwrap_or(0).min(4 << 10) as usize;
+        Some(Draft::new(
+            head.status,
+            &head.headers,
+            &extras,
+            options.replay_cookies,
+            room,
+        ))
+    }
+
+    /// An outer middleware may make the real response from one of them.
+    fn warn_of_lost_extensions(&self, head: &response::Parts) {
+        let mut lost = Vec::new();
+        for_each_type_name(&head.extensions, |name| {
+            if !["tower_idempotency::", "tonic::", "hyper::"]
+                .iter()
+                .any(|own| name.starts_with(own))
+            {
+                lost.push(name.to_owned());
+            }
+        });
+        if !lost.is_empty()
+            && let Some(route) = self.route_unless_warned(Warning::LostExtensions)
+        {
+            tracing::warn!(
+                route,
+                extensions = lost.join(", "),
+                "stored an empty response, whose replays will lack its extensions: if a middleware \
+                 renders one of them, keep it with `replay_extension`"
+            );
+        }
+    }
+
+    fn warn_of(&self, cause: NoRoom) {
+        match cause {
+            NoRoom::OverBudget => tracing::warn!(
+                "did not store a response, since those that are being recorded fill `max_recorded_bytes`"
+            ),
+            NoRoom::TooLarge => {
+                if let Some(route) = self.route_unless_warned(Warning::TooLarge) {
+                    tracing::warn!(
+                        route,
+                        "a response is over `max_response_body`, so its retries get \
+                         `response_not_stored`: raise that, or store a stand-in with `ReplayAs`"
+                    );
+                }
+            }
+        }
+    }
+
+    fn route_unless_warned(&self, warning: Warning) -> Option<String> {
+        let route = (self.options.pattern.clone()).or_else(|| self.route?.text_without_path())?;
+        self.options
+            .warnings
+            .is_first(warning, &route)
+            .then_some(route)
+    }
+}

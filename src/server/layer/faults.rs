@@ -1,0 +1,109 @@
+use std::time::Duration;
+
+use super::IdempotencyLayer;
+use crate::{engine::positive, record::OnAbandoned};
+
+/// What happens when a process or the store fails.
+impl IdempotencyLayer {
+    /// How long a claim outlives its process before it counts as abandoned. The default is 30
+    /// seconds. It does not limit the handler: the lease is renewed while the handler runs.
+    ///
+    /// # Panics
+    ///
+    /// If `lock_timeout` is zero.
+    #[track_caller]
+    pub fn lock_timeout(self, lock_timeout: Duration) -> Self {
+        let lock_timeout = positive("IdempotencyLayer::lock_timeout", lock_timeout);
+        self.with_settings(move |settings| settings.lock_timeout = lock_timeout)
+    }
+
+    /// What a retry does when the key's claim is abandoned. The default is to refuse.
+    pub fn on_abandoned(self, on_abandoned: OnAbandoned) -> Self {
+        self.with_settings(move |settings| settings.on_abandoned = on_abandoned)
+    }
+
+    /// Gives each request [`Steps`](crate::Steps), so that its retry resumes after a crash.
+    ///
+    /// A 5xx, a panic or an `Err` *suspends* the key: its steps stay, and the next retry resumes at
+    /// once. So does a response that would release a key that has steps. After a crash a retry resumes
+    /// once the lease has lapsed. A record is resumed only if it was claimed as resumable, and only
+    /// within one [`ttl`](Self::ttl) of its first claim; else the answer is `outcome_unknown`.
+    ///
+    /// Such a route always requires a key, ignores [`on_abandoned`](Self::on_abandoned) and never
+    /// [runs unprotected](Self::run_unprotected_when_store_is_down).
+    ///
+    /// # Panics
+    ///
+    /// If the layer has the request transaction.
+    #[track_caller]
+    pub fn resumable(self) -> Self {
+        self.with_settings(|settings| settings.is_resumable = true)
+    }
+
+    /// Gives each request a [`Transaction`](crate::Transaction), whose writes commit only together with the stored
+    /// response. With [`OnAbandoned::Rerun`](crate::OnAbandoned::Rerun) they then happen exactly
+    /// once, through any crash.
+    ///
+    /// A response below 400 is buffered, stored in the transaction, committed, and only then sent.
+    /// Anything else rolls back, unless it carries [`CommitOnError`](crate::CommitOnError). A request without a key gets
+    /// the same transaction and no record.
+    ///
+    /// ```no_run
+    /// use axum::{Router, http::StatusCode, routing::post};
+    /// use tower_idempotency::{
+    ///     IdempotencyLayer, Isolation, OnAbandoned, PostgresStore, Scope, Transaction,
+    /// };
+    ///
+    /// async fn order(mut transaction: Transaction) -> StatusCode {
+    ///     let insert = async {
+    ///         let insert = sqlx::query("INSERT INTO orders DEFAULT VALUES");
+    ///         insert.execute(&mut *transaction.connection().await?).await
+    ///     };
+    ///     insert.await.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::CREATED)
+    /// }
+    ///
+    /// fn app(store: PostgresStore, scope: Scope) -> Router {
+    ///     let exactly_once = IdempotencyLayer::new(store, scope)
+    ///         .transaction(Isolation::ReadCommitted)
+    ///         .on_abandoned(OnAbandoned::Rerun)
+    ///         // A failure has rolled back, so its retry may as well run.
+    ///         .release_if(|response| response.status.is_server_error());
+    ///     Router::new().route("/orders", post(order).layer(exactly_once))
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If the layer's store is not a [`PostgresStore`](crate::PostgresStore), or a wrapper that
+    /// returns the [`Store::abilities`] of one, or if the layer is [resumable](Self::resumable).
+    #[cfg(feature = "postgres")]
+    #[track_caller]
+    pub fn transaction(self, isolation: crate::Isolation) -> Self {
+        assert!(
+            self.table.base.engine.has_transactions(),
+            "`IdempotencyLayer::transaction` needs a layer made with a `PostgresStore`, since the \
+             response is stored in the handler's own transaction; a wrapper around one must \
+             return its `Store::abilities`"
+        );
+        self.with_settings(move |settings| settings.transaction = Some(isolation))
+    }
+
+    /// The deadline for one store operation, from when it is sent. The default is 5 seconds.
+    ///
+    /// When the store is busy, a claim waits up to an eighth of this to be sent, and then gets 503.
+    ///
+    /// # Panics
+    ///
+    /// If `store_timeout` is zero.
+    #[track_caller]
+    pub fn store_timeout(self, store_timeout: Duration) -> Self {
+        let store_timeout = positive("IdempotencyLayer::store_timeout", store_timeout);
+        self.with_settings(move |settings| settings.store_timeout = store_timeout)
+    }
+
+    /// Whether to run the handler, with no record, when the store is down, slow or full. **Retries
+    /// then run it again.** By default the request gets 503.
+    pub fn run_unprotected_when_store_is_down(self, run: bool) -> Self {
+        self.with_settings(move |settings| settings.run_unprotected = run)
+    }
+}

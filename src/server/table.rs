@@ -1,0 +1,182 @@
+//! A layer's options, and those of the routes that differ.
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    sync::{Arc, OnceLock},
+};
+
+use hashbrown::{Equivalent, HashMap};
+use http::request;
+
+use super::{
+    extension::OptionsId,
+    nesting::{has_outer_target, outer},
+    options::Options,
+    target::{own_pattern, whole_path},
+};
+
+/// What one call of a builder does.
+pub(super) type Change = Arc<dyn Fn(&mut Options) + Send + Sync>;
+
+#[derive(Clone)]
+pub(super) struct Table {
+    pub(super) base: Arc<Options>,
+    routes: Vec<Route>,
+    by_pattern: HashMap<Pattern<String>, usize>,
+    /// Those with parameters. The others need no search.
+    by_path: matchit::Router<usize>,
+    is_announced: OnceLock<()>,
+}
+
+#[derive(Clone)]
+struct Route {
+    /// They are made again whenever the layer's own options change.
+    changes: Vec<Change>,
+    options: Arc<Options>,
+}
+
+impl Table {
+    pub(super) fn new(base: Arc<Options>) -> Self {
+        Self {
+            base,
+            routes: Vec::new(),
+            by_pattern: HashMap::new(),
+            by_path: matchit::Router::new(),
+            is_announced: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn has_routes(&self) -> bool {
+        !self.routes.is_empty()
+    }
+
+    #[track_caller]
+    pub(super) fn change(&mut self, change: &Change) {
+        let base = Arc::make_mut(&mut self.base);
+        change(base);
+        base.id = OptionsId::unique();
+        base.check();
+        for route in &mut self.routes {
+            route.options = with_changes(base, route.options.pattern.clone(), &route.changes);
+        }
+        self.is_announced.take();
+    }
+
+    #[track_caller]
+    pub(super) fn add(&mut self, pattern: &str, changes: Vec<Change>) {
+        assert!(
+            pattern.starts_with('/'),
+            "the route {pattern:?} must start with `/`"
+        );
+        assert!(
+            !pattern
+                .split('/')
+                .any(|segment| segment.starts_with([':', '*'])),
+            "the route {pattern:?} must write a parameter as `{{id}}` or `{{*rest}}`"
+        );
+        let index = self.routes.len();
+        let earlier = self.by_pattern.insert(Pattern(pattern.to_owned()), index);
+        assert!(earlier.is_none(), "the route {pattern:?} is given twice");
+        if pattern.contains(['{', '}'])
+            && let Err(error) = self.by_path.insert(pattern, index)
+        {
+            panic!("the route {pattern:?} is malformed, or conflicts with another: {error}");
+        }
+        let options = with_changes(&self.base, Some(pattern.to_owned()), &changes);
+        self.routes.push(Route { changes, options });
+        self.is_announced.take();
+    }
+
+    pub(super) fn options_for(&self, head: &request::Parts) -> &Arc<Options> {
+        if self.routes.is_empty() {
+            return &self.base;
+        }
+        let by_path = |path: &str| {
+            let exact = self.by_pattern.get(&Pattern(path));
+            exact
+                .or_else(|| Some(self.by_path.at(path).ok()?.value))
+                .copied()
+        };
+        // What axum knows of a sub-request may have been copied from the outer one.
+        let index = if outer(head).is_some() && !has_outer_target(head) {
+            by_path(head.uri.path())
+        } else if let Some(pattern) = own_pattern(head) {
+            self.by_pattern.get(&Pattern(pattern)).copied()
+        } else {
+            by_path(whole_path(head))
+        };
+        index.map_or(&self.base, |index| &self.routes[index].options)
+    }
+
+    /// Starts each namespace's metrics. axum may mount a layer anew for every request.
+    pub(super) fn announce(&self) {
+        self.is_announced.get_or_init(|| {
+            for options in self
+                .routes
+                .iter()
+                .map(|route| &route.options)
+                .chain([&self.base])
+            {
+                options.engine.announce(&options.namespace);
+            }
+        });
+    }
+}
+
+#[track_caller]
+fn with_changes(base: &Options, pattern: Option<String>, changes: &[Change]) -> Arc<Options> {
+    let mut options = base.clone();
+    changes.iter().for_each(|change| change(&mut options));
+    (options.id, options.pattern) = (base.id.for_route(), pattern);
+    options.check();
+    Arc::new(options)
+}
+
+/// Two are the same if only their parameters' names differ.
+#[derive(Clone)]
+struct Pattern<T>(T);
+
+impl<T: AsRef<str>> Pattern<T> {
+    fn segments(&self) -> impl Iterator<Item = &str> {
+        self.0
+            .as_ref()
+            .split('/')
+            .map(|segment| match segment.rfind('{') {
+                Some(open) if segment.ends_with('}') && !segment.ends_with("}}") => {
+                    &segment[..=open + usize::from(segment[open..].starts_with("{*"))]
+                }
+                _ => segment,
+            })
+    }
+}
+
+impl<T: AsRef<str>> Hash for Pattern<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.segments().for_each(|segment| segment.hash(state));
+    }
+}
+
+impl PartialEq for Pattern<String> {
+    fn eq(&self, other: &Self) -> bool {
+        self.segments().eq(other.segments())
+    }
+}
+
+impl Eq for Pattern<String> {}
+
+impl Equivalent<Pattern<String>> for Pattern<&str> {
+    fn equivalent(&self, other: &Pattern<String>) -> bool {
+        self.segments().eq(other.segments())
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let routes = self.routes.iter().flat_map(|route| &route.options.pattern);
+        f.debug_struct("Table")
+            .field("options", &self.base)
+            .field("routes", &Vec::from_iter(routes))
+            .finish()
+    }
+}
