@@ -90,3 +90,26 @@ async fn nodes_that_announce_no_host_are_found_at_the_urls() {
         run_first(&store, &key).await;
     }
 }
+
+#[tokio::test]
+async fn a_crowd_of_keys_all_reach_a_slot_that_is_moving() {
+    let cluster = steady_cluster();
+    let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
+    let [from, to] = [source, target].map(|node| node.cli(&["CLUSTER", "MYID"]));
+    // With this prefix, every key is in one slot of the first primary.
+    let store = connect(&(cluster.url() + "?prefix={b}")).await;
+    let slot = source.cli(&["CLUSTER", "KEYSLOT", "{b}"]);
+    target.cli(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &from]);
+    source.cli(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &to]);
+
+    for (stem, store) in [
+        ("awaited", store.clone()),
+        ("unawaited", store.wait_for_replicas(0)),
+    ] {
+        let keys: Vec<_> = (0..100).map(|number| format!("{stem}-{number}")).collect();
+        for written in join_all(keys.iter().map(|key| start(&store, key))).await {
+            assert_eq!(written.unwrap(), Written::Yes);
+        }
+    }
+    assert_eq!(target.cli(&["DBSIZE"]), "200");
+}

@@ -8,12 +8,14 @@ use redis::{
     aio::{ConnectionLike, MultiplexedConnection},
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
+    cluster_routing::SingleNodeRoutingInfo,
 };
 
 use super::{
     error::{unreachable, unusable, within},
     node::{IS_REPLICA, PATIENCE, connect, is_cluster, node_info, tcp_settings},
     sentinel::Sentinels,
+    shards,
     url::{Deployment, RedisUrl},
 };
 
@@ -26,7 +28,11 @@ impl Session {
     pub(super) async fn send(&self, command: &Cmd) -> RedisResult<Value> {
         let reply = match self {
             Self::Primary(connection, _) => connection.clone().send_packed_command(command).await,
-            Self::Cluster(connection) => connection.clone().req_packed_command(command).await,
+            Self::Cluster(connection) => match connection.clone().req_packed_command(command).await
+            {
+                Err(error) => Box::pin(send_asking(connection.clone(), command, error)).await,
+                reply => reply,
+            },
         };
         reply?.extract_error()
     }
@@ -42,6 +48,23 @@ impl Session {
                 || error.is_unrecoverable_error()
                 || error.kind() == ServerErrorKind::ReadOnly.into())
     }
+}
+
+/// Follows a redirect that the driver has given up on. It sends `ASKING` a round trip ahead of the
+/// command, so on a busy connection other commands use it up.
+async fn send_asking(
+    mut connection: ClusterConnection,
+    command: &Cmd,
+    error: RedisError,
+) -> RedisResult<Value> {
+    let Some((host, port)) = shards::redirect(&error).filter(|(host, _)| !host.is_empty()) else {
+        return Err(error);
+    };
+    let mut together = redis::pipe();
+    together.cmd("ASKING").add_command(command.clone());
+    let node = SingleNodeRoutingInfo::ByAddress { host, port };
+    let mut replies = connection.route_pipeline(together, 0, 2, node).await?;
+    replies.pop().ok_or(error)
 }
 
 pub(super) struct Dialer {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use redis::{RedisResult, Value, cluster_routing::Slot, from_redis_value_ref};
+use redis::{RedisError, RedisResult, Value, cluster_routing::Slot, from_redis_value_ref};
 
 use super::{connection::Connection, error::unusable};
 
@@ -29,6 +29,12 @@ impl Shard {
 pub(super) async fn read(connection: &Connection) -> RedisResult<Shards> {
     let reply = connection.send(redis::cmd("CLUSTER").arg("SLOTS")).await?;
     parse(&reply).ok_or_else(|| unusable("its answer to CLUSTER SLOTS is malformed"))
+}
+
+/// Where a `MOVED` or an `ASK` points.
+pub(super) fn redirect(error: &RedisError) -> Option<Endpoint> {
+    let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
+    Some((host.to_owned(), port.parse().ok()?))
 }
 
 /// Each item is a first slot, a last slot, the primary and the replicas.

@@ -41,14 +41,16 @@ pub(crate) fn finish(primaries: &[&Redis]) {
 }
 
 fn set_slots(node: &Redis, slots: &[u16], state: &str, other: &Redis) {
-    if !slots.is_empty() {
-        let (mut commands, other) = (redis::pipe(), id(other));
+    let (mut node, other) = (connect(node), id(other));
+    // More at once would hold up the node's other clients.
+    for slots in slots.chunks(25) {
+        let mut commands = redis::pipe();
         for slot in slots {
             commands
                 .cmd("CLUSTER")
                 .arg(("SETSLOT", slot, state, &other));
         }
-        commands.exec(&mut connect(node)).unwrap();
+        commands.exec(&mut node).unwrap();
     }
 }
 

@@ -135,8 +135,7 @@ impl<'a> Route<'a> {
     fn follow(&mut self, error: &StoreError) -> Option<()> {
         let cluster = self.cluster.filter(|_| self.redirects < MOST_REDIRECTS)?;
         let error: &RedisError = error.get_ref().downcast_ref()?;
-        let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
-        self.primary = cluster.at((host.to_owned(), port.parse().ok()?), 0);
+        self.primary = cluster.at(shards::redirect(error)?, 0);
         self.is_asking = error.kind() == ServerErrorKind::Ask.into();
         self.redirects += 1;
         if !self.is_asking {
