@@ -8,8 +8,8 @@ use tower_idempotency::{
 };
 
 use crate::support::{
-    assert_replays, claim, completion, conflict, connect, keys, name, place, put, renewal,
-    replica_of, run_first, start, until_refused,
+    assert_replays, claim, completion, conflict, connect, keys, name, own_connection, place, put,
+    renewal, replica_of, run_first, start, until_refused,
 };
 
 #[tokio::test]
@@ -152,4 +152,20 @@ async fn a_cluster_is_followed_away_from_a_killed_primary() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_is_followed_away_from_a_frozen_primary() {
     survives_cluster_failover(|primary| primary.pause()).await;
+}
+
+#[tokio::test]
+async fn parked_calls_do_not_fill_the_queue_of_the_applications_connection() {
+    let redis = Redis::start();
+    let store = RedisStore::from_connection(own_connection(&redis.url()).await);
+    let store = store.await.unwrap();
+    // The driver queues 50, and keeps the next free places for those that wait for one.
+    let mut parked: Vec<_> = (0..150)
+        .map(|_| Box::pin(start(&store, "parked")))
+        .collect();
+    for call in &mut parked {
+        assert!(tokio::task::unconstrained(call).now_or_never().is_none());
+    }
+    let other = tokio::time::timeout(Duration::from_secs(20), start(&store, "order"));
+    assert_eq!(other.await.unwrap().unwrap(), Written::Yes);
 }

@@ -19,6 +19,7 @@ use super::{
     node::PATIENCE,
     url::RedisUrl,
 };
+use crate::unparked::unparked;
 
 /// How often the connection is tested, the server is checked and the sentinels are asked.
 pub(super) const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -36,8 +37,11 @@ pub(super) enum Connection {
 impl Connection {
     pub(super) fn borrow(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
         Self::Custom(Box::new(move |command| {
-            let mut connection = connection.clone();
-            Box::pin(async move { connection.req_packed_command(command).await })
+            let (mut connection, command) = (connection.clone(), command.clone());
+            // A call that is parked while it waits for room in the driver's queue would keep that room.
+            Box::pin(unparked(async move {
+                connection.req_packed_command(&command).await
+            }))
         }))
     }
 
