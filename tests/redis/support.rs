@@ -221,6 +221,8 @@ pub(crate) async fn log_of(work: impl Future) -> String {
     let folder = Folder::create();
     let path = folder.path().join("log");
     let log = tracing_subscriber::fmt().with_writer(Arc::new(File::create(&path).unwrap()));
+    // With one subscriber only, another test's thread could mark a message as unwanted by all.
+    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
     // The test's runtime has one thread, so this covers the store's tasks too.
     let _logging = tracing::subscriber::set_default(log.finish());
     work.await;
