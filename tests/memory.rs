@@ -88,7 +88,8 @@ async fn fill(store: &MemoryStore) -> usize {
 }
 
 fn jobs(store: &MemoryStore) -> Jobs {
-    Jobs::new(store.clone(), "").lock_timeout(LEASE).ttl(TTL)
+    let jobs = Jobs::new(store.clone(), "").lock_timeout(LEASE);
+    jobs.ttl(TTL).keep_unfinished(TTL)
 }
 
 /// The key's result, which is `result` unless it is replayed.
@@ -285,7 +286,7 @@ async fn the_count_of_bytes_stays_exact_under_concurrent_use() {
             for key in (0..2000).map(|key| key.to_string()) {
                 let job = async |job: Job| {
                     job.steps()
-                        .run(&worker.to_string(), async |_| {
+                        .run("step", async |_| {
                             Ok::<_, BoxError>(key.clone())
                         })
                         .await?;

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::{
     record::{
-        Found, Record, StepEntry,
+        Found, Record, Seen, StepEntry,
         envelope::{Envelopes, RESPONSE},
         keyring::{Cipher, Keyring, key_of},
     },
@@ -28,14 +28,16 @@ pub struct Entry {
     pub route: Option<String>,
     /// Present if the record is resumable. [`StoredStep`](crate::StoredStep) decodes them.
     pub steps: Option<Vec<StepEntry>>,
+    seen: Seen,
     keyring: Option<Keyring>,
 }
 
 impl Entry {
     /// `None` for a key that is free.
     pub(super) fn new(found: Found) -> Result<Option<Self>, StoreError> {
-        let times = found.began().zip(found.times);
-        let Some((record, (claimed_at, times))) = found.record?.zip(times) else {
+        let (times, seen) = (found.began().zip(found.times), Seen::of(&found));
+        let (Some(record), Some((claimed_at, times)), Some(seen)) = (found.record?, times, seen)
+        else {
             return Ok(None);
         };
         Ok(Some(Self {
@@ -45,8 +47,15 @@ impl Entry {
             route: record.route.as_ref().and_then(|route| route.text()),
             steps: found.steps.filter(|_| record.is_resumable),
             record: Arc::unwrap_or_clone(record),
+            seen,
             keyring: None,
         }))
+    }
+
+    /// The record as it was read, for [`Forget::IfUnchanged`](crate::store::Forget::IfUnchanged).
+    #[must_use]
+    pub fn seen(&self) -> Seen {
+        self.seen
     }
 
     /// What the handler got from [`Idempotency::downstream_key`](crate::Idempotency::downstream_key).
@@ -105,7 +114,7 @@ impl Entry {
     }
 
     /// That of the request, whatever the record's key.
-    fn short_digest(&self) -> Result<[u8; 16], StoreError> {
+    pub(crate) fn short_digest(&self) -> Result<[u8; 16], StoreError> {
         let stored = self.record.fingerprint();
         match self.cipher()? {
             _ if self.record.is_erased() => Err(StoreError::unreadable("it is erased")),

@@ -31,7 +31,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 ///         let page = store.list(&filter, cursor.as_ref()).await?;
 ///         for entry in page.entries {
 ///             // Check first that the request's work did not happen.
-///             store.forget(&entry.key.storage_key(), Forget::If(KeyState::Abandoned)).await?;
+///             store.forget(&entry.key.storage_key(), Forget::IfUnchanged(entry.seen())).await?;
 ///         }
 ///         cursor = page.next;
 ///         if cursor.is_none() {
@@ -56,7 +56,7 @@ pub trait StoreAdmin: Store {
     }
 
     /// Frees `key`, so that **the next request with that key runs the handler**. Checking `when` and
-    /// freeing are one atomic step. Returns whether there was a record to forget.
+    /// freeing are one atomic step. Returns whether it forgot a record.
     async fn forget(&self, key: &StorageKey, when: Forget) -> Result<bool, StoreError> {
         let found = read(self, key).await?;
         let first = found.record.clone().unwrap_or_default();
@@ -106,9 +106,7 @@ pub(crate) async fn resolve(
     payload: Vec<u8>,
 ) -> Result<bool, StoreError> {
     let resolution = Resolution {
-        seen: seen.record.clone(),
-        claimed_at: seen.claimed_at,
-        steps: seen.steps.as_ref().map_or(0, Vec::len),
+        seen: seen.seen(),
         response: seen.envelopes()?.wrap(RESPONSE, payload),
         owner: Holder(crate::random::token()),
     };

@@ -9,13 +9,13 @@ use super::{
     claimant::Claimant,
     queue::Turn,
     sharing::{self, Next, SharedClaim},
-    steps::{Recorded, open_all},
+    steps::Past,
     work::{Waiter, unless_cancelled},
     writes::LastWrite,
 };
 use crate::{
     protocol::ErrorCode,
-    record::{Action, Claim, KeyState, Outcome, Record, RouteNames, envelope::Envelopes, read},
+    record::{Action, Claim, KeyState, Outcome, Record, RouteNames, read},
     store::{StoreError, StoreErrorKind},
 };
 
@@ -27,7 +27,7 @@ pub(super) enum Asked {
     Acquired {
         attempt: u32,
         sent: Instant,
-        steps: Option<Recorded>,
+        steps: Option<Box<Past>>,
     },
     Held(Arc<Record>),
     /// This request's own claim met a store that is down or full. Only this permits an
@@ -164,8 +164,8 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, needs_release: &mut bool) -> 
     let cautious = is_cautious.then(|| claimant.claim.without_takeover());
     let (claim, sent) = (cautious.as_ref().unwrap_or(&claimant.claim), Instant::now());
     let error = match claimant.send_as(claim, turn, &Action::Claim).await {
-        Ok(Outcome::Acquired(attempt, steps)) => {
-            let open = || open_all(&Envelopes::of_claim(claim), &steps);
+        Ok(Outcome::Acquired(attempt, inherited)) => {
+            let open = || Past::open(claim, &inherited).map(Box::new);
             match claim.is_resumable().then(open).transpose() {
                 Ok(steps) => {
                     return Asked::Acquired {

@@ -10,7 +10,7 @@ use super::{
     claimant::Claimant,
     metrics::{self, Gauge},
     state::Engine,
-    steps::{Journal, Recorded, Steps, Stop},
+    steps::{Journal, Past, StepError, Steps},
     workers::unparked,
     writes::{LastWrite, settle},
 };
@@ -48,6 +48,8 @@ pub(crate) enum Answer {
     /// The key belongs to another request.
     Reused(Option<Difference>),
     Refused(ErrorCode),
+    /// The work ran, and this takes the place of its result.
+    StepFailed(StepError),
     /// The caller left before the work started.
     Cancelled,
 }
@@ -89,17 +91,17 @@ impl Attempt {
         claimant: Claimant,
         number: u32,
         now: Instant,
-        recorded: Option<Recorded>,
+        past: Option<Box<Past>>,
     ) -> Self {
-        match (number, &recorded) {
+        match (number, &past) {
             (1, _) => {}
-            (_, Some(steps)) => tracing::info!(attempt = number, steps = steps.len(), "resumed"),
+            (_, Some(past)) => tracing::info!(attempt = number, steps = past.steps(), "resumed"),
             (_, None) => {
                 metrics::abandoned_claim_seen(&claimant.labels);
                 tracing::warn!(attempt = number, "took over an abandoned claim");
             }
         }
-        let journal = recorded.map(|recorded| Arc::new(Journal::new(&claimant, number, recorded)));
+        let journal = past.map(|past| Journal::new(&claimant, number, *past));
         let mut attempt = Self::new(engine, Some((&claimant, now)));
         (attempt.number, attempt.journal, attempt.claimant) = (number, journal, Some(claimant));
         attempt
@@ -157,12 +159,12 @@ impl Attempt {
 
     /// Unless the work is resumable, each of its steps fails and says so.
     pub(crate) fn steps(&self) -> Steps {
-        Steps(self.journal.clone())
+        Steps::new(self.journal.clone())
     }
 
     /// Whether a step has failed in a way that makes the work's own result void.
     pub(crate) fn is_overruled(&self) -> bool {
-        self.journal.as_deref().is_some_and(Journal::is_stopped)
+        self.journal.as_deref().is_some_and(Journal::is_overruled)
     }
 
     /// Gives the work another `max_run_time` whenever one has passed and `is_wanted` says so.
@@ -243,7 +245,7 @@ impl Drop for Attempt {
             transaction.close();
         }
         if let Some(journal) = &self.journal {
-            journal.stop(Stop::Ended);
+            journal.end();
         }
     }
 }

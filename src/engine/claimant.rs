@@ -78,7 +78,8 @@ impl Claimant {
         if let Some(lease) = self.slot.state.lock().lease(self.claim.owner()) {
             (lease.renewal, lease.is_running) = (None, false);
         }
-        let outcome = self.try_once(Call::Renew, &Action::Suspend).await?;
+        let suspend = Action::Suspend(Vec::new());
+        let outcome = self.try_once(Call::Renew, &suspend).await?;
         if let Outcome::Refused(found) = &outcome {
             note_refusal(&self.slot, &self.claim, found.as_deref(), |_| true);
         }

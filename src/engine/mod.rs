@@ -27,6 +27,7 @@ mod start;
 mod state;
 mod steps;
 mod transaction;
+pub(crate) mod value;
 mod work;
 mod workers;
 mod writes;
@@ -44,6 +45,6 @@ pub(crate) use run::run;
 pub(crate) use settings::{Settings, positive};
 pub(crate) use state::Engine;
 #[cfg(feature = "testkit")]
-pub(crate) use steps::{Crash, Rehearsal};
+pub(crate) use steps::{Crash, Moment, Rehearsal};
 pub use steps::{Once, Step, StepError, StepResult, Steps, StoredStep};
 pub(crate) use work::{Ending, Failure, Settlement, Work};

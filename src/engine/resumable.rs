@@ -3,7 +3,7 @@
 use super::{
     attempt::{Answer, Attempt, Ran},
     claim::answer_from,
-    steps::{Journal, Stop},
+    steps::{Fate, Journal},
     work::{Settlement, Work},
     writes::{LastWrite, Lost, settle},
 };
@@ -23,30 +23,35 @@ pub(super) async fn settle_resumable(
     settlement: Settlement,
     work: &mut impl Work,
 ) -> Answer {
-    let Some(claimant) = attempt.claimant.take() else {
-        return RETRY;
-    };
-    let claim = claimant.claim.clone();
-    let complete = |payload| LastWrite::Complete(envelope::wrap(&claim, payload));
-    let (write, answer) = match (journal.stop(Stop::Ended), settlement) {
-        (Stop::FailedForGood, _) => (
-            complete(vec![FAILED]),
-            Answer::Refused(ErrorCode::HandlerFailed),
-        ),
-        (Stop::Interrupted, _) | (_, Settlement::Unknown) => (LastWrite::Suspend, RETRY),
-        (_, Settlement::Store(payload)) => (complete(payload), Answer::Ran(Ran::Completed)),
-        (_, Settlement::Release) if attempt.number == 1 && !journal.has_steps() => {
+    let claim = &journal.claim;
+    let complete = |payload| LastWrite::Complete(envelope::wrap(claim, payload));
+    let suspend = async || LastWrite::Suspend(journal.unwritten().await);
+    let (write, answer) = match (journal.verdict(&settlement), settlement) {
+        (Some(error), _) => {
+            let write = match error.fate() {
+                Fate::Fails => complete(vec![FAILED]),
+                Fate::IsHeld => LastWrite::Hold(journal.unwritten().await),
+                Fate::IsSuspended | Fate::FollowsTheHandler => suspend().await,
+            };
+            (write, Answer::StepFailed(error))
+        }
+        (None, Settlement::Unknown) => (suspend().await, RETRY),
+        (None, Settlement::Store(payload)) => (complete(payload), Answer::Ran(Ran::Completed)),
+        (None, Settlement::Release) if attempt.number == 1 && !journal.has_steps() => {
             (LastWrite::Release, Answer::Ran(Ran::Released))
         }
-        (_, Settlement::Release | Settlement::Suspend) => {
-            (LastWrite::Suspend, Answer::Ran(Ran::Suspended))
+        (None, Settlement::Release | Settlement::Suspend) => {
+            (suspend().await, Answer::Ran(Ran::Suspended))
         }
+    };
+    let Some(claimant) = attempt.claimant.take() else {
+        return RETRY;
     };
     let is_final = matches!(write, LastWrite::Complete(_));
     let is_release = matches!(write, LastWrite::Release);
     let answer = match settle(claimant, write).await.filter(|_| !is_release) {
         Some(Lost(Some(record))) if record.state() != KeyState::Abandoned => {
-            answer_from(&record, &claim)
+            answer_from(&record, claim)
         }
         Some(Lost(_)) if is_final => RETRY,
         _ => answer,

@@ -9,6 +9,9 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub(crate) ttl: Duration,
+    /// Unless it follows `ttl`, as the next does.
+    pub(crate) resume_within: Option<Duration>,
+    pub(crate) keep_unfinished: Option<Duration>,
     pub(crate) lock_timeout: Duration,
     pub(crate) wait_for: Duration,
     pub(crate) max_run_time: Duration,
@@ -31,6 +34,23 @@ impl Settings {
         self.run_unprotected && !self.is_resumable
     }
 
+    /// By default no longer than providers commonly remember a key.
+    pub(super) fn resume_within(&self) -> Duration {
+        (self.resume_within).unwrap_or(self.ttl.min(Duration::from_hours(24)))
+    }
+
+    fn keep_unfinished(&self) -> Duration {
+        let default = self.ttl.max(Duration::from_hours(30 * 24));
+        if self.is_resumable {
+            // A record that may still go forward must not give way to a new one.
+            (self.keep_unfinished).unwrap_or(default.max(self.resume_within()))
+        } else if self.on_abandoned == OnAbandoned::Rerun {
+            self.ttl
+        } else {
+            self.keep_unfinished.unwrap_or(default)
+        }
+    }
+
     pub(super) fn terms(&self) -> Terms {
         let (kind, on_abandoned) = match self.transaction {
             _ if self.is_resumable => (Kind::Resumable, OnAbandoned::Rerun),
@@ -40,6 +60,7 @@ impl Settings {
         Terms {
             lease: self.lock_timeout,
             ttl: self.ttl,
+            keep_unfinished: self.keep_unfinished(),
             on_abandoned,
             kind,
         }
@@ -50,6 +71,8 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             ttl: Duration::from_hours(24),
+            resume_within: None,
+            keep_unfinished: None,
             lock_timeout: Duration::from_secs(30),
             wait_for: Duration::ZERO,
             max_run_time: Duration::from_mins(15),

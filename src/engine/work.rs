@@ -3,7 +3,7 @@ use std::{
     future::{pending, poll_fn},
     panic::AssertUnwindSafe,
     pin::pin,
-    task::Poll,
+    task::{Context, Poll},
 };
 
 use futures_util::{
@@ -94,7 +94,11 @@ pub(super) enum Exit {
 pub(super) async fn run_work(work: &mut impl Work, attempt: &Attempt) -> Exit {
     let mut running = pin!(AssertUnwindSafe(work.run(attempt)).catch_unwind());
     let mut stuck = attempt.transaction.as_ref().map(|it| it.until_stuck());
-    let watched = poll_fn(|cx| match running.poll_unpin(cx) {
+    let mut poll = move |cx: &mut Context<'_>| match &attempt.journal {
+        Some(journal) => journal.enter(|| running.poll_unpin(cx)),
+        None => running.poll_unpin(cx),
+    };
+    let watched = poll_fn(|cx| match poll(cx) {
         Poll::Ready(Ok(ending)) => Poll::Ready(Exit::Returned(ending)),
         Poll::Ready(Err(payload)) => Poll::Ready(Exit::Panicked(payload)),
         Poll::Pending => match &mut stuck {

@@ -61,11 +61,15 @@ pub(super) fn unparked<T: Send + 'static>(
         if let Some(output) = poll_immediate(&mut future).await {
             return output;
         }
-        if has_workers() {
-            // It pushes the call's task out of the slot.
-            tokio::spawn(async {});
-        }
+        share_last_task();
         future.await
+    }
+}
+
+/// Pushes the task that was spawned last out of this worker's slot.
+pub(super) fn share_last_task() {
+    if has_workers() {
+        tokio::spawn(async {});
     }
 }
 

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     deadline::until,
-    record::{Action, Outcome, Record},
+    record::{Action, Outcome, Record, StepEntry},
     store::{StoreError, StoreErrorKind},
 };
 
@@ -37,7 +37,9 @@ const LEAST_RETRY_TIME: Duration = Duration::from_hours(1);
 pub(super) enum LastWrite {
     Complete(Bytes),
     Release,
-    Suspend,
+    /// With the entries of steps that the store has yet to acknowledge, as is the next.
+    Suspend(Vec<StepEntry>),
+    Hold(Vec<StepEntry>),
 }
 
 /// A write did not find the key its own. This is what the key holds.
@@ -47,21 +49,22 @@ impl LastWrite {
     fn call(&self) -> Call {
         match self {
             Self::Complete(_) => Call::Complete,
-            Self::Release | Self::Suspend => Call::Release,
+            _ => Call::Release,
         }
     }
 
     fn stage(&self) -> Stage {
         match self {
             Self::Complete(_) => Stage::Completing,
-            Self::Release | Self::Suspend => Stage::Releasing,
+            _ => Stage::Releasing,
         }
     }
 
     fn bytes(&self) -> usize {
         match self {
             Self::Complete(record) => record.len(),
-            Self::Release | Self::Suspend => 0,
+            Self::Release => 0,
+            Self::Suspend(steps) | Self::Hold(steps) => steps.iter().map(|it| it.value.len()).sum(),
         }
     }
 }
@@ -160,7 +163,7 @@ impl PendingWrite {
         claimant.engine.shared.activity.write_began(write.bytes());
         let gauge = match write {
             LastWrite::Complete(_) => Gauge::PENDING_COMPLETIONS,
-            LastWrite::Release | LastWrite::Suspend => Gauge::PENDING_RELEASES,
+            _ => Gauge::PENDING_RELEASES,
         };
         claimant.stop_running(write.stage());
         Self {
@@ -190,7 +193,7 @@ impl PendingWrite {
         let give_up = Instant::now() + self.claimant.claim.ttl().max(LEAST_RETRY_TIME);
         let again = match self.write {
             LastWrite::Complete(_) => Call::CompleteAgain,
-            LastWrite::Release | LastWrite::Suspend => Call::Release,
+            _ => Call::Release,
         };
         let mut backoff = Backoff::new(self.claimant.claim.storage_key());
         while error.kind() != StoreErrorKind::Unreadable && Instant::now() < give_up {
@@ -240,7 +243,8 @@ async fn send(
     let action = match write {
         LastWrite::Complete(response) => Action::Complete(response.clone()),
         LastWrite::Release => Action::Release,
-        LastWrite::Suspend => Action::Suspend,
+        LastWrite::Suspend(steps) => Action::Suspend(steps.clone()),
+        LastWrite::Hold(steps) => Action::Hold(steps.clone()),
     };
     let (slot, claim) = (&claimant.slot, &claimant.claim);
     let found = match claimant.send(turn, &action).await? {

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::protocol::ErrorCode;
+use crate::{engine::StepError, protocol::ErrorCode};
 
 /// A job's own error, or why it did not run or has no result.
 ///
@@ -12,6 +12,7 @@ use crate::protocol::ErrorCode;
 /// | `response_not_stored` | Yes, and only its result is missing | Acknowledge |
 /// | `response_erased` | It started, and an operator has erased its record | Acknowledge |
 /// | `handler_failed`, `outcome_unknown` | Perhaps in part | Dead-letter |
+/// | `misconfigured` | In part, and its steps cannot go on until the code is mended | Dead-letter |
 /// | `key_reused`, `key_invalid` | No | Dead-letter |
 ///
 /// It prints as the job's own error does. Match on it to reach that error's sources.
@@ -27,6 +28,8 @@ pub enum JobError<E> {
         code: ErrorCode,
         /// What happened. The wording may change.
         detail: &'static str,
+        /// The step's error that overruled the job's own result, if one did.
+        step: Option<StepError>,
     },
 }
 
@@ -53,18 +56,28 @@ impl<E> JobError<E> {
                 "the job for this key started, and nobody knows whether it took effect"
             }
             ErrorCode::ResponseNotStored => {
-                "the job has run, but its result was too large to keep or did not serialise"
+                "the job has run, but its result was too large or would not read back the same"
             }
             ErrorCode::ResponseErased => "the job for this key started, and its result was erased",
             _ => "the store is down, slow or full, or its record cannot be read",
         };
-        Self::Refused { code, detail }
+        let step = None;
+        Self::Refused { code, detail, step }
+    }
+
+    pub(super) fn from_step(error: StepError) -> Self {
+        Self::Refused {
+            code: error.code(),
+            detail: "the job's steps could not go on",
+            step: Some(error),
+        }
     }
 
     pub(super) fn undecodable() -> Self {
         Self::Refused {
             code: ErrorCode::ResponseNotStored,
             detail: "the job has run, but its result does not decode as the type that is asked for now",
+            step: None,
         }
     }
 }
@@ -73,7 +86,10 @@ impl<E: fmt::Display> fmt::Display for JobError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Job(error) => error.fmt(f),
-            Self::Refused { code, detail } => write!(f, "{code}: {detail}"),
+            Self::Refused { code, detail, step } => match step {
+                Some(error) => write!(f, "{code}: {error}"),
+                None => write!(f, "{code}: {detail}"),
+            },
         }
     }
 }

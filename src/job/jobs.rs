@@ -17,7 +17,7 @@ use crate::{
 /// Runs a job once for each key, and gives its result to redeliveries.
 ///
 /// Clones share the store and one [`drain`](Self::drain). Call the builders on a clone for another
-/// kind of job. They are those of [`IdempotencyLayer`](crate::IdempotencyLayer), with its defaults.
+/// kind of job, with a [`namespace`](Self::namespace) of its own. They are those of [`IdempotencyLayer`](crate::IdempotencyLayer), with its defaults.
 #[derive(Clone)]
 #[must_use]
 pub struct Jobs {
@@ -28,7 +28,8 @@ pub struct Jobs {
 impl Jobs {
     /// Jobs that keep their records in `store`, apart from any request's and any other namespace's.
     ///
-    /// Give each consumer of a message a namespace of its own, or only one of them runs.
+    /// Give each kind of job, and each consumer of a message, a namespace of its own. Two that share
+    /// one take each other's results for equal keys, and only the first runs.
     pub fn new(store: impl Store, namespace: impl AsRef<str>) -> Self {
         let mut engine = Engine::new(store);
         engine.settings.may_be_parked = true;
@@ -113,6 +114,31 @@ impl Jobs {
         self
     }
 
+    /// How long after its first claim a [resumable](Self::resumable) job may go forward. The default is
+    /// `ttl`, but 24 hours at most. Make it cover the queue's redeliveries, as far as the steps'
+    /// providers remember their keys. A later delivery is [overdue](crate::StepError::is_overdue).
+    ///
+    /// # Panics
+    ///
+    /// If `resume_within` is zero.
+    #[track_caller]
+    pub fn resume_within(mut self, resume_within: Duration) -> Self {
+        self.engine().settings.resume_within = Some(positive("Jobs::resume_within", resume_within));
+        self
+    }
+
+    /// How long the record of a suspended or abandoned job stays, so that its key is not new. The
+    /// default is 30 days, or `ttl` or `resume_within` if that is longer. Under `Rerun` it is always `ttl`.
+    ///
+    /// # Panics
+    ///
+    /// If `keep` is zero.
+    #[track_caller]
+    pub fn keep_unfinished(mut self, keep: Duration) -> Self {
+        self.engine().settings.keep_unfinished = Some(positive("Jobs::keep_unfinished", keep));
+        self
+    }
+
     /// How long a claim outlives its process. The default is 30 seconds. It does not limit the job.
     ///
     /// # Panics
@@ -160,7 +186,7 @@ impl Jobs {
     }
 
     /// Gives each job [steps](Job::steps). After an `Err`, a panic or a crash, a redelivery then resumes
-    /// it, within one [`ttl`](Self::ttl) of its first claim.
+    /// it, if that comes in [time](Self::resume_within).
     ///
     /// Such jobs ignore `on_abandoned` and never run unprotected.
     pub fn resumable(mut self) -> Self {

@@ -98,6 +98,7 @@ where
         (Answer::Replay(payload), ..) => report.span.in_scope(|| replay(&payload)),
         (Answer::Reused(_), ..) => Err(JobError::refused(ErrorCode::KeyReused)),
         (Answer::Refused(code), ..) => Err(JobError::refused(code)),
+        (Answer::StepFailed(error), ..) => Err(JobError::from_step(error)),
         (Answer::Ran(_) | Answer::Cancelled, ..) => {
             Err(JobError::refused(ErrorCode::HandlerFailed))
         }
@@ -109,9 +110,8 @@ where
 
 fn replay<T: DeserializeOwned, E>(payload: &Bytes) -> Result<Ran<T>, JobError<E>> {
     match StoredResult::decode(payload) {
-        Ok(StoredResult::Json(json)) => {
-            // The parser's own error is left out, since it quotes the result.
-            let value = serde_json::from_slice(&json).map_err(|_| {
+        Ok(StoredResult::Json(_)) => {
+            let value = stored::value_in(payload).ok_or_else(|| {
                 tracing::error!(
                     "a job's stored result does not decode as `{}`",
                     std::any::type_name::<T>()

@@ -2,17 +2,18 @@
 //!
 //! ```text
 //! payload = 3        the job panicked
-//!         | 4 json   its result
+//!         | 4 value  its result; see `engine::value`
 //!         | 5        a result that was not stored
 //! ```
 
 use std::fmt;
 
 use bytes::Bytes;
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     admin::{self, Entry, StoreAdmin},
+    engine::value,
     record::envelope::FAILED,
     store::{Caller, StoreError},
 };
@@ -26,7 +27,7 @@ const NOT_STORED: u8 = 5;
 pub enum StoredResult {
     /// The result that redeliveries get.
     Json(Bytes),
-    /// The result was too large or did not serialise. Redeliveries get `response_not_stored`.
+    /// The result was too large or would not read back the same. Redeliveries get `response_not_stored`.
     NotStored,
     /// The job panicked. Redeliveries get `handler_failed`.
     Failed,
@@ -51,7 +52,7 @@ impl StoredResult {
 
     pub(super) fn decode(payload: &Bytes) -> Result<Self, StoreError> {
         match payload[..] {
-            [JSON, ..] => Ok(Self::Json(payload.slice(1..))),
+            [JSON, ..] => Ok(Self::Json(value::json(&payload.slice(1..)))),
             [NOT_STORED] => Ok(Self::NotStored),
             [FAILED] => Ok(Self::Failed),
             _ => Err(StoreError::unreadable("it holds no result of a job")),
@@ -70,22 +71,26 @@ impl fmt::Debug for StoredResult {
     }
 }
 
-pub(super) fn encode(value: &impl Serialize, max_bytes: usize) -> Vec<u8> {
-    let payload = as_json(value).filter(|payload| payload.len() - 1 <= max_bytes);
-    payload.unwrap_or_else(|| {
+pub(super) fn encode<T: Serialize + DeserializeOwned>(result: &T, max_bytes: usize) -> Vec<u8> {
+    let kept = value::keep(result, start()).filter(|(payload, _)| payload.len() - 1 <= max_bytes);
+    let Some((payload, _)) = kept else {
         tracing::warn!(
-            "a job's result is over `max_response_body` or does not serialise, and is not stored"
+            "a job's result is over `max_response_body` or would not read back the same, and is not stored"
         );
-        vec![NOT_STORED]
-    })
+        return vec![NOT_STORED];
+    };
+    payload
 }
 
-fn as_json(value: &(impl Serialize + ?Sized)) -> Option<Vec<u8>> {
+/// The result in a payload that has one, if it is a `T`.
+pub(super) fn value_in<T: DeserializeOwned>(payload: &[u8]) -> Option<T> {
+    value::decode(payload.strip_prefix(&[JSON])?)
+}
+
+fn start() -> Vec<u8> {
     let mut payload = Vec::with_capacity(128);
     payload.push(JSON);
-    serde_json::to_writer(&mut payload, value)
-        .ok()
-        .map(|()| payload)
+    payload
 }
 
 /// Stores an operator's result for an abandoned job, as [`resolve`](crate::resolve) does for a request.
@@ -103,7 +108,7 @@ pub async fn resolve(
             "it is a request's, and takes a response, not a result",
         ));
     }
-    let payload =
-        as_json(result).ok_or_else(|| StoreError::unreadable("the result does not serialise"))?;
+    let payload = value::encode(result, start())
+        .ok_or_else(|| StoreError::unreadable("the result does not serialise"))?;
     admin::resolve(store, entry, payload).await
 }

@@ -27,7 +27,7 @@ pub(crate) const CENTURY: Duration = Duration::from_hours(100 * 365 * 24);
 #[non_exhaustive]
 pub enum OnAbandoned {
     /// Answer `outcome_unknown` until the owner completes after all, an operator forgets the key,
-    /// or the TTL ends.
+    /// or `keep_unfinished` ends.
     #[default]
     Refuse,
     /// Run the handler again. The first attempt may have done its work or may still be running, so
@@ -48,8 +48,10 @@ pub(crate) struct Claim {
 pub(crate) struct Terms {
     /// How long a claim lasts without renewal.
     pub(crate) lease: Duration,
-    /// How long a record lasts after its completion, or after its lease lapses.
+    /// How long a record lasts after its completion.
     pub(crate) ttl: Duration,
+    /// How long it lasts after its lease lapses.
+    pub(crate) keep_unfinished: Duration,
     pub(crate) on_abandoned: OnAbandoned,
     pub(crate) kind: Kind,
 }
@@ -106,6 +108,7 @@ impl Claim {
             terms: Terms {
                 lease: whole_millis(terms.lease),
                 ttl: whole_millis(terms.ttl),
+                keep_unfinished: whole_millis(terms.keep_unfinished),
                 ..terms
             },
         }
@@ -223,6 +226,10 @@ impl Claim {
 
     pub(crate) fn ttl(&self) -> Duration {
         self.terms.ttl
+    }
+
+    pub(super) fn keep_unfinished(&self) -> Duration {
+        self.terms.keep_unfinished
     }
 
     /// Whether it may take over an abandoned record with the same fingerprint.

@@ -40,7 +40,7 @@ pub struct Record {
     pub(super) ttl: Duration,
     /// How many entries its row has at least. Transactions add more without a write.
     pub(super) entries: usize,
-    /// The name of the step entry that a write appended last, so that a repeat does not again.
+    /// The owner and the name of the entry that a write appended last, so that a repeat does not again.
     pub(super) last_step: Bytes,
     /// When a record of an old format was first claimed. For any other its row tells.
     pub(super) began: Option<SystemTime>,
@@ -59,7 +59,7 @@ pub(super) enum State {
     Running,
     /// Its owner has given the key up, and a retry may take over.
     Suspended,
-    /// An operator has stopped it, and nothing may take over.
+    /// It waits for an operator, and nothing may take over.
     Held,
     /// It has this response, in its envelope.
     Done(Bytes),

@@ -168,6 +168,11 @@ impl Found {
         self.was_old || matches!(&self.record, Ok(Some(record)) if record.has_old_downstream_key)
     }
 
+    /// How many entries it has, or would have in today's format.
+    pub(super) fn step_count(&self) -> usize {
+        self.steps.as_ref().map_or(self.entries, Vec::len)
+    }
+
     /// When the record was first claimed.
     pub(crate) fn began(&self) -> Option<SystemTime> {
         let record = self.record.as_ref().ok()?.as_ref()?;

@@ -1,12 +1,17 @@
 //! What can be asked of a record, and what comes of it.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 
 use super::{
     claim::Claim,
     contents::{KeyState, Record},
+    fingerprint::Fingerprint,
+    found::Found,
     step::StepEntry,
 };
 use crate::store::Holder;
@@ -25,29 +30,30 @@ pub(crate) enum Operation<'a> {
 pub(crate) enum Action {
     Claim,
     Renew,
-    RecordStep(StepEntry),
+    /// Appends every entry of the attempt's that has not been acknowledged, oldest first.
+    RecordSteps(Vec<StepEntry>),
     Complete(Bytes),
     /// Moves the response that the request transaction has committed into the head.
     Fold(Bytes),
     /// Undoes the claim, which may have gone unanswered.
     Release,
-    /// Gives the key up, and leaves its record for a takeover or an operator.
-    Suspend,
+    /// Gives the key up, and leaves its record for a takeover or an operator. It also records steps.
+    Suspend(Vec<StepEntry>),
+    /// The same, but for an operator alone.
+    Hold(Vec<StepEntry>),
 }
 
 /// An operator's answer for an abandoned record, and what the operator saw of that.
 pub(crate) struct Resolution {
-    pub(crate) seen: Record,
-    pub(crate) claimed_at: SystemTime,
-    pub(crate) steps: usize,
+    pub(crate) seen: Seen,
     pub(crate) response: Bytes,
     /// A token of its own, by which a second copy of its write knows the first.
     pub(crate) owner: Holder,
 }
 
 pub(crate) enum Outcome {
-    /// The claim has the key, as this attempt, and with these steps.
-    Acquired(u32, Vec<StepEntry>),
+    /// The claim has the key, as this attempt.
+    Acquired(u32, Inherited),
     /// Another operation took effect.
     Applied,
     /// A completion took effect, on a key whose record had gone.
@@ -56,13 +62,57 @@ pub(crate) enum Outcome {
     Refused(Option<Arc<Record>>),
 }
 
+/// What an attempt gets from those before it.
+#[derive(Default)]
+pub(crate) struct Inherited {
+    pub(crate) steps: Vec<StepEntry>,
+    /// The time since the first claim, by the store's clock.
+    pub(crate) age: Duration,
+    /// The record began in format 2, where a step may have run and left no entry.
+    pub(crate) lacks_starts: bool,
+}
+
+/// A record at the moment when an operator read it; see [`Entry::seen`](crate::store::Entry::seen).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seen {
+    fingerprint: Fingerprint,
+    claimed_at: SystemTime,
+    attempt: u32,
+    state: KeyState,
+    entries: usize,
+}
+
+impl Seen {
+    /// `None` unless the key holds a record that can be read.
+    pub(crate) fn of(found: &Found) -> Option<Self> {
+        let record = found.record.as_ref().ok()?.as_ref()?;
+        Some(Self {
+            fingerprint: record.fingerprint,
+            claimed_at: found.began()?,
+            attempt: record.attempt,
+            state: record.state(),
+            // Folding a committed response takes its entry away, and changes nothing for an operator.
+            entries: if record.is_resumable {
+                found.step_count()
+            } else {
+                0
+            },
+        })
+    }
+}
+
 /// When [`StoreAdmin::forget`](crate::store::StoreAdmin::forget) frees a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Forget {
     /// Only if the record is still in the state that the operator saw. An abandoned claim can
     /// complete at any moment, and forgetting it then would cause a second run.
+    ///
+    /// It never forgets an unfinished record that has a step, since the state does not tell which
+    /// steps the operator saw.
     If(KeyState),
+    /// Only if the record has the same state, attempt and steps as when the operator read it.
+    IfUnchanged(Seen),
     /// Whatever the record holds, even if it is running or unreadable.
     Always,
 }
@@ -72,7 +122,10 @@ impl Forget {
     #[must_use]
     pub fn allows(self, state: Option<KeyState>) -> bool {
         match self {
-            Self::If(expected) => state == Some(expected),
+            Self::If(expected)
+            | Self::IfUnchanged(Seen {
+                state: expected, ..
+            }) => state == Some(expected),
             Self::Always => true,
         }
     }

@@ -149,14 +149,19 @@ impl Rejection {
         Self::because(ErrorCode::KeyReused, format_args!("{cause}"))
     }
 
-    #[cfg(feature = "axum")]
     pub(super) fn from_step(error: &crate::engine::StepError) -> Self {
         let mut rejection = Self::new(error.code());
-        // The code's own advice says that nothing ran, but earlier steps may have.
-        if error.code() == ErrorCode::Misconfigured {
-            let advice = "Tell its operator, then retry with the same key.";
-            rejection.detail = format!("The server is set up wrongly: {error}. {advice}").into();
-        }
+        // These codes' own advice says that nothing ran or blames the store, and neither may be so.
+        let detail = match error.code() {
+            ErrorCode::Misconfigured => format!(
+                "The server is set up wrongly: {error}. Tell its operator, then retry with the same key."
+            ),
+            ErrorCode::StoreUnavailable => {
+                format!("The request is unfinished: {error}. Retry with the same key.")
+            }
+            _ => return rejection,
+        };
+        rejection.detail = detail.into();
         rejection
     }
 

@@ -144,9 +144,13 @@ fn translate<B, E>(
         (Answer::Ran(ran), Some(own)) => (own, ran.outcome()),
         (Answer::Ran(_), None) => rejected(Rejection::new(ErrorCode::HandlerFailed)),
         (Answer::Refused(code), Some(stream @ Reply::Stream(..))) => (stream, code.as_str()),
+        (Answer::StepFailed(error), Some(stream @ Reply::Stream(..))) => {
+            (stream, error.code().as_str())
+        }
         (_, Some(stream @ Reply::Stream(..))) => (stream, ErrorCode::ResponseNotStored.as_str()),
         (Answer::Reused(difference), _) => rejected(Rejection::key_reused(difference)),
         (Answer::Refused(code), _) => rejected(Rejection::new(code)),
+        (Answer::StepFailed(error), _) => rejected(Rejection::from_step(&error)),
         (Answer::Replay(payload), _) => Replay::new(options, retry, payload)
             .map_or_else(rejected, |replay| (Reply::Replay(replay), "replayed")),
         (Answer::Cancelled, _) => return None,

@@ -194,7 +194,15 @@ impl StorageKey {
     }
 
     pub(crate) fn step_key(&self, digest: &[u8; 16], name: &str) -> String {
-        let hash = Sha256::digest([b"step", &self.0[..], digest, name.as_bytes()].concat());
+        self.named_key(b"step", digest, name)
+    }
+
+    pub(crate) fn undo_key(&self, digest: &[u8; 16], name: &str) -> String {
+        self.named_key(b"undo", digest, name)
+    }
+
+    fn named_key(&self, label: &[u8], digest: &[u8; 16], name: &str) -> String {
+        let hash = Sha256::digest([label, &self.0[..], digest, name.as_bytes()].concat());
         as_uuid(&hash.into())
     }
 }

@@ -7,16 +7,36 @@ use crate::{key::*, overtaken::Rival};
 
 pub(crate) async fn a_forgotten_key_is_new_and_has_no_steps(bystander: Key) {
     bystander.fill(KeyState::Completed).await;
-    for when in [Forget::If, |_| Forget::Always] {
-        for (key, state) in bystander.in_each_state().await {
-            assert!(key.forget(when(state)).await);
-            assert!(!key.forget(when(state)).await);
+    for when in [Forget::IfUnchanged, |_| Forget::Always] {
+        for (key, _) in bystander.in_each_state().await {
+            let when = when(key.entry().await.seen());
+            assert!(key.forget(when).await);
+            assert!(!key.forget(when).await);
             let key = key.resumable();
             assert!(key.is_new().await);
             assert_eq!(steps(&key.entry().await).as_deref(), Some(""));
         }
     }
     assert_eq!(bystander.redeliver().await, Ok(By::Owner));
+}
+
+pub(crate) async fn forgetting_by_state_spares_half_done_work(key: Key) {
+    for (key, state) in key.in_each_state().await {
+        let is_half_done = key.is_resumable && state != KeyState::Completed;
+        assert_eq!(key.forget(Forget::If(state)).await, !is_half_done);
+    }
+}
+
+pub(crate) async fn forgetting_spares_a_record_that_gained_a_step_since_it_was_read(key: Key) {
+    let key = key.resumable();
+    let owner = key.abandon().await;
+    let seen = key.entry().await.seen();
+    assert!(owner.step("c").await);
+    assert_eq!(key.entry().await.record.state(), KeyState::Abandoned);
+    for when in [Forget::IfUnchanged(seen), Forget::If(KeyState::Abandoned)] {
+        assert!(!key.forget(when).await);
+    }
+    assert_eq!(key.entry().await.steps.unwrap().len(), 6);
 }
 
 pub(crate) async fn forgetting_spares_a_record_in_another_state(key: Key) {

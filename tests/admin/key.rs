@@ -88,7 +88,13 @@ impl Key {
     }
 
     pub(crate) async fn redeliver(&self) -> Result<By, ErrorCode> {
-        let job = async |job: job::Job| Ok::<_, ()>(By::Redelivery(job.attempt()));
+        let job = async |job: job::Job| {
+            // It takes none of the steps that an owner may have taken.
+            for name in ["a", "b", "c"] {
+                job.steps().retired(name);
+            }
+            Ok::<_, ()>(By::Redelivery(job.attempt()))
+        };
         let ran = self.jobs().run(&self.name, self.payload, job).await;
         ran.map(job::Ran::into_value)
             .map_err(|error| error.code().unwrap())

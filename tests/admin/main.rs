@@ -24,6 +24,8 @@ macro_rules! on_store {
                 listing::pages_are_small_and_miss_nothing_while_keys_are_forgotten,
                 forgetting::a_forgotten_key_is_new_and_has_no_steps,
                 forgetting::forgetting_spares_a_record_in_another_state,
+                forgetting::forgetting_by_state_spares_half_done_work,
+                forgetting::forgetting_spares_a_record_that_gained_a_step_since_it_was_read,
                 forgetting::forgetting_an_abandoned_key_spares_what_comes_meanwhile,
                 forgetting::an_unreadable_record_is_left_alone_until_it_is_forgotten,
                 resolving::resolving_completes_the_latest_attempt_for_one_ttl,

@@ -71,7 +71,7 @@ impl Shop {
         self.send(layer, key, |_| std::future::pending()).await;
     }
 
-    /// The first step ends, `receipt` only starts, `charge` leaves no trace, and it answers `status`.
+    /// The first step ends, `receipt` only starts, `charge` starts on a retry, and it answers `status`.
     pub(crate) async fn checkout(&self, key: &str, status: u16) -> Response<Bytes> {
         let (started, first) = (self.started.clone(), self.first_step);
         let handler = move |steps: Option<Steps>| {
@@ -86,8 +86,9 @@ impl Shop {
             };
             async move {
                 steps.run(first, work(first)).await.unwrap();
-                drop(steps.once("receipt", work("receipt")).await);
-                steps.run("charge", work("charge")).await.unwrap_err();
+                if steps.once("receipt", work("receipt")).await.is_ok() {
+                    steps.run("charge", work("charge")).await.unwrap_err();
+                }
                 status
             }
         };

@@ -120,10 +120,11 @@ async fn results_are_printed_only_by_show_with_body() {
 async fn show_gives_the_key_of_a_step_that_is_not_in_the_record_with_a_warning() {
     let (app, shop) = suspended().await;
 
-    let interrupted = app.run("show --key cart --step charge");
+    let early = app.run("show --key cart --step charge");
 
-    assert!(interrupted.stderr.contains("check its spelling"));
-    assert_eq!(interrupted.success(), shop.started.key("charge") + "\n");
+    assert!(early.stderr.contains("check its spelling"));
+    shop.checkout("cart", 502).await;
+    assert_eq!(early.success(), shop.started.key("charge") + "\n");
     let recorded = app.run("show --key cart --step order --json");
     assert_eq!(recorded.stderr, "");
     let expected = json!({ "name": "order", "key": shop.started.key("order"), "state": "done" });

@@ -139,15 +139,20 @@ pub(crate) async fn erasing_needs_no_keyring_and_leaves_no_result(fixture: Fixtu
 pub(crate) async fn forgotten_key_starts_from_nothing(fixture: Fixture) {
     for (case, listed) in fixture.records() {
         let (store, key) = (&fixture.shop.store, storage_key(&case));
+        let seen = fixture.entry(&case).await.unwrap().seen();
+        let is_half_done =
+            listed.state != "Completed" && listed.entries.as_ref().is_some_and(|it| !it.is_empty());
         for state in STATES {
             let is_forgotten = store.forget(&key, Forget::If(state)).await.unwrap();
             assert_eq!(
                 is_forgotten,
-                format!("{state:?}") == listed.state,
+                format!("{state:?}") == listed.state && !is_half_done,
                 "{}",
                 case.key
             );
         }
+        let is_forgotten = store.forget(&key, Forget::IfUnchanged(seen)).await.unwrap();
+        assert_eq!(is_forgotten, is_half_done, "{}", case.key);
         assert!(fixture.entry(&case).await.is_none(), "{}", case.key);
         fixture.expect(Call::retry(case), case.first_run()).await;
         let new = fixture.listed(&case).await;

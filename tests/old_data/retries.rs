@@ -26,7 +26,12 @@ pub(crate) async fn each_retry_replays_resumes_runs_or_is_refused(fixture: Fixtu
         if let (Some(listed), Some(opened)) = (&note.listed, &note.opened) {
             expect_same_record(&fixture, &case, listed, "Completed", attempt).await;
             let steps = fixture.opened(&case).await.steps;
-            assert!(steps.starts_with(&opened.steps), "{}: {steps:?}", case.key);
+            // A step that had only started may have a result now.
+            let is_kept = |(old, new): (&(_, _, Option<_>), &(_, _, _))| {
+                (&old.0, &old.1) == (&new.0, &new.1) && (old.2.is_none() || old.2 == new.2)
+            };
+            let kept = opened.steps.iter().zip(&steps).filter(|it| is_kept(*it));
+            assert_eq!(kept.count(), opened.steps.len(), "{}: {steps:?}", case.key);
         }
     }
 }

@@ -176,6 +176,8 @@ fn layer(store: SharedStore, call: Call) -> IdempotencyLayer {
         .max_response_body(MAX_RESPONSE)
         .on_abandoned(call.on_abandoned)
         .lock_timeout(call.lease)
+        .resume_within(CENTURY)
+        .keep_unfinished(call.ttl)
         .ttl(call.ttl);
     let layer = match call.has_keyring {
         #[cfg(feature = "encryption")]
@@ -213,6 +215,8 @@ async fn deliver(store: SharedStore, call: Call, handler: Handler) -> Answer {
     let jobs = Jobs::new(store, "shop")
         .on_abandoned(call.on_abandoned)
         .lock_timeout(call.lease)
+        .resume_within(CENTURY)
+        .keep_unfinished(call.ttl)
         .ttl(call.ttl);
     let mut jobs = match call.has_keyring {
         #[cfg(feature = "encryption")]

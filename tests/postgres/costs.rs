@@ -80,7 +80,7 @@ async fn a_renewal_is_one_statement() {
 }
 
 #[tokio::test]
-async fn a_run_step_is_one_statement_and_a_transaction_step_one_besides_its_own() {
+async fn a_run_step_is_two_statements_and_a_transaction_step_one_besides_its_own() {
     let (proxy, books) = counted().await;
     let jobs = jobs(&books.store);
     let ran = jobs.run("key", [], async |job: Job| {
@@ -97,7 +97,7 @@ async fn a_run_step_is_one_statement_and_a_transaction_step_one_besides_its_own(
         ];
         Ok::<_, BoxError>(counts)
     });
-    assert_eq!(ran.await.unwrap().into_value(), [1, 1]);
+    assert_eq!(ran.await.unwrap().into_value(), [2, 1]);
 }
 
 #[tokio::test]
@@ -116,9 +116,9 @@ async fn the_steps_of_concurrent_requests_share_statements() {
         let answers = join_all((0..20).map(async |n| send(&app, &format!("{prefix}{n}")).await));
         assert_eq!(answers.await, ["200"; 20]);
     };
-    // These are 100 writes. However slow the store, the layer sends it four of a kind at a time.
+    // These are 160 writes. However slow the store, the layer sends it four of a kind at a time.
     let round_trips = round_trips(&proxy, twenty).await;
-    assert!(round_trips <= 30, "{round_trips}");
+    assert!(round_trips <= 48, "{round_trips}");
 }
 
 #[tokio::test]

@@ -68,7 +68,10 @@ async fn renewals_and_steps_pass_while_a_steps_transaction_is_open() {
             let steps = job.steps();
             let others_pass = async |name| {
                 until_all_are_renewed(pool).await;
-                steps.run(name, async |_| Ok::<_, BoxError>(())).await
+                // In a task of its own, since no step may be inside another.
+                let steps = steps.clone();
+                let other = async move { steps.run(name, async |_| Ok::<_, BoxError>(())).await };
+                tokio::spawn(other).await?
             };
             let work = async |step: Step| {
                 let mut transaction = begin(pool.clone(), level).await?;

@@ -41,7 +41,7 @@ async fn each_kind_of_request_takes_its_round_trips_and_no_more() {
         ("/plain", "running", 409, 2),
         ("/plain", "released", 200, 3),
         ("/plain", "abandoned", 200, 4),
-        ("/steps/3/9", "steps", 200, 5),
+        ("/steps/3/9", "steps", 200, 8),
         ("/steps/3/9", "steps", 200, 1),
         ("/steps/1/9", "stepping", 409, 1),
     ] {

@@ -72,7 +72,7 @@ impl Errand {
             };
             wait(self.hesitation).await;
             if self.deed == Deed::Forget {
-                return link.forget(key, Forget::If(KeyState::Abandoned)).await;
+                return link.forget(key, Forget::IfUnchanged(entry.seen())).await;
             }
             let response = Response::builder().header("operator", link.life);
             return tower_idempotency::resolve(link, &entry, response.body(Bytes::new()).unwrap())

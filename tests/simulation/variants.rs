@@ -164,6 +164,7 @@ mod checkout {
                 "resumed after the order",
                 "resumed after the receipt",
                 "resumed before the order",
+                "resumed inside the charge",
                 "resumed inside the receipt",
                 "run paused past its lease",
                 "step refused",
@@ -182,7 +183,7 @@ mod checkout {
 
     #[test]
     fn a_suspension_that_drops_steps_is_caught() {
-        let invariant = "one_charge_key_with_unchanged_parameters";
+        let invariant = "no_duplicate_order";
         assert_caught(CHECKOUT, Sabotage::DropsEntries, invariant);
     }
 

@@ -158,7 +158,7 @@ impl World {
         let layer = match self.plan.variant.twist {
             Twist::Overload => (layer.lock_timeout(ms(PATIENT_LOCK_TIMEOUT)))
                 .store_timeout(ms(PATIENT_STORE_TIMEOUT)),
-            Twist::Expiry => layer.ttl(ms(SHORT_TTL)),
+            Twist::Expiry => layer.ttl(ms(SHORT_TTL)).keep_unfinished(ms(SHORT_TTL)),
             _ => layer,
         };
         let layer = match self.plan.variant.handler {

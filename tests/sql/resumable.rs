@@ -111,10 +111,12 @@ impl Checkout {
     }
 
     fn app(&self, store: impl Store, status: StatusCode) -> Router {
-        // A key resumes only within one TTL of its first claim.
+        // The fixture's keys were first claimed long ago.
+        let century = Duration::from_hours(100 * 365 * 24);
         let layer = IdempotencyLayer::new(store, Scope::user(|_| Some("zoë".to_owned())))
             .namespace("fixture")
-            .ttl(Duration::from_hours(100 * 365 * 24));
+            .resume_within(century)
+            .ttl(century);
         let this = self.clone();
         let checkout = async move |steps| (status, this.run(steps).await.unwrap());
         let note = async move |it: Idempotency| (status, it.downstream_key().to_string());

@@ -9,7 +9,6 @@ use crate::{
     output::{self, Format},
     row::{self, Row, State},
     select,
-    steps::Steps,
 };
 
 #[derive(Default, Serialize)]
@@ -81,13 +80,14 @@ async fn forget_all(admin: &Admin, rows: Vec<Row>, report: &mut Report) -> Resul
 }
 
 async fn forget_if_unchanged(admin: &Admin, shown: &Row) -> Result<bool, StoreError> {
-    // The store checks the state atomically. But the question may have waited long enough for a
-    // new claim to reach the same state, and an unreadable record has no state to check.
+    if let Some(seen) = shown.seen() {
+        let when = Forget::IfUnchanged(seen);
+        return admin.store.forget(&shown.id, when).await;
+    }
+    // A record that cannot be read gives the store nothing to check.
     let now = select::get(admin, shown.id).await?;
-    let progress = |row: &Row| (row.state, row.claim(), row.steps().map(Steps::cell));
-    if now.is_none_or(|now| progress(&now) != progress(shown)) {
+    if now.is_none_or(|now| now.seen().is_some()) {
         return Ok(false);
     }
-    let when = shown.state.in_store().map_or(Forget::Always, Forget::If);
-    admin.store.forget(&shown.id, when).await
+    admin.store.forget(&shown.id, Forget::Always).await
 }

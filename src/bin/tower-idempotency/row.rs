@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use tower_idempotency::{
     ErrorCode,
-    store::{Entry, KeyState, StorageKey},
+    store::{Entry, KeyState, Seen, StorageKey},
 };
 
 use crate::{output, steps::Steps, stored::Stored};
@@ -79,6 +79,8 @@ struct Details {
     /// Whether the tool lacks that key.
     #[serde(skip)]
     is_locked: bool,
+    #[serde(skip)]
+    seen: Seen,
 }
 
 /// Scripts count on these positions, so a new column goes at the end.
@@ -130,6 +132,7 @@ impl Row {
             steps: Steps::new(entry, with_results),
             key_id: entry.key_id().map(|id| id.to_string()),
             is_locked,
+            seen: entry.seen(),
         };
         Self {
             id: entry.key.storage_key(),
@@ -149,6 +152,10 @@ impl Row {
     /// When the key was claimed and how often, which tells one use of a key from the next.
     pub(crate) fn claim(&self) -> Option<(SystemTime, u32)> {
         (self.details.as_ref()).map(|details| (details.claimed_at.0, details.attempt))
+    }
+
+    pub(crate) fn seen(&self) -> Option<Seen> {
+        Some(self.details.as_ref()?.seen)
     }
 
     pub(crate) fn steps(&self) -> Option<&Steps> {

@@ -3,11 +3,14 @@ use std::{fmt, sync::Arc};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
+    entry::{End, Name},
     error::{Cause, StepError},
-    journal::{Found, Journal, Stop},
-    step::{Step, StepResult, decode, encode},
-    stored,
+    journal::Journal,
+    order::Order,
+    step::{Step, StepResult},
+    ticket::{Next, Promise, Ticket},
 };
+use crate::engine::value;
 
 /// Runs the parts of a handler so that, after a crash, the client's retry resumes where it left off.
 ///
@@ -23,9 +26,17 @@ use super::{
 /// | [`once`](Self::once) | A provider that takes no key | At most once |
 /// | [`transaction`](Self::transaction) | Writes to the store's PostgreSQL database | Exactly once |
 ///
-/// Steps match by name, so a deploy may add or reorder them, and they may run concurrently. Results
-/// are stored as JSON, and even the first attempt gets its result as read back from that. A record
-/// has 100 steps at most, and their results together are limited by `max_response_body`.
+/// The record is a journal that each attempt must follow: it asks for the same steps, and meets their
+/// results in the same order. So take the path only from the request and from steps' results.
+///
+/// - A closure's `Err` means "no answer", and no further step starts in that attempt. Return a
+///   decline as a result.
+/// - Steps may run concurrently, but not one inside another. Put a timeout inside the closure.
+/// - A deploy declares a step that it [adds](Self::added) in front, [renames](Self::renamed) or
+///   [drops](Self::retired).
+///
+/// Results are stored as JSON, and come back equal or not at all. A record has 100 steps at most, and
+/// their results together are limited by `max_response_body`.
 ///
 /// ```
 /// use axum::{Router, routing::post};
@@ -45,7 +56,10 @@ use super::{
 /// let app: Router = Router::new().route("/checkout", post(checkout).layer(idempotent.resumable()));
 /// ```
 #[derive(Clone)]
-pub struct Steps(pub(in crate::engine) Option<Arc<Journal>>);
+pub struct Steps {
+    pub(super) journal: Option<Arc<Journal>>,
+    is_undo: bool,
+}
 
 /// What came of a [`once`](Steps::once) step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,17 +76,27 @@ impl<T> Once<T> {
     ///
     /// # Errors
     ///
-    /// With the code `outcome_unknown`, if the outcome is unknown.
+    /// With the code `outcome_unknown`, if the outcome is unknown. In the task of an overdue attempt
+    /// that error [is overdue](StepError::is_overdue).
     pub fn known(self) -> Result<T, StepError> {
         match self {
             Self::Done(value) => Ok(value),
-            Self::Unknown => Err(StepError::new(None, Cause::Unknown)),
+            Self::Unknown => Err(match Journal::current() {
+                Some(journal) if journal.is_overdue => journal.fail(None, Cause::Overdue),
+                Some(journal) => journal.fail(None, Cause::Unknown),
+                None => StepError::new(None, Cause::Unknown),
+            }),
         }
     }
 }
 
 impl Steps {
-    /// Runs `work` unless its result is recorded, and records that in one write.
+    pub(in crate::engine) fn new(journal: Option<Arc<Journal>>) -> Self {
+        let is_undo = false;
+        Self { journal, is_undo }
+    }
+
+    /// Runs `work` unless its result is recorded. Its start and its result are a write each.
     ///
     /// After an `Err` or a crash inside it, the next attempt runs it again with the same
     /// [`Step::key`]. So it must be safe to repeat under that key, with the same parameters: take
@@ -87,18 +111,17 @@ impl Steps {
         E: From<StepError>,
         F: Future<Output = Result<T, E>>,
     {
-        let failed = |cause| StepError::new(Some(name), cause);
-        let journal = self.journal().map_err(failed)?;
-        if let Some(value) = begin(journal, name).await.map_err(failed)? {
-            return Ok(value);
+        let mut ticket = self.ask(name, Promise::AtLeastOnce)?;
+        match perform(&mut ticket, Promise::AtLeastOnce, work).await? {
+            Once::Done(value) => Ok(value),
+            Once::Unknown => Err(ticket.fail(Cause::Unknown).into()),
         }
-        let value = work(Step::new(journal, name)).await?;
-        Ok(finish(journal, name, value).await.map_err(failed)?)
     }
 
     /// Runs `work` unless any attempt has started it. Its start and its result are a write each.
     ///
-    /// After an `Err` or a crash inside it, later attempts get [`Once::Unknown`].
+    /// After an `Err` or a crash inside it, later attempts get [`Once::Unknown`], unless the closure
+    /// said that [nothing happened](Step::nothing_happened).
     ///
     /// # Errors
     ///
@@ -113,21 +136,8 @@ impl Steps {
         E: From<StepError>,
         F: Future<Output = Result<T, E>>,
     {
-        let failed = |cause| StepError::new(Some(name), cause);
-        let journal = self.journal().map_err(failed)?;
-        match begin(journal, name).await {
-            Ok(None) => {}
-            Ok(Some(value)) => return Ok(Once::Done(value)),
-            Err(Cause::Unknown) => return Ok(Once::Unknown),
-            Err(cause) => return Err(failed(cause).into()),
-        }
-        let start = stored::start(&journal.claim, name, journal.attempt);
-        journal.record(start).await.map_err(failed)?;
-        journal.confirm_lease().await.map_err(failed)?;
-        let value = work(Step::new(journal, name)).await?;
-        Ok(Once::Done(
-            finish(journal, name, value).await.map_err(failed)?,
-        ))
+        let mut ticket = self.ask(name, Promise::AtMostOnce)?;
+        perform(&mut ticket, Promise::AtMostOnce, work).await
     }
 
     /// Runs `work`, a transaction on the store's PostgreSQL database by any driver, unless it has
@@ -135,7 +145,8 @@ impl Steps {
     ///
     /// The closure makes the result with [`Step::result`], executes that [statement](StepResult::sql)
     /// in its transaction, commits, and returns it. **If it returns `Ok` although the statement did
-    /// not commit, the key fails for good**, because its writes may have committed alone.
+    /// not commit, the key fails for good**, because its writes may have committed alone. With sqlx,
+    /// `transaction_on` does all that for you.
     ///
     /// ```no_run
     /// # #[cfg(feature = "postgres")]
@@ -165,48 +176,101 @@ impl Steps {
         E: From<StepError>,
         F: Future<Output = Result<StepResult<T>, E>>,
     {
-        let failed = |cause| StepError::new(Some(name), cause);
-        let journal = self.journal().map_err(failed)?;
-        journal.fence().map_err(failed)?;
-        if let Some(value) = begin(journal, name).await.map_err(failed)? {
-            return Ok(value);
+        let mut ticket = self.ask(name, Promise::ExactlyOnce)?;
+        let next = ticket.begin(Promise::ExactlyOnce).await;
+        let result = match next.map_err(|cause| ticket.fail(cause))? {
+            Next::Result(result) => Ok(result),
+            Next::Unknown => Err(Cause::Unknown),
+            Next::Run(running) => {
+                let _result = ticket.call(&running, work).await?;
+                ticket.end_transaction(&running).await
+            }
+        };
+        let value = result.and_then(|result| decode(&result));
+        Ok(value.map_err(|cause| ticket.fail(cause))?)
+    }
+
+    /// The steps that take back half-done work, for an attempt that [is overdue](StepError::is_overdue).
+    /// In any other they are refused.
+    ///
+    /// They have names and keys of their own. Once one has begun, the key is overdue for good. One
+    /// that has no result may repeat for `resume_within` after its own start, and then the key is held
+    /// for an operator.
+    #[must_use]
+    pub fn undo(&self) -> Self {
+        let (journal, is_undo) = (self.journal.clone(), true);
+        Self { journal, is_undo }
+    }
+
+    /// Declares that the step `new` was called `old`. It takes over that step's start, result and
+    /// provider key. Like the next two, call it before the first step.
+    pub fn renamed(&self, old: &str, new: &str) {
+        self.declare(|order| order.rename(self.name(old), self.name(new)));
+    }
+
+    /// Declares a step that a deploy has put in front of others, so that it runs for a record that is
+    /// past it. It has no place in the journal's order, so it must not race with another step.
+    ///
+    /// An overdue attempt cannot run it. If that is still to replay a later step, it is `misconfigured`.
+    pub fn added(&self, name: &str) {
+        self.declare(|order| order.add(self.name(name)));
+    }
+
+    /// Declares a step that a deploy has dropped, so that a record which has it can still finish.
+    pub fn retired(&self, name: &str) {
+        self.declare(|order| order.retire(self.name(name)));
+    }
+
+    fn declare(&self, declare: impl FnOnce(&mut Order)) {
+        if let Some(journal) = &self.journal {
+            journal.change(|state| declare(&mut state.order));
         }
-        let _result = work(Step::in_transaction(journal, name)).await?;
-        let committed = journal.committed(name).await.map_err(failed)?;
-        Ok(decode(&committed).map_err(failed)?)
     }
 
-    fn journal(&self) -> Result<&Arc<Journal>, Cause> {
-        self.0.as_ref().ok_or(Cause::NotResumable)
+    fn name(&self, text: &str) -> Name {
+        let (text, is_undo) = (text.to_owned(), self.is_undo);
+        Name { text, is_undo }
     }
-}
 
-/// The step's recorded result, or `None` if it may start now.
-async fn begin<T: DeserializeOwned>(
-    journal: &Arc<Journal>,
-    name: &str,
-) -> Result<Option<T>, Cause> {
-    match journal.look_up(name)? {
-        Found::Result(json) => decode(&json).map(Some),
-        // Also if a deploy has changed its kind: what `once` did had no key and no transaction.
-        Found::Start => Err(Cause::Unknown),
-        Found::Nothing => journal.confirm_lease().await.map(|()| None),
+    fn ask(&self, name: &str, promise: Promise) -> Result<Ticket, StepError> {
+        match &self.journal {
+            Some(journal) => Ticket::ask(journal, self.name(name), promise),
+            None => Err(StepError::new(Some(&self.name(name)), Cause::NotResumable)),
+        }
     }
 }
 
-async fn finish<T: Serialize + DeserializeOwned>(
-    journal: &Arc<Journal>,
-    name: &str,
-    value: T,
-) -> Result<T, Cause> {
-    let fitting = encode(&value)
-        .and_then(|(json, value)| journal.make_room(json.len(), 0).map(|()| (json, value)));
-    // The step has run and its result is lost, so whatever the handler goes on to say is wrong.
-    let (json, value) = fitting.inspect_err(|_| _ = journal.stop(Stop::Interrupted))?;
-    journal
-        .record(stored::result(&journal.claim, name, json))
-        .await?;
-    Ok(value)
+/// A `run` or a `once` step.
+async fn perform<T, E, F>(
+    ticket: &mut Ticket,
+    promise: Promise,
+    work: impl FnOnce(Step) -> F,
+) -> Result<Once<T>, E>
+where
+    T: Serialize + DeserializeOwned,
+    E: From<StepError>,
+    F: Future<Output = Result<T, E>>,
+{
+    let next = ticket.begin(promise).await;
+    let running = match next.map_err(|cause| ticket.fail(cause))? {
+        Next::Run(running) => running,
+        Next::Unknown => return Ok(Once::Unknown),
+        Next::Result(result) => {
+            let value = decode(&result).map_err(|cause| ticket.fail(cause))?;
+            return Ok(Once::Done(value));
+        }
+    };
+    let kept = value::keep(&ticket.call(&running, work).await?, Vec::new());
+    let (result, value) = (kept.ok_or(Cause::Unencodable))
+        .and_then(|kept| ticket.make_room(kept.0.len()).map(|()| kept))
+        .map_err(|cause| ticket.end_unkept(cause))?;
+    let ended = ticket.end(End::Result(result.into())).await;
+    ended.map_err(|cause| ticket.fail(cause))?;
+    Ok(Once::Done(value))
+}
+
+fn decode<T: DeserializeOwned>(result: &[u8]) -> Result<T, Cause> {
+    value::decode(result).ok_or(Cause::Undecodable)
 }
 
 impl fmt::Debug for Steps {

@@ -1,209 +1,240 @@
-//! What one attempt knows of its record's steps, and its calls to the store for them.
+//! What the steps of one attempt share, and what they make of its answer.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    error::{Cause, LONGEST_NAME, MOST_STEPS},
-    stored::{self, Recorded},
+    entry::{End, Kind, Name, Note, Start, millis},
+    error::{Cause, Fate, StepError},
+    history::Past,
+    order::{Order, Stage},
+    rule::Rule,
 };
 use crate::{
-    engine::{
-        backoff::retried,
-        call::Call,
-        claimant::Claimant,
-        confirm::{Unconfirmed, confirm, is_fresh},
-        keys::KeySlot,
-        loss::{is_working, note_refusal},
-        state::Engine,
-        workers::unparked,
-    },
-    record::{Action, Claim, Outcome, StepEntry, envelope::Envelopes},
-    store::{Fence, StoreError},
+    engine::{claimant::Claimant, keys::KeySlot, state::Engine, work::Settlement},
+    record::{Claim, StepEntry, envelope::Envelopes},
+    store::Fence,
 };
 
+tokio::task_local! {
+    /// That of the work which is being polled. [`Once`](super::Once) has no room for it.
+    static CURRENT: Arc<Journal>;
+}
+
 pub(in crate::engine) struct Journal {
-    pub(super) claim: Claim,
+    pub(in crate::engine) claim: Claim,
     pub(super) attempt: u32,
-    engine: Arc<Engine>,
-    slot: Arc<KeySlot>,
-    state: Mutex<State>,
-    /// Steps are recorded one at a time, so that the record's last step tells a repeated write.
-    writing: tokio::sync::Mutex<()>,
+    pub(super) is_overdue: bool,
+    pub(super) lacks_starts: bool,
+    pub(super) engine: Arc<Engine>,
+    pub(super) slot: Arc<KeySlot>,
+    /// The record's age by the store's clock when this attempt got it, and when that was.
+    taken: (Duration, Instant),
+    pub(super) state: Mutex<State>,
+    pub(super) changed: Notify,
 }
 
-struct State {
-    /// Every step of the record's or of this attempt's, with what the record had at the claim.
-    steps: HashMap<String, Found>,
-    /// The names that this attempt has asked for.
-    used: HashSet<String>,
-    result_bytes: usize,
-    stop: Option<Stop>,
+pub(super) struct State {
+    pub(super) order: Order,
+    /// The entries that the store has yet to acknowledge, oldest first.
+    pub(super) queue: VecDeque<Queued>,
+    /// How many it has acknowledged.
+    pub(super) written: usize,
+    pub(super) writer: Writer,
+    /// The bytes of the results of forward steps, and of undo steps.
+    result_bytes: [usize; 2],
+    /// The first, after which no step starts.
+    failure: Option<StepError>,
+    /// What the attempt answers, whatever its handler says.
+    verdict: Option<StepError>,
+    /// The first refusal for being overdue.
+    refusal: Option<StepError>,
+    has_ended: bool,
 }
 
-#[derive(Clone)]
-pub(super) enum Found {
-    Nothing,
-    Start,
-    Result(Bytes),
+pub(super) struct Queued {
+    pub(super) entry: StepEntry,
+    /// How many ends had been passed.
+    pub(super) passed: usize,
+    /// The step whose end it is.
+    pub(super) ends: Option<usize>,
 }
 
-/// Why no more steps start.
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::engine) enum Stop {
-    /// A step may be missing from the record, or the key may be another attempt's.
-    Interrupted,
-    /// A transaction may have committed without its step, so no attempt may follow.
-    FailedForGood,
-    /// The work has ended.
-    Ended,
+#[derive(Default)]
+pub(super) struct Writer {
+    pub(super) is_running: bool,
+    /// Whatever is still queued goes with the attempt's last write.
+    pub(super) is_closed: bool,
 }
 
 impl Journal {
-    pub(in crate::engine) fn new(claimant: &Claimant, attempt: u32, recorded: Recorded) -> Self {
-        let results = recorded.iter().filter_map(|(_, result)| result.as_ref());
-        let result_bytes = results.map(Bytes::len).sum();
-        let found =
-            |(name, result): (_, Option<_>)| (name, result.map_or(Found::Start, Found::Result));
-        Self {
+    pub(in crate::engine) fn new(claimant: &Claimant, attempt: u32, past: Past) -> Arc<Self> {
+        let is_late = attempt > 1 && past.age >= claimant.engine.settings.resume_within();
+        let is_marked = past.history.mark.is_some() && Rule::MarkUndo.applies();
+        let is_overdue = is_late || is_marked;
+        let mut result_bytes = [0; 2];
+        for step in &past.history.steps {
+            result_bytes[usize::from(step.name.is_undo)] += step.result_bytes();
+        }
+        Arc::new(Self {
             claim: claimant.claim.clone(),
             attempt,
+            is_overdue,
+            lacks_starts: past.lacks_starts,
             engine: Arc::clone(&claimant.engine),
             slot: Arc::clone(&claimant.slot),
+            taken: (past.age, Instant::now()),
             state: Mutex::new(State {
-                steps: recorded.into_iter().map(found).collect(),
-                used: HashSet::new(),
+                order: Order::new(past.history, is_overdue),
+                queue: VecDeque::new(),
+                written: 0,
+                writer: Writer::default(),
                 result_bytes,
-                stop: None,
+                failure: None,
+                verdict: None,
+                refusal: None,
+                has_ended: false,
             }),
-            writing: tokio::sync::Mutex::default(),
+            changed: Notify::new(),
+        })
+    }
+
+    /// Makes this the [`current`](Self::current) journal during `poll`.
+    pub(in crate::engine) fn enter<T>(self: &Arc<Self>, poll: impl FnOnce() -> T) -> T {
+        CURRENT.sync_scope(Arc::clone(self), poll)
+    }
+
+    pub(super) fn current() -> Option<Arc<Self>> {
+        CURRENT.try_with(Arc::clone).ok()
+    }
+
+    /// Changes the state, and has every waiting step look at it again.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let changed = change(&mut self.state.lock());
+        self.changed.notify_waiters();
+        changed
+    }
+
+    /// Makes a step's error, and takes note of what follows from it.
+    pub(super) fn fail(&self, step: Option<&Name>, cause: Cause) -> StepError {
+        let error = StepError::new(step, cause);
+        self.change(|state| {
+            if error.is_overdue() {
+                state.order.mark = state.order.mark.or(Some(state.order.passed()));
+                state.refusal.get_or_insert_with(|| error.clone());
+                return;
+            }
+            state.failure.get_or_insert_with(|| error.clone());
+            if error.fate()
+                > (state.verdict.as_ref()).map_or(Fate::FollowsTheHandler, |it| it.fate())
+            {
+                state.verdict = Some(error.clone());
+            }
+        });
+        error
+    }
+
+    /// Keeps any more steps from starting.
+    pub(in crate::engine) fn end(&self) {
+        self.change(|state| state.has_ended = true);
+    }
+
+    /// [Ends](Self::end) the attempt, and gives the error that takes the place of its own result.
+    pub(in crate::engine) fn verdict(&self, settlement: &Settlement) -> Option<StepError> {
+        self.end();
+        let state = self.state.lock();
+        if state.verdict.is_some() {
+            return state.verdict.clone();
+        }
+        let mut steps = state.order.steps.iter();
+        let is_undoing = steps.any(|it| it.recorded.name.is_undo && it.stage != Stage::Unasked);
+        match settlement {
+            Settlement::Store(_) if Rule::AskForAll.applies() => {
+                let missed = state.order.never_asked().cloned();
+                drop(state);
+                Some(StepError::new(Some(&missed?), Cause::NotAsked))
+            }
+            // However the handler passes the refusal on, a retry would get no further.
+            Settlement::Suspend if !is_undoing => state.refusal.clone(),
+            _ => None,
         }
     }
 
-    /// Keeps any more steps from starting. Returns the first reason for that, or the gravest.
-    pub(in crate::engine) fn stop(&self, reason: Stop) -> Stop {
-        let stop = &mut self.state.lock().stop;
-        stop.take_if(|_| reason == Stop::FailedForGood);
-        *stop.get_or_insert(reason)
-    }
-
-    pub(in crate::engine) fn is_stopped(&self) -> bool {
-        self.state.lock().stop.is_some()
+    pub(in crate::engine) fn is_overruled(&self) -> bool {
+        self.state.lock().verdict.is_some()
     }
 
     /// Whether any attempt may have started a step.
     pub(in crate::engine) fn has_steps(&self) -> bool {
-        !self.state.lock().steps.is_empty()
+        !self.state.lock().order.steps.is_empty()
     }
 
-    /// Uses up `name` for this attempt.
-    pub(super) fn look_up(&self, name: &str) -> Result<Found, Cause> {
-        self.unless_stopped()?;
-        let mut state = self.state.lock();
-        if !(1..=LONGEST_NAME).contains(&name.len()) {
-            return Err(Cause::InvalidName);
-        }
-        if !state.steps.contains_key(name) && state.steps.len() >= MOST_STEPS {
-            return Err(Cause::TooMany);
-        }
-        if !state.used.insert(name.to_owned()) {
-            return Err(Cause::NameReused);
-        }
-        Ok(state
-            .steps
-            .entry_ref(name)
-            .or_insert(Found::Nothing)
-            .clone())
+    /// The record's age in milliseconds.
+    pub(super) fn age(&self) -> u64 {
+        millis(self.taken.0 + self.taken.1.elapsed())
     }
 
     /// Counts a result against the limit, in place of one of `replaced` bytes that was not recorded.
-    pub(super) fn make_room(&self, bytes: usize, replaced: usize) -> Result<(), Cause> {
-        let mut state = self.state.lock();
-        let total = state.result_bytes - replaced + bytes;
+    pub(super) fn make_room(&self, of: &Name, bytes: usize, replaced: usize) -> Result<(), Cause> {
+        let counted = &mut self.state.lock().result_bytes[usize::from(of.is_undo)];
+        let total = *counted - replaced + bytes;
         if total > self.engine.settings.max_stored_bytes {
             return Err(Cause::TooLarge);
         }
-        state.result_bytes = total;
+        *counted = total;
         Ok(())
     }
 
-    /// Call it just before a step starts. It costs nothing while the lease is being renewed.
-    pub(super) async fn confirm_lease(&self) -> Result<(), Cause> {
-        self.unless_stopped()?;
-        if !is_fresh(&self.slot, &self.claim) {
-            match confirm(&self.engine, &self.slot, &self.claim).await {
-                Ok(()) => self.unless_stopped()?,
-                Err(Unconfirmed::Lost(_)) => return Err(self.interrupt()),
-                Err(Unconfirmed::Failed(error)) => return Err(self.failed(&error)),
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) async fn record(self: &Arc<Self>, step: StepEntry) -> Result<(), Cause> {
-        let journal = Arc::clone(self);
-        let record = async move {
-            let _only_writer = journal.writing.lock().await;
-            let (claim, action) = (&journal.claim, Action::RecordStep(step));
-            let write = || journal.engine.shared.apply(claim, &action);
-            if let Outcome::Refused(found) = journal.call(write).await? {
-                note_refusal(&journal.slot, claim, found.as_deref(), is_working);
-                return Err(journal.interrupt());
-            }
-            Ok(())
+    /// The step's entry, which also tells of the ends that have been met.
+    pub(super) fn entry(
+        &self,
+        order: &Order,
+        step: usize,
+        start: Option<Start>,
+        end: Option<End>,
+    ) -> StepEntry {
+        let kind = match (&start, &end) {
+            (_, Some(_)) => Kind::End,
+            (Some(_), None) => Kind::Start,
+            (None, None) => Kind::Withdrawal,
         };
-        unparked(record).await
+        let (met_before, met) = order.unsaved();
+        let note = Note {
+            age: self.age(),
+            met_before: met_before as u32,
+            met,
+            start,
+            end,
+        };
+        let name = &order.steps[step].recorded.name;
+        note.seal(&Envelopes::of_claim(&self.claim), name, kind)
     }
 
     pub(super) fn fence(&self) -> Result<&dyn Fence, Cause> {
         (self.engine.shared.store.abilities().fence).ok_or(Cause::NoTransactions)
     }
+}
 
-    /// The result that the step's transaction has committed.
-    pub(super) async fn committed(self: &Arc<Self>, name: &str) -> Result<Bytes, Cause> {
-        let (journal, name) = (Arc::clone(self), stored::result_name(name));
-        let id = StepEntry::id(&name);
-        let read = async move {
-            let (fence, key) = (journal.fence()?, journal.claim.storage_key());
-            journal.call(|| fence.committed(key, id)).await
-        };
-        let Some(entry) = unparked(read).await? else {
-            self.stop(Stop::FailedForGood);
-            return Err(Cause::NotCommitted);
-        };
-        // What does not decode has no envelope either.
-        let value = StepEntry::decode(entry).map_or_else(Bytes::new, |step| step.value);
-        (Envelopes::of_claim(&self.claim).open(&name, &value)).map_err(|error| self.failed(&error))
-    }
-
+impl State {
+    /// Whether a step may still start.
     pub(super) fn unless_stopped(&self) -> Result<(), Cause> {
-        match self.state.lock().stop {
-            None => Ok(()),
-            Some(Stop::Interrupted) => Err(Cause::Interrupted),
-            Some(Stop::FailedForGood | Stop::Ended) => Err(Cause::Ended),
+        self.unless_cut_off()?;
+        match &self.failure {
+            Some(failure) if Rule::StopAfterFailure.applies() => Err(Cause::After(failure.clone())),
+            _ => Ok(()),
         }
     }
 
-    async fn call<T, F>(&self, call: impl Fn() -> F) -> Result<T, Cause>
-    where
-        F: Future<Output = Result<T, StoreError>> + Unpin,
-    {
-        let answer = retried(&self.engine, &self.claim, Call::Step, call).await;
-        answer.map_err(|error| self.failed(&error))
-    }
-
-    fn failed(&self, error: &StoreError) -> Cause {
-        tracing::warn!(%error, "could not reach the store for a step");
-        self.interrupt()
-    }
-
-    fn interrupt(&self) -> Cause {
-        match self.stop(Stop::Interrupted) {
-            Stop::Ended => Cause::Ended,
-            _ => Cause::Interrupted,
+    /// Whether a step that has started may still be recorded.
+    pub(super) fn unless_cut_off(&self) -> Result<(), Cause> {
+        if self.has_ended {
+            return Err(Cause::Ended);
         }
+        if self.writer.is_closed {
+            return Err(Cause::Interrupted);
+        }
+        Ok(())
     }
 }

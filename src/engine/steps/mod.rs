@@ -1,17 +1,28 @@
-//! The steps of resumable work: what a handler calls, and what its attempt knows of them.
+//! The steps of resumable work: what a handler calls, and the journal that each attempt must follow.
+//!
+//! Start at [`rule`]. [`ticket`] is one step's way, and [`order`] decides when it may go on.
 
+mod entry;
 mod error;
 mod handle;
+mod history;
 mod journal;
+mod order;
 mod rehearsal;
+mod rule;
+#[cfg(feature = "postgres")]
+mod sqlx;
 mod step;
 mod stored;
+mod ticket;
+mod writer;
 
+pub(super) use error::Fate;
 pub use error::StepError;
 pub use handle::{Once, Steps};
-pub(super) use journal::{Journal, Stop};
+pub(super) use history::Past;
+pub(super) use journal::Journal;
 #[cfg(feature = "testkit")]
-pub(crate) use rehearsal::{Crash, Rehearsal};
+pub(crate) use rehearsal::{Crash, Moment, Rehearsal};
 pub use step::{Step, StepResult};
 pub use stored::StoredStep;
-pub(super) use stored::{Recorded, open_all};

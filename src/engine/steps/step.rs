@@ -1,49 +1,99 @@
-use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    marker::PhantomData,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
+    entry::{End, Name, Start},
     error::{Cause, StepError},
     journal::Journal,
-    stored,
 };
+use crate::engine::value;
 
 /// What a step's closure is given.
-pub struct Step {
-    name: String,
-    key: String,
-    /// Present for a `transaction` step.
-    journal: Option<Arc<Journal>>,
+pub struct Step(pub(super) Arc<Running>);
+
+/// A step whose closure may begin.
+pub(super) struct Running {
+    pub(super) journal: Arc<Journal>,
+    pub(super) index: usize,
+    pub(super) name: Name,
+    pub(super) key: String,
+    pub(super) start: Start,
+    pub(super) is_repeat: bool,
+    pub(super) is_transaction: bool,
+    pub(super) did_nothing: AtomicBool,
     /// The length of the latest result. A closure that retries its transaction makes several.
-    counted_bytes: Mutex<usize>,
+    pub(super) counted_bytes: Mutex<usize>,
+}
+
+impl Running {
+    pub(super) fn did_nothing(&self) -> bool {
+        self.did_nothing.load(Relaxed)
+    }
+
+    fn statement<T: Serialize + DeserializeOwned>(
+        &self,
+        value: &T,
+    ) -> Result<StepResult<T>, Cause> {
+        let (journal, claim) = (&self.journal, &self.journal.claim);
+        if !self.is_transaction {
+            return Err(Cause::NotInTransaction);
+        }
+        journal.state.lock().unless_cut_off()?;
+        let (result, _) = value::keep(value, Vec::new()).ok_or(Cause::Unencodable)?;
+        let mut counted_bytes = self.counted_bytes.lock();
+        journal.make_room(&self.name, result.len(), *counted_bytes)?;
+        *counted_bytes = result.len();
+        let (start, end) = (self.start.clone(), End::Result(result.into()));
+        let entry = journal.entry(
+            &journal.state.lock().order,
+            self.index,
+            Some(start),
+            Some(end),
+        );
+        // A frozen process loses its lock about when it loses its lease.
+        let max_idle = claim.lease().max(Duration::from_secs(1));
+        let fence = journal.fence()?;
+        Ok(StepResult {
+            sql: fence.sql().to_owned(),
+            parameter: fence.parameter(&claim.fenced(&entry, max_idle)),
+            value: PhantomData,
+        })
+    }
 }
 
 impl Step {
-    pub(super) fn new(journal: &Journal, name: &str) -> Self {
-        let claim = &journal.claim;
-        Self {
-            name: name.to_owned(),
-            key: claim
-                .storage_key()
-                .step_key(&claim.unkeyed_fingerprint().short_digest(), name),
-            journal: None,
-            counted_bytes: Mutex::new(0),
-        }
-    }
-
-    pub(super) fn in_transaction(journal: &Arc<Journal>, name: &str) -> Self {
-        Self {
-            journal: Some(Arc::clone(journal)),
-            ..Self::new(journal, name)
-        }
-    }
-
     /// The idempotency key to send to a provider: a UUID that is the same in every attempt, even
     /// after the store has lost the record, and differs for every other step, key and request.
     #[must_use]
     pub fn key(&self) -> &str {
-        &self.key
+        &self.0.key
+    }
+
+    /// Whether an earlier attempt may have begun this step. If not, a call that never reached its
+    /// provider has had no effect, and the closure can return that as its result.
+    ///
+    /// A `transaction` step records no start, so for it this is true in every attempt but the first.
+    #[must_use]
+    pub fn is_repeat(&self) -> bool {
+        self.0.is_repeat
+    }
+
+    /// Says that this run of the closure has had no effect. Call it just before returning an `Err`.
+    ///
+    /// The step then counts as not begun, so even a `once` step runs again. It does not take back
+    /// what an earlier attempt began.
+    pub fn nothing_happened(&self) {
+        self.0.did_nothing.store(true, Relaxed);
     }
 
     /// Makes the statement that records `value` as the result of a
@@ -56,24 +106,7 @@ impl Step {
         &self,
         value: T,
     ) -> Result<StepResult<T>, StepError> {
-        let statement = || {
-            let journal = self.journal.as_ref().ok_or(Cause::NotInTransaction)?;
-            journal.unless_stopped()?;
-            let (json, _) = encode(&value)?;
-            let mut counted_bytes = self.counted_bytes.lock();
-            journal.make_room(json.len(), *counted_bytes)?;
-            *counted_bytes = json.len();
-            let (fence, claim) = (journal.fence()?, &journal.claim);
-            // A frozen process loses its lock about when it loses its lease.
-            let max_idle = claim.lease().max(Duration::from_secs(1));
-            let entry = claim.fenced(&stored::result(claim, &self.name, json), max_idle);
-            Ok(StepResult {
-                sql: fence.sql().to_owned(),
-                parameter: fence.parameter(&entry),
-                value: PhantomData,
-            })
-        };
-        statement().map_err(|cause| StepError::new(Some(&self.name), cause))
+        (self.0.statement(&value)).map_err(|cause| StepError::new(Some(&self.0.name), cause))
     }
 }
 
@@ -104,23 +137,11 @@ impl<T> StepResult<T> {
     }
 }
 
-/// The value as JSON, and as every attempt will read it from that.
-pub(super) fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<(Vec<u8>, T), Cause> {
-    let json = serde_json::to_vec(value).or(Err(Cause::Unencodable))?;
-    let value = decode(&json).or(Err(Cause::Unencodable))?;
-    Ok((json, value))
-}
-
-/// The parser's own error is left out, since it quotes the result.
-pub(super) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, Cause> {
-    serde_json::from_slice(json).or(Err(Cause::Undecodable))
-}
-
 impl fmt::Debug for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Step")
-            .field("name", &self.name)
-            .field("key", &self.key)
+            .field("name", &self.0.name.text)
+            .field("key", &self.0.key)
             .finish_non_exhaustive()
     }
 }

@@ -1,38 +1,27 @@
-//! A step as it is stored. Each entry's value is in an envelope.
-//!
-//! | Entry's name | Payload |
-//! |---|---|
-//! | `=` and the step's name | its result, as JSON |
-//! | `>` and the step's name | the number of the attempt that started a `once` step, as a big-endian u32 |
-
 use std::fmt;
 
 use bytes::Bytes;
 
-use crate::{
-    admin::Entry,
-    record::{Claim, StepEntry, envelope::Envelopes},
-    store::StoreError,
+use super::{
+    entry::End,
+    history::{History, Recorded},
 };
-
-const RESULT: u8 = b'=';
-const START: u8 = b'>';
-
-/// Each step's name and, unless it has only started, its result; oldest first.
-pub(in crate::engine) type Recorded = Vec<(String, Option<Bytes>)>;
+use crate::{admin::Entry, engine::value, store::StoreError};
 
 /// What a resumable record says about one of its steps, for operators' tools.
 ///
-/// A `run` or `transaction` step is recorded only when it ends. [`Entry::step_key`] gives the key of
-/// one that was interrupted.
+/// A `transaction` step is there only once it has committed. So is a `run` step of version 0.1, and
+/// [`Entry::step_key`] gives the key of one that was interrupted.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct StoredStep {
     /// The step's name.
     pub name: String,
+    /// Whether it is one of [`Steps::undo`](crate::Steps::undo).
+    pub is_undo: bool,
     /// What the step got from [`Step::key`](crate::Step::key).
     pub key: String,
-    /// Its result, as JSON. It is `None` for a `once` step that started and did not end.
+    /// Its result, as JSON. It is `None` for a step that started and has none.
     pub result: Option<Bytes>,
 }
 
@@ -46,12 +35,15 @@ impl StoredStep {
         let Some(entries @ [_, ..]) = entry.steps.as_deref() else {
             return Ok(Vec::new());
         };
-        let recorded = open_all(&entry.envelopes()?, entries)?;
-        let step = |(name, result): (String, _)| {
-            let key = entry.step_key(&name)?;
-            Ok(Self { name, key, result })
+        let history = History::open(&entry.envelopes()?, entries)?;
+        let (record, digest) = (entry.key.storage_key(), entry.short_digest()?);
+        let step = |step: Recorded| Self {
+            key: step.key_name().provider_key(&record, &digest),
+            result: step.end.as_ref().and_then(End::result).map(value::json),
+            is_undo: step.name.is_undo,
+            name: step.name.text,
         };
-        recorded.into_iter().map(step).collect()
+        Ok(history.steps.into_iter().map(step).collect())
     }
 }
 
@@ -59,50 +51,9 @@ impl fmt::Debug for StoredStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StoredStep")
             .field("name", &self.name)
+            .field("is_undo", &self.is_undo)
             .field("key", &self.key)
             .field("result_length", &self.result.as_ref().map(Bytes::len))
             .finish()
     }
-}
-
-pub(super) fn start(claim: &Claim, name: &str, attempt: u32) -> StepEntry {
-    let name = [&[START], name.as_bytes()].concat();
-    wrap(claim, name, attempt.to_be_bytes().into())
-}
-
-pub(super) fn result(claim: &Claim, name: &str, json: Vec<u8>) -> StepEntry {
-    wrap(claim, result_name(name), json)
-}
-
-pub(super) fn result_name(name: &str) -> Vec<u8> {
-    [&[RESULT], name.as_bytes()].concat()
-}
-
-fn wrap(claim: &Claim, name: Vec<u8>, payload: Vec<u8>) -> StepEntry {
-    let value = Envelopes::of_claim(claim).wrap(&name, payload);
-    StepEntry::new(name.into(), value)
-}
-
-pub(in crate::engine) fn open_all(
-    envelopes: &Envelopes<'_>,
-    entries: &[StepEntry],
-) -> Result<Recorded, StoreError> {
-    let mut recorded = Recorded::new();
-    for entry in entries {
-        let payload = envelopes.open(&entry.name, &entry.value)?;
-        let (result, name) = match entry
-            .name
-            .split_first()
-            .map(|(kind, name)| (*kind, str::from_utf8(name)))
-        {
-            Some((RESULT, Ok(name))) => (Some(payload), name),
-            Some((START, Ok(name))) => (None, name),
-            _ => return Err(StoreError::unreadable("it has a step of an unknown kind")),
-        };
-        match recorded.iter_mut().find(|(known, _)| known == name) {
-            Some((_, known)) => *known = known.take().or(result),
-            None => recorded.push((name.to_owned(), result)),
-        }
-    }
-    Ok(recorded)
 }

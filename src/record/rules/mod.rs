@@ -15,7 +15,7 @@ mod tests;
 pub(super) use change::Decision;
 
 use super::{
-    contents::READER,
+    contents::{READER, State},
     found::Found,
     layout::Unreadable,
     operation::{Action, Operation},
@@ -30,11 +30,14 @@ pub(super) fn decide(found: &Found, operation: Operation<'_>) -> Result<Decision
         Operation::Owner(claim, action) => match action {
             Action::Claim => owner::claim(found, record()?, claim)?,
             Action::Renew => owner::renew(record()?, claim),
-            Action::RecordStep(step) => owner::record_step(record()?, claim, step),
+            Action::RecordSteps(steps) => owner::record_steps(record()?, claim, steps),
             Action::Complete(response) => owner::complete(found, record()?, claim, response),
             Action::Fold(response) => owner::fold(found, record()?, claim, response),
             Action::Release => owner::release(found, record()?, claim),
-            Action::Suspend => owner::suspend(found, record()?, claim),
+            Action::Suspend(steps) => {
+                owner::give_up(found, record()?, claim, State::Suspended, steps)
+            }
+            Action::Hold(steps) => owner::give_up(found, record()?, claim, State::Held, steps),
         },
         Operation::Resolve(resolution) => operator::resolve(found, record()?, resolution),
         Operation::Erase => operator::erase(found, record()?),

@@ -10,7 +10,7 @@ use crate::record::{
     fingerprint::Fingerprint,
     found::{Found, Source},
     layout::Unreadable,
-    operation::{Forget, Outcome, Resolution},
+    operation::{Forget, Outcome, Resolution, Seen},
     route::Route,
 };
 
@@ -25,11 +25,7 @@ pub(super) fn resolve(
     if record.owner == resolution.owner && record.response().is_some() {
         return Change::ended(record, record.state.clone()).then(Outcome::Applied);
     }
-    let seen = &resolution.seen;
-    let is_as_seen = (record.fingerprint, record.attempt) == (seen.fingerprint, seen.attempt)
-        && found.began() == Some(resolution.claimed_at)
-        && found.steps.as_ref().map_or(found.entries, Vec::len) == resolution.steps;
-    if !is_as_seen || record.state() != KeyState::Abandoned {
+    if Seen::of(found) != Some(resolution.seen) || record.state() != KeyState::Abandoned {
         return refused(Some(record));
     }
     let resolved = Record {
@@ -70,6 +66,11 @@ pub(super) fn forget(
         Ok(Some(record)) => {
             first.is_some_and(|it| it.owner == record.owner || it.attempt < record.attempt)
                 && when.allows(Some(record.state()))
+                && match when {
+                    Forget::If(_) => record.has_ended() || found.step_count() == 0,
+                    Forget::IfUnchanged(seen) => Seen::of(found) == Some(seen),
+                    Forget::Always => true,
+                }
         }
         Ok(None) => found.source == Source::OwnWrite,
         Err(_) if when.allows(None) => true,

@@ -7,12 +7,12 @@ use bytes::Bytes;
 use super::change::{Change, Decision, refused};
 use crate::{
     record::{
-        claim::{Claim, Kind},
+        claim::{CENTURY, Claim, Kind},
         contents::{KeyState, Previous, Record, State},
         envelope::Envelopes,
         found::{Found, Source},
         layout::Unreadable,
-        operation::Outcome,
+        operation::{Inherited, Outcome},
         step::StepEntry,
     },
     store::{Lease, Purpose},
@@ -27,10 +27,10 @@ pub(super) fn claim(
 ) -> Result<Decision, Unreadable> {
     let Some(record) = record else {
         let start = leased(claim.first_record(), claim, Purpose::Start);
-        return Ok(start.then(Outcome::Acquired(1, Vec::new())));
+        return Ok(start.then(Outcome::Acquired(1, Inherited::default())));
     };
     let is_own = is_held_by(record, claim);
-    if !is_own && !may_take_over(found, record, claim) {
+    if !is_own && !may_take_over(record, claim) {
         return Ok(refused(Some(record)));
     }
     let Some(mut steps) = found.steps.clone() else {
@@ -59,7 +59,15 @@ pub(super) fn claim(
     if is_encrypted_now {
         take_over = steps.iter().fold(take_over.clearing(), Change::appending);
     }
-    Ok(take_over.then(Outcome::Acquired(attempt, steps)))
+    let age = (found.began().zip(found.times)).map_or(CENTURY, |(began, times)| {
+        times.now.duration_since(began).unwrap_or_default()
+    });
+    let inherited = Inherited {
+        steps,
+        age,
+        lacks_starts: record.began.is_some(),
+    };
+    Ok(take_over.then(Outcome::Acquired(attempt, inherited)))
 }
 
 /// The steps of a record in clear, under the claim's key.
@@ -77,12 +85,7 @@ fn encrypted(
     steps.into_iter().map(again).collect()
 }
 
-fn may_take_over(found: &Found, record: &Record, claim: &Claim) -> bool {
-    // A provider forgets a step's key too, and would then take its repeat for a new call.
-    let is_in_time = || {
-        let times = found.began().zip(found.times);
-        times.is_some_and(|(began, times)| times.now < began + claim.ttl())
-    };
+fn may_take_over(record: &Record, claim: &Claim) -> bool {
     claim.takes_over()
         && record.state() == KeyState::Abandoned
         && record.state != State::Held
@@ -90,7 +93,6 @@ fn may_take_over(found: &Found, record: &Record, claim: &Claim) -> bool {
         && !claim.is_for_another_host(record)
         // Steps and a plain rerun know nothing of each other's work.
         && record.is_resumable == claim.is_resumable()
-        && (!record.is_resumable || is_in_time())
 }
 
 /// A lease that has lapsed can be renewed too, until another attempt takes over.
@@ -103,24 +105,30 @@ pub(super) fn renew(record: Option<&Arc<Record>>, claim: &Claim) -> Decision {
     }
 }
 
-/// An attempt records its steps one at a time, so only the last can be a repeat.
-pub(super) fn record_step(
+pub(super) fn record_steps(
     record: Option<&Arc<Record>>,
     claim: &Claim,
-    step: &StepEntry,
+    steps: &[StepEntry],
 ) -> Decision {
     let Some(own) = record.filter(|record| is_held_by(record, claim)) else {
         return refused(record);
     };
-    let next = Record {
-        last_step: step.name.clone(),
-        ..Record::clone(own)
-    };
-    let mut change = Change::to(next, Purpose::Other).lease(Lease::Keep);
-    if own.last_step != step.name {
-        change = change.appending(step);
+    let (next, missing) = with_steps(own, steps);
+    let change = Change::to(next, Purpose::Other).lease(Lease::Keep);
+    (missing.iter().fold(change, Change::appending)).then(Outcome::Applied)
+}
+
+/// The record once it has its owner's `steps`, and those that it lacks. An attempt makes one such
+/// write at a time and uses no name twice, so the last entry that landed tells.
+fn with_steps<'a>(own: &Record, steps: &'a [StepEntry]) -> (Record, &'a [StepEntry]) {
+    let owner = own.owner.0.to_be_bytes();
+    let last = own.last_step.strip_prefix(&owner);
+    let landed = steps.iter().position(|step| last == Some(&step.name[..]));
+    let mut next = own.clone();
+    if let Some(step) = steps.last() {
+        next.last_step = [&owner[..], &step.name].concat().into();
     }
-    change.then(Outcome::Applied)
+    (next, &steps[landed.map_or(0, |index| index + 1)..])
 }
 
 pub(super) fn complete(
@@ -188,7 +196,14 @@ pub(super) fn release(found: &Found, record: Option<&Arc<Record>>, claim: &Claim
                 };
                 lapsed(earlier, claim)
             }
-            _ => suspended(own, claim),
+            _ => {
+                let state = State::Suspended;
+                let suspended = Record {
+                    state,
+                    ..Record::clone(own)
+                };
+                lapsed(suspended, claim)
+            }
         },
         // A takeover of this record went unanswered. Under a new version it cannot land.
         Some(other) if found.source == Source::Memory => {
@@ -211,21 +226,31 @@ pub(super) fn release(found: &Found, record: Option<&Arc<Record>>, claim: &Claim
 }
 
 /// It leaves the record with no holder, so a renewal that is still on its way cannot revive it.
-pub(super) fn suspend(found: &Found, record: Option<&Arc<Record>>, claim: &Claim) -> Decision {
+pub(super) fn give_up(
+    found: &Found,
+    record: Option<&Arc<Record>>,
+    claim: &Claim,
+    state: State,
+    steps: &[StepEntry],
+) -> Decision {
     let Some(own) = record.filter(|record| record.owner == claim.owner()) else {
         return refused(record);
     };
+    if own.response().is_some() {
+        return done_again(found, own, claim).then(Outcome::Refused(record.cloned()));
+    }
+    if own.state != State::Running && own.state != state {
+        return refused(record);
+    }
+    let (next, missing) = with_steps(own, steps);
+    let change = lapsed(Record { state, ..next }, claim);
+    let change = missing.iter().fold(change, Change::appending);
     match (&own.state, claim.kind()) {
         // Its commit may be under way, and this waits to see.
-        (State::Running, Kind::Transaction) => (suspended(own, claim))
-            .unless_entries_were_added(found)
-            .then(Outcome::Applied),
-        (State::Running | State::Suspended, _) => suspended(own, claim).then(Outcome::Applied),
-        (State::Done(_), _) => {
-            done_again(found, own, claim).then(Outcome::Refused(record.cloned()))
-        }
-        (State::Held | State::Erased, _) => refused(record),
+        (State::Running, Kind::Transaction) => change.unless_entries_were_added(found),
+        _ => change,
     }
+    .then(Outcome::Applied)
 }
 
 /// Whether it is a claim whose work need not have started.
@@ -241,27 +266,16 @@ fn is_done_by(record: &Record, claim: &Claim) -> bool {
     record.owner == claim.owner() && record.response().is_some()
 }
 
-/// The record outlasts its lease by a TTL, and is abandoned in between.
+/// The record outlasts its lease, and is abandoned from then on.
 fn leased(record: impl Into<Arc<Record>>, claim: &Claim, purpose: Purpose) -> Change {
     Change::to(record, purpose)
         .lease(Lease::For(claim.lease()))
-        .expires_in(claim.lease() + claim.ttl())
-}
-
-fn suspended(own: &Record, claim: &Claim) -> Change {
-    let state = State::Suspended;
-    lapsed(
-        Record {
-            state,
-            ..Record::clone(own)
-        },
-        claim,
-    )
+        .expires_in(claim.lease() + claim.keep_unfinished())
 }
 
 fn lapsed(record: Record, claim: &Claim) -> Change {
     let previous = None;
     Change::to(Record { previous, ..record }, Purpose::Other)
         .lease(LAPSED)
-        .expires_in(claim.ttl())
+        .expires_in(claim.keep_unfinished())
 }

@@ -26,8 +26,8 @@ impl IdempotencyLayer {
     ///
     /// A 5xx, a panic or an `Err` *suspends* the key: its steps stay, and the next retry resumes at
     /// once. So does a response that would release a key that has steps. After a crash a retry resumes
-    /// once the lease has lapsed. A record is resumed only if it was claimed as resumable, and only
-    /// within one [`ttl`](Self::ttl) of its first claim; else the answer is `outcome_unknown`.
+    /// once the lease has lapsed. A record is resumed only if it was claimed as resumable, and goes
+    /// forward only for [`resume_within`](Self::resume_within); else the answer is `outcome_unknown`.
     ///
     /// Such a route always requires a key, ignores [`on_abandoned`](Self::on_abandoned) and never
     /// [runs unprotected](Self::run_unprotected_when_store_is_down).
@@ -38,6 +38,31 @@ impl IdempotencyLayer {
     #[track_caller]
     pub fn resumable(self) -> Self {
         self.with_settings(|settings| settings.is_resumable = true)
+    }
+
+    /// How long after its first claim a [resumable](Self::resumable) request may go forward. The
+    /// default is `ttl`, but 24 hours at most. Keep it within the time for which the steps' providers
+    /// remember a key. A later attempt is [overdue](crate::StepError::is_overdue).
+    ///
+    /// # Panics
+    ///
+    /// If `resume_within` is zero.
+    #[track_caller]
+    pub fn resume_within(self, resume_within: Duration) -> Self {
+        let resume_within = positive("IdempotencyLayer::resume_within", resume_within);
+        self.with_settings(move |settings| settings.resume_within = Some(resume_within))
+    }
+
+    /// How long a suspended or abandoned record stays, so that its key is not new. The default is 30
+    /// days, or `ttl` or `resume_within` if that is longer. Under `Rerun` it is always `ttl`.
+    ///
+    /// # Panics
+    ///
+    /// If `keep` is zero.
+    #[track_caller]
+    pub fn keep_unfinished(self, keep: Duration) -> Self {
+        let keep = positive("IdempotencyLayer::keep_unfinished", keep);
+        self.with_settings(move |settings| settings.keep_unfinished = Some(keep))
     }
 
     /// Gives each request a [`Transaction`](crate::Transaction), whose writes commit only together with the stored

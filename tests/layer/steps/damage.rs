@@ -182,7 +182,7 @@ async fn no_change_to_an_entry_makes_a_step_run_again() {
 #[tokio::test(start_paused = true)]
 async fn nothing_runs_on_a_store_that_has_lost_a_step() {
     let sample = Sample::new(State::Suspended).await;
-    for lost in [0..1, 1..2, 2..3, 0..3] {
+    for lost in [0..1, 1..2, 2..3, 3..4, 0..4] {
         let mut entries = sample.entries.clone();
         entries.drain(lost);
         assert!(sample.assert_is_safe(sample.head.clone(), entries).await);

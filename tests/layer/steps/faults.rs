@@ -14,20 +14,22 @@ fn careless(started: &Started, layer: IdempotencyLayer) -> App {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_step_that_cannot_be_recorded_gives_503_and_no_later_step_starts() {
+async fn a_result_that_cannot_be_recorded_gives_503_and_goes_with_the_suspension() {
     for fault in Fault::ALL {
         let (store, started) = (FaultyStore::default(), Started::default());
+        let app = started.app(store.layer(), async |_, steps, started| {
+            let _ = started.call(&steps, "charge", Some(1)).await;
+            let _ = started.run(&steps, "receipt").await;
+            Ok("careless")
+        });
+        let first = app.begin(payment()).await;
         store.set(Operation::Step, fault);
-        let answer = careless(&started, store.layer()).send(payment()).await;
-        answer.assert_error(503, "store_unavailable");
+        first.await.unwrap().assert_error(503, "store_unavailable");
         assert_eq!(started.names(), ["charge"]);
 
-        let retry = started
-            .checkout(store.other_process())
-            .send(payment())
-            .await;
-        let has_landed = matches!(fault, Fault::LoseReply);
-        retry.assert_fresh(if has_landed { "1 Done(2)" } else { "2 Done(3)" });
+        let retry = started.checkout(store.other_process());
+        retry.send(payment()).await.assert_fresh("1 Done(2)");
+        assert_eq!(only_entry(&store.memory).await.steps.unwrap().len(), 4);
     }
 }
 
@@ -64,22 +66,25 @@ async fn a_step_that_is_written_again_is_recorded_once() {
         let first = started.checkout(store.layer()).begin(payment()).await;
         store.heal();
         first.await.unwrap().assert_fresh("1 Done(2)");
-        assert!(store.count(Operation::Step) > 3);
-        assert_eq!(only_entry(&store.memory).await.steps.unwrap().len(), 3);
+        assert!(store.count(Operation::Step) > 4);
+        assert_eq!(only_entry(&store.memory).await.steps.unwrap().len(), 4);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_once_step_whose_start_is_not_recorded_does_not_run() {
-    let (store, started) = (FaultyStore::default(), Started::default());
-    started
-        .failing_checkout(store.layer())
-        .send(payment())
-        .await;
-    store.set(Operation::Step, Fault::Fail);
-    let answer = started.checkout(store.layer()).send(payment()).await;
-    answer.assert_error(503, "store_unavailable");
-    assert_eq!(started.names(), ["charge"]);
+async fn a_once_step_whose_start_is_not_acknowledged_runs_only_on_the_retry() {
+    for fault in Fault::ALL {
+        let (store, started) = (FaultyStore::default(), Started::default());
+        let failing = started.failing_checkout(store.layer());
+        failing.send(payment()).await;
+        store.set(Operation::Step, fault);
+        let answer = started.checkout(store.layer()).send(payment()).await;
+        answer.assert_error(503, "store_unavailable");
+        assert_eq!(started.names(), ["charge"]);
+
+        let retry = started.checkout(store.other_process());
+        retry.send(payment()).await.assert_fresh("1 Done(2)");
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -201,7 +206,7 @@ async fn a_stream_whose_step_was_not_recorded_breaks_off_and_is_not_stored() {
         .checkout(store.other_process())
         .send(payment())
         .await;
-    retry.assert_fresh("2 Done(3)");
+    retry.assert_fresh("1 Done(2)");
 }
 
 /// An attempt is cut off for a minute before `rest`. Meanwhile another runs `rest` and is suspended,

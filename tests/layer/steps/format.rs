@@ -29,14 +29,18 @@ async fn a_steps_key_never_changes() {
     assert_eq!(entry.step_key("charge").unwrap(), started.keys()[0]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn each_kind_of_step_has_its_golden_bytes() {
     let entry = entry_of_a_checkout(&Started::default()).await;
     let key = entry.key.storage_key();
     let expected = [
-        ("=charge", "\x011"),
-        (">receipt", "\x01\0\0\0\x01"),
-        ("=receipt", "\x012"),
+        ("Scharge", "\x01\x22\x04\x10\x01\x18\x00"),
+        ("Echarge", "\x01\x2a\x011"),
+        (
+            "Sreceipt",
+            "\x01\x1a\x08\x0a\x06charge\x22\x06\x10\x01\x18\x01\x28\x01",
+        ),
+        ("Ereceipt", "\x01\x10\x01\x2a\x012"),
     ]
     .map(|(name, value)| {
         let (name, value) = (name.as_bytes(), value.as_bytes());
@@ -88,7 +92,7 @@ async fn a_step_with_any_byte_changed_gives_503_and_no_run() {
             Started::default().checkout(IdempotencyLayer::new(store.clone(), Scope::global()));
         let answer = app.send(payment()).await;
         if index == bytes.len() {
-            answer.assert_fresh("1 Done(1)");
+            answer.assert_fresh("1 Done(2)");
         } else {
             answer.assert_error(503, "store_unavailable");
             assert_eq!(

@@ -4,15 +4,6 @@ use tower_idempotency::ErrorCode;
 
 use super::*;
 
-#[track_caller]
-fn assert_mistake(answer: &Answer, words: &str) {
-    let problem = answer.assert_error(500, "misconfigured");
-    assert!(
-        problem["detail"].as_str().unwrap().contains(words),
-        "{problem}"
-    );
-}
-
 #[tokio::test]
 async fn a_name_used_twice_is_an_error_that_names_the_step() {
     let started = Started::default();
@@ -55,16 +46,16 @@ async fn a_result_that_no_longer_decodes_is_an_error_and_resumes_after_a_fix() {
 async fn a_record_has_a_hundred_steps_at_most_across_its_attempts() {
     let started = Started::default();
     let app = started.app(layer(), async |start, steps, started| {
-        for index in 0..60 {
+        for index in 0..60 * start {
             let work = async |step| Ok::<_, Failure>(started.note("", &step));
-            steps.run(&format!("{start}.{index}"), work).await?;
+            steps.run(&index.to_string(), work).await?;
         }
         Err::<(), _>(Failure::Provider)
     });
     app.send(payment()).await;
     assert_mistake(
         &app.send(payment()).await,
-        r#"step "2.40" failed: a record may have 100 steps"#,
+        r#"step "100" failed: a record may have 100 steps"#,
     );
     assert_eq!(started.names().len(), 100);
 }
@@ -77,57 +68,6 @@ async fn a_name_has_1_to_255_bytes() {
         });
         assert_eq!(app.send(payment()).await.status, status);
     }
-}
-
-#[tokio::test]
-async fn results_past_max_response_body_together_are_not_recorded_and_give_503() {
-    let store = FaultyStore::default();
-    let app = Started::default().app(store.layer().max_response_body(20), async |_, steps, _| {
-        let step = async |name, length| {
-            steps
-                .run(name, async |_| Ok::<_, StepError>("x".repeat(length)))
-                .await
-        };
-        step("first", 8).await?;
-        step("second", 8).await?;
-        let error = step("third", 0).await.unwrap_err().to_string();
-        assert!(
-            error.contains("third") && error.contains("max_response_body"),
-            "{error}"
-        );
-        Ok("ignored")
-    });
-    for _ in 0..2 {
-        app.send(payment())
-            .await
-            .assert_error(503, "store_unavailable");
-    }
-    assert_eq!(only_entry(&store.memory).await.steps.unwrap().len(), 2);
-}
-
-#[tokio::test]
-async fn a_store_with_small_rows_lowers_the_default_limit_of_the_results() {
-    // A result is JSON, so it has two quotes more.
-    for (length, status) in [(998, 200), (999, 503)] {
-        let store = FaultyStore::default().with_max_row_bytes(3000);
-        let app = Started::default().app(store.layer(), move |_, steps, _| async move {
-            let page = steps.run("page", async |_| Ok("x".repeat(length)));
-            page.await.map(drop)
-        });
-        assert_eq!(app.send(payment()).await.status, status);
-    }
-}
-
-#[tokio::test]
-async fn a_result_that_would_not_decode_is_not_recorded() {
-    let store = FaultyStore::default();
-    let app = Started::default().app(store.layer(), async |_, steps, _| {
-        steps.run("rate", async |_| Ok(f64::NAN)).await.map(drop)
-    });
-    app.send(payment())
-        .await
-        .assert_error(503, "store_unavailable");
-    assert_eq!(only_entry(&store.memory).await.steps.unwrap(), []);
 }
 
 #[tokio::test]

@@ -1,9 +1,13 @@
 //! Resumable routes. "Once" is a count of a step's starts.
 
 mod damage;
+mod deploys;
 mod faults;
 mod format;
 mod mistakes;
+mod overdue;
+mod paths;
+mod results;
 mod resuming;
 
 use std::sync::Arc;
@@ -18,9 +22,13 @@ use tower_idempotency::{
 
 use crate::support::*;
 
+const DAY: std::time::Duration = std::time::Duration::from_hours(24);
+
 enum Failure {
     Step(StepError),
     Provider,
+    /// It tells what `Step::is_repeat` said.
+    Repeat(bool),
 }
 
 impl From<StepError> for Failure {
@@ -34,6 +42,7 @@ impl IntoResponse for Failure {
         match self {
             Self::Step(error) => error.into_response(),
             Self::Provider => (StatusCode::BAD_GATEWAY, "provider").into_response(),
+            Self::Repeat(it) => (StatusCode::BAD_GATEWAY, it.to_string()).into_response(),
         }
     }
 }
@@ -60,6 +69,21 @@ impl Started {
         steps
             .once(name, async |step| Ok(self.note(name, &step)))
             .await
+    }
+
+    /// A `run` step whose provider answers after so many seconds, or for `None` gives no answer.
+    async fn call(
+        &self,
+        steps: &Steps,
+        name: &'static str,
+        seconds: Option<u32>,
+    ) -> Result<usize, Failure> {
+        let work = async |step| {
+            let number = self.note(name, &step);
+            tokio::time::sleep(seconds.ok_or(Failure::Provider)? * SECOND).await;
+            Ok(number)
+        };
+        steps.run(name, work).await
     }
 
     fn names(&self) -> Vec<&'static str> {
@@ -105,6 +129,15 @@ impl Started {
             Err::<(), _>(Failure::Provider)
         })
     }
+}
+
+#[track_caller]
+fn assert_mistake(answer: &Answer, words: &str) {
+    let problem = answer.assert_error(500, "misconfigured");
+    assert!(
+        problem["detail"].as_str().unwrap().contains(words),
+        "{problem}"
+    );
 }
 
 async fn only_entry(store: &MemoryStore) -> Entry {

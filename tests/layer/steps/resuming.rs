@@ -8,13 +8,16 @@ use tower_idempotency::{OnAbandoned, ReleaseKey, Scope, resolve};
 use super::*;
 
 #[tokio::test]
-async fn a_run_step_costs_one_write_and_a_once_step_two() {
+async fn a_step_costs_a_write_for_its_start_and_one_for_its_end() {
     use Operation::*;
     let store = FaultyStore::default();
     let app = Started::default().checkout(store.layer());
     app.send(payment()).await.assert_fresh("1 Done(2)");
     app.send(payment()).await.assert_replay("1 Done(2)");
-    assert_eq!(store.calls(), [Claim, Step, Step, Step, Complete, Claim]);
+    assert_eq!(
+        store.calls(),
+        [Claim, Step, Step, Step, Step, Complete, Claim]
+    );
 }
 
 #[tokio::test]
@@ -186,20 +189,6 @@ async fn a_handler_that_needs_to_know_answers_outcome_unknown_until_an_operator_
 }
 
 #[tokio::test]
-async fn a_deploy_may_add_and_reorder_steps() {
-    let (layer, started) = (layer(), Started::default());
-    started
-        .failing_checkout(layer.clone())
-        .send(payment())
-        .await;
-    let deployed = started.app(layer, async |_, steps, started| {
-        let fraud = started.run(&steps, "fraud check").await?;
-        Ok(format!("{fraud} {}", started.run(&steps, "charge").await?))
-    });
-    deployed.send(payment()).await.assert_fresh("2 1");
-}
-
-#[tokio::test]
 async fn a_step_that_once_started_does_not_run_after_a_deploy_makes_it_a_run_step() {
     let (layer, started) = (layer(), Started::default());
     let before = started.app(layer.clone(), async |_, steps, _| {
@@ -246,25 +235,6 @@ async fn every_attempt_sees_a_result_as_it_was_recorded() {
         Ok(quote.await?.forgotten.to_string())
     });
     app.send(payment()).await.assert_fresh("0");
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_key_resumes_only_within_one_ttl_of_its_first_claim() {
-    let (store, started) = (FaultyStore::default(), Started::default());
-    let app = started.failing_checkout(store.layer().ttl(100 * SECOND));
-    app.send(payment()).await;
-    sleep(99 * SECOND).await;
-    app.send(payment()).await.assert_fresh("provider");
-    sleep(2 * SECOND).await;
-    let calls = store.calls().len();
-    for answer in futures_util::future::join_all((0..500).map(|_| app.send(payment()))).await {
-        answer.assert_error(500, "outcome_unknown");
-    }
-    assert!(
-        store.calls().len() - calls <= 4,
-        "duplicates share the refusal"
-    );
-    assert_eq!(app.starts(), 2);
 }
 
 #[tokio::test(start_paused = true)]

@@ -84,14 +84,17 @@ impl Checker<'_> {
             let claim = history.claim(run);
             let started = history.shop.started.iter();
             for (request, step) in started.filter(|(request, _)| *request == run.request) {
-                let is_recorded = claim.recorded.iter().any(|entry| contains(entry, step));
+                // An entry's name follows its length, and that of an end starts with `E`.
+                let end = format!("{}E{step}", char::from(step.len() as u8 + 1));
+                let is_recorded = claim.recorded.iter().any(|entry| contains(entry, &end));
                 ensure!(!is_recorded, "request {request} started {step} again");
             }
             self.seen.extend(match claim.recorded.len() {
                 0 => (run.attempt > 1).then_some("resumed before the order"),
                 1 => Some("resumed after the order"),
-                2 => Some("resumed after the charge"),
-                3 => Some("resumed inside the receipt"),
+                2 => Some("resumed inside the charge"),
+                3 => Some("resumed after the charge"),
+                4 => Some("resumed inside the receipt"),
                 _ => Some("resumed after the receipt"),
             });
         }

@@ -64,7 +64,8 @@ async fn an_owner_that_lost_the_reply_to_its_commit_finds_its_response() {
     let link = Link::default();
     let owner = link.started(Kind::Transaction).await;
     link.inject(Fault::Commit(committed_response()));
-    let Ok(Outcome::Refused(Some(record))) = link.try_to(&owner, Action::Suspend).await else {
+    let Ok(Outcome::Refused(Some(record))) = link.try_to(&owner, Action::Suspend(vec![])).await
+    else {
         panic!("it was suspended");
     };
     assert_eq!(record.response(), Some(&RESPONSE));
@@ -104,7 +105,7 @@ async fn an_owner_does_not_get_its_key_back_after_a_step_that_it_missed() {
     let link = Link::default();
     let frozen = link.abandoned(Kind::Resumable).await;
     let successor = link.started(Kind::Resumable).await;
-    let start = || Action::RecordStep(step(">mail"));
+    let start = || Action::RecordSteps(vec![step(">mail")]);
     assert!(link.applies(&successor, start()).await);
     assert!(link.applies(&successor, Action::Release).await);
     assert!(!link.applies(&frozen, start()).await);
@@ -129,7 +130,7 @@ async fn an_attempt_that_finds_its_own_write_writes_again() {
     let (link, owner) = (Link::default(), claim(Kind::Resumable));
     let actions = [
         Action::Claim,
-        Action::RecordStep(step("charge")),
+        Action::RecordSteps(vec![step("charge")]),
         Action::Complete(RESPONSE),
     ];
     for (done, action) in actions.into_iter().enumerate() {
@@ -189,7 +190,7 @@ async fn a_repeated_completion_keeps_its_expiry() {
 async fn an_owners_own_renewal_defeats_neither_its_completion_nor_its_lapse() {
     let endings = [
         (Action::Complete(RESPONSE), KeyState::Completed),
-        (Action::Suspend, KeyState::Abandoned),
+        (Action::Suspend(vec![]), KeyState::Abandoned),
     ];
     for (ending, state) in endings {
         let link = Link::default();
@@ -214,7 +215,7 @@ async fn a_completion_overwrites_a_key_that_is_free_or_absent() {
         if is_forgotten {
             assert!((link.forget(&key().storage_key(), Forget::Always).await).unwrap());
         } else {
-            pass(LEASE + TTL).await;
+            pass(LEASE + KEEP).await;
         }
         assert!(!link.applies(&owner, Action::Renew).await);
         assert!(link.applies(&owner, Action::Complete(RESPONSE)).await);
@@ -239,7 +240,7 @@ async fn folding_stores_no_response_whose_commit_was_lost() {
     let owner = link.started(Kind::Transaction).await;
     assert!(!link.applies(&owner, Action::Fold(RESPONSE)).await);
     assert_eq!(link.state().await, Some((KeyState::Running, 1)));
-    pass(LEASE + TTL).await;
+    pass(LEASE + KEEP).await;
     assert!(!link.applies(&owner, Action::Fold(RESPONSE)).await);
     assert_eq!(link.state().await, None);
 }

@@ -15,7 +15,7 @@ async fn a_claim_a_renewal_a_step_a_completion_and_a_replay_are_one_call_each() 
     let owner = link.started(Kind::Resumable).await;
     let actions = [
         Action::Renew,
-        Action::RecordStep(step("charge")),
+        Action::RecordSteps(vec![step("charge")]),
         Action::Complete(RESPONSE),
     ];
     for action in actions {
@@ -26,14 +26,14 @@ async fn a_claim_a_renewal_a_step_a_completion_and_a_replay_are_one_call_each() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_record_is_abandoned_after_its_lease_and_gone_a_ttl_later() {
+async fn a_record_is_abandoned_after_its_lease_and_gone_after_keep_unfinished() {
     let (link, moment) = (Link::default(), Duration::from_millis(1));
     let owner = link.abandoned(Kind::Plain).await;
     assert_eq!(link.state().await, Some((KeyState::Abandoned, 1)));
     assert!(link.applies(&owner, Action::Renew).await);
     pass(LEASE - moment).await;
     assert_eq!(link.state().await, Some((KeyState::Running, 1)));
-    pass(TTL).await;
+    pass(KEEP).await;
     assert_eq!(link.state().await, Some((KeyState::Abandoned, 1)));
     pass(moment).await;
     assert_eq!(link.acquire(&claim(Kind::Plain)).await, Some((1, vec![])));
@@ -85,11 +85,11 @@ async fn an_owner_that_was_taken_over_changes_nothing() {
     let before = contents().await;
     let actions = [
         Action::Renew,
-        Action::RecordStep(step("charge")),
+        Action::RecordSteps(vec![step("charge")]),
         Action::Complete(RESPONSE),
         Action::Fold(RESPONSE),
         Action::Release,
-        Action::Suspend,
+        Action::Suspend(vec![]),
     ];
     for action in actions {
         assert!(!link.applies(&frozen, action).await);
@@ -98,27 +98,48 @@ async fn an_owner_that_was_taken_over_changes_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_suspended_record_resumes_at_once_and_only_within_a_ttl_of_its_first_claim() {
+async fn a_suspended_record_resumes_at_once_and_tells_its_age() {
     let link = Link::default();
     let first = link.started(Kind::Resumable).await;
-    assert!((link.applies(&first, Action::RecordStep(step("charge")))).await);
+    assert!((link.applies(&first, Action::RecordSteps(vec![step("charge")]))).await);
     pass(TTL / 2).await;
-    assert!(link.applies(&first, Action::Suspend).await);
-    assert!(!(link.applies(&first, Action::RecordStep(step("mail")))).await);
+    assert!(link.applies(&first, Action::Suspend(vec![])).await);
+    assert!(!(link.applies(&first, Action::RecordSteps(vec![step("mail")]))).await);
 
     let second = claim(Kind::Resumable);
     assert_eq!(link.acquire(&second).await, Some((2, vec![step("charge")])));
-    assert!(link.applies(&second, Action::Suspend).await);
-    pass(TTL / 2).await;
-    assert_eq!(link.acquire(&claim(Kind::Resumable)).await, None);
-    assert_eq!(link.state().await, Some((KeyState::Abandoned, 2)));
+    assert!(link.applies(&second, Action::Suspend(vec![])).await);
+    pass(KEEP - LEASE).await;
+    let third = link.try_to(&claim(Kind::Resumable), Action::Claim).await;
+    let Ok(Outcome::Acquired(3, inherited)) = third else {
+        panic!("the record has stayed");
+    };
+    assert_eq!(inherited.age, TTL / 2 + KEEP - LEASE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_suspension_adds_the_steps_that_have_not_landed_and_no_others() {
+    let link = Link::default();
+    let owner = link.started(Kind::Resumable).await;
+    let steps = |count| Vec::from_iter(["a", "b", "c"].into_iter().take(count).map(step));
+    for action in [Action::RecordSteps(steps(2)), Action::Suspend(steps(3))] {
+        link.inject(Fault::LoseReply);
+        assert!(link.try_to(&owner, action).await.is_err());
+    }
+    assert!(link.applies(&owner, Action::Suspend(steps(3))).await);
+    assert_eq!(link.entry().await.unwrap().steps.unwrap(), steps(3));
+
+    // The next attempt may use the same names.
+    let next = link.started(Kind::Resumable).await;
+    assert!(link.applies(&next, Action::RecordSteps(steps(3))).await);
+    assert_eq!(link.entry().await.unwrap().steps.unwrap().len(), 6);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_step_whose_reply_was_lost_is_recorded_once() {
     let link = Link::default();
     let owner = link.started(Kind::Resumable).await;
-    let charge = || Action::RecordStep(step("charge"));
+    let charge = || Action::RecordSteps(vec![step("charge")]);
     link.inject(Fault::LoseReply);
     assert!(link.try_to(&owner, charge()).await.is_err());
     link.commit(step("order")).await;
@@ -131,7 +152,7 @@ async fn a_step_whose_reply_was_lost_is_recorded_once() {
 async fn a_record_that_has_lost_a_step_is_not_resumed() {
     let link = Link::default();
     let owner = link.started(Kind::Resumable).await;
-    assert!((link.applies(&owner, Action::RecordStep(step(">mail")))).await);
+    assert!((link.applies(&owner, Action::RecordSteps(vec![step(">mail")]))).await);
     link.tamper(|write| write.clears = true).await;
     pass(LEASE).await;
     let retry = link.try_to(&claim(Kind::Resumable), Action::Claim).await;
@@ -146,7 +167,7 @@ async fn nothing_takes_over_or_completes_a_held_record() {
     link.tamper(|write| write.version = Version::random()).await;
     assert_eq!(link.acquire(&claim(Kind::Resumable)).await, None);
     assert!(!link.applies(&owner, Action::Complete(RESPONSE)).await);
-    assert!(!link.applies(&owner, Action::Suspend).await);
+    assert!(!link.applies(&owner, Action::Suspend(vec![])).await);
     assert_eq!(link.state().await, Some((KeyState::Abandoned, 1)));
 }
 

@@ -23,6 +23,7 @@ use crate::{
 
 const LEASE: Duration = Duration::from_secs(30);
 const TTL: Duration = Duration::from_hours(1);
+const KEEP: Duration = Duration::from_hours(9);
 const RESPONSE: Bytes = Bytes::from_static(b"response");
 
 fn key() -> ScopedKey {
@@ -33,6 +34,7 @@ fn claim_of(request: u8, kind: Kind, on_abandoned: OnAbandoned) -> Claim {
     let terms = Terms {
         lease: LEASE,
         ttl: TTL,
+        keep_unfinished: KEEP,
         on_abandoned,
         kind,
     };
@@ -96,7 +98,7 @@ impl Link {
     /// The attempt's number and steps, if the claim gets the key.
     async fn acquire(&self, claim: &Claim) -> Option<(u32, Vec<StepEntry>)> {
         match self.try_to(claim, Action::Claim).await.unwrap() {
-            Outcome::Acquired(attempt, steps) => Some((attempt, steps)),
+            Outcome::Acquired(attempt, inherited) => Some((attempt, inherited.steps)),
             _ => None,
         }
     }

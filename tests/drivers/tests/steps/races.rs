@@ -2,10 +2,11 @@ use std::time::Duration;
 
 use axum::http::Response;
 use test_servers::Proxy;
+use tokio::sync::{mpsc, oneshot};
 use tower::BoxError;
 use tower_idempotency::{
     IdempotencyLayer, PostgresStore, Scope, StepError, StepResult, resolve,
-    store::{Entry, Forget, KeyState, StoreAdmin},
+    store::{Entry, Forget, StoreAdmin},
 };
 
 use crate::shop::{Attempt, Shop, commit, send};
@@ -140,11 +141,24 @@ async fn erasing_waits_for_a_commit_and_removes_its_result() {
 }
 
 #[tokio::test]
+async fn forgetting_loses_to_a_commit_that_the_operator_did_not_see() {
+    let test = async |shop: &Shop| {
+        let forget = async |seen: Entry| {
+            let when = Forget::IfUnchanged(seen.seen());
+            shop.store.forget(&seen.key.storage_key(), when).await
+        };
+        let (first, is_forgotten) = race_a_commit(shop, forget).await;
+        assert!(!is_forgotten.unwrap());
+        assert_eq!((first.end(201).await, shop.answer().await.0), (201, 201));
+    };
+    Shop::open().await.in_every_way(test).await;
+}
+
+#[tokio::test]
 async fn forgetting_waits_for_a_commit_and_leaves_none_of_it_to_the_keys_next_request() {
     let test = async |shop: &Shop| {
-        let abandoned = Forget::If(KeyState::Abandoned);
         let forget =
-            async |seen: Entry| shop.store.forget(&seen.key.storage_key(), abandoned).await;
+            async |seen: Entry| (shop.store.forget(&seen.key.storage_key(), Forget::Always)).await;
         let (first, is_forgotten) = race_a_commit(shop, forget).await;
         assert!(is_forgotten.unwrap());
         assert_eq!(shop.entries().await, "0");
@@ -159,13 +173,22 @@ async fn forgetting_waits_for_a_commit_and_leaves_none_of_it_to_the_keys_next_re
 async fn a_step_conflicts_with_no_renewal_duplicate_or_other_step() {
     let test = async |shop: &Shop| {
         let attempt = shop.attempt().await;
-        let outer = attempt.steps.transaction("outer", async |step| -> Ended {
+        let (pause, mut pauses) = mpsc::unbounded_channel();
+        let outer = attempt.steps.transaction("outer", |step| async move {
             let mut session = shop.write("outer").await?;
             let result = step.result("outer".to_owned())?;
             for (phase, is_recorded) in [("before", false), ("after", true)] {
                 if is_recorded {
                     session.record(&result).await?;
                 }
+                let (go_on, told) = oneshot::channel::<()>();
+                pause.send((phase, go_on)).unwrap();
+                _ = told.await;
+            }
+            session.execute("COMMIT").await.map(|()| result)
+        });
+        let siblings = async {
+            while let Some((phase, _go_on)) = pauses.recv().await {
                 shop.execute("UPDATE idempotency_records SET lease_end = expires_at")
                     .await;
                 assert_eq!(shop.answer().await.0, 409);
@@ -176,9 +199,9 @@ async fn a_step_conflicts_with_no_renewal_duplicate_or_other_step() {
                 let inner = async |step| commit(shop.write(phase).await?, &step, phase).await;
                 attempt.steps.transaction(phase, inner).await?;
             }
-            session.execute("COMMIT").await.map(|()| result)
-        });
-        outer.await.unwrap();
+            Ok::<_, BoxError>(())
+        };
+        tokio::try_join!(outer, siblings).unwrap();
         assert_eq!(
             (attempt.end(201).await, shop.orders().await),
             (201, "after before outer".into())

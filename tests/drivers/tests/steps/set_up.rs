@@ -96,7 +96,7 @@ async fn steps_and_the_request_transaction_are_refused_together() {
 }
 
 #[tokio::test]
-async fn a_run_step_takes_one_round_trip_and_a_once_step_two() {
+async fn a_run_step_and_a_once_step_take_two_round_trips_each() {
     let (shop, proxy) = (Shop::open().await, Proxy::start(SERVER.port()));
     let builder = PostgresStore::builder()
         .max_connections(1)
@@ -112,7 +112,7 @@ async fn a_run_step_takes_one_round_trip_and_a_once_step_two() {
     }
     let before = proxy.round_trips();
     attempt.steps.run("run", work).await.unwrap();
-    assert_eq!(proxy.round_trips() - before, 1);
+    assert_eq!(proxy.round_trips() - before, 2);
     attempt
         .steps
         .once("once", work)
@@ -120,7 +120,7 @@ async fn a_run_step_takes_one_round_trip_and_a_once_step_two() {
         .unwrap()
         .known()
         .unwrap();
-    assert_eq!(proxy.round_trips() - before, 3);
+    assert_eq!(proxy.round_trips() - before, 4);
 }
 
 #[tokio::test]

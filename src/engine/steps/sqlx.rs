@@ -1,0 +1,46 @@
+//! A transaction step with sqlx, which needs no statement from its closure.
+
+use serde::{Serialize, de::DeserializeOwned};
+use sqlx::{AssertSqlSafe, PgConnection, PgPool};
+
+use super::{error::StepError, handle::Steps, step::Step};
+
+impl Steps {
+    /// A [`transaction`](Self::transaction) step that begins a transaction on `pool`, hands it to
+    /// `work`, and commits it with the result. After an `Err` it rolls back.
+    ///
+    /// The pool must lead to the store's database. Do not send `COMMIT` or `ROLLBACK` yourself.
+    ///
+    /// ```no_run
+    /// async fn order(steps: &tower_idempotency::Steps, pool: &sqlx::PgPool) -> Result<i64, tower::BoxError> {
+    ///     steps.transaction_on("order", pool, async |tx| {
+    ///         Ok(sqlx::query_scalar("INSERT INTO orders DEFAULT VALUES RETURNING id").fetch_one(tx).await?)
+    ///     }).await
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The closure's own, the database's, or a [`StepError`].
+    pub async fn transaction_on<T, E>(
+        &self,
+        name: &str,
+        pool: &PgPool,
+        work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<StepError> + From<sqlx::Error>,
+    {
+        let commit = |step: Step| async move {
+            let mut transaction = pool.begin().await?;
+            let value = work(&mut transaction).await?;
+            let result = step.result(value)?;
+            let record = sqlx::query(AssertSqlSafe(result.sql())).bind(result.parameter());
+            record.execute(&mut *transaction).await?;
+            transaction.commit().await?;
+            Ok(result)
+        };
+        self.transaction(name, commit).await
+    }
+}

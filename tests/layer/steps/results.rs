@@ -1,0 +1,89 @@
+//! A result comes back equal, or not at all.
+
+use std::{collections::HashMap, fmt::Debug};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::*;
+
+/// Its step returns `value`. Its first attempt then fails, and the next answers with what it got.
+fn returning<T>(started: &Started, layer: IdempotencyLayer, value: T) -> App
+where
+    T: Serialize + DeserializeOwned + Clone + Debug + Send + Sync + 'static,
+{
+    started.app(layer, move |start, steps, started| {
+        let value = value.clone();
+        async move {
+            let expected = format!("{value:?}");
+            let work = async |step| Ok::<_, Failure>((started.note("quote", &step), value).1);
+            let got = format!("{:?}", steps.run("quote", work).await?);
+            assert_eq!(got, expected);
+            (start > 1).then_some(got).ok_or(Failure::Provider)
+        }
+    })
+}
+
+#[tokio::test]
+async fn what_json_alone_would_change_is_kept() {
+    let (started, value) = (
+        Started::default(),
+        (Some(()), Some(None::<u8>), 245.44444444444446),
+    );
+    let app = returning(&started, layer(), value);
+    app.send(payment()).await.assert_fresh("provider");
+    (app.send(payment()).await).assert_fresh("(Some(()), Some(None), 245.44444444444446)");
+    assert_eq!(started.names(), ["quote"]);
+}
+
+#[tokio::test]
+async fn a_result_that_cannot_be_kept_is_misconfigured_and_its_step_runs_once() {
+    let started = Started::default();
+    let small_rows = FaultyStore::default().with_max_row_bytes(3000);
+    let apps = [
+        returning(&started, layer(), Some(f64::NAN)),
+        returning(&started, layer(), HashMap::from([((1, 2), 3)])),
+        // A result is JSON, so it has two quotes more.
+        returning(&started, layer().max_response_body(20), "x".repeat(19)),
+        returning(&started, small_rows.layer(), "x".repeat(999)),
+    ];
+    for (index, app) in apps.iter().enumerate() {
+        for _ in 0..3 {
+            assert_mistake(&app.send(payment()).await, r#"step "quote""#);
+        }
+        assert_eq!(started.names().len(), index + 1);
+    }
+    let small_rows = FaultyStore::default().with_max_row_bytes(3000);
+    let fitting = returning(&started, small_rows.layer(), "x".repeat(998));
+    fitting.send(payment()).await.assert_fresh("provider");
+}
+
+#[tokio::test]
+async fn results_count_together_and_no_answer_is_stored_without_one() {
+    let app = Started::default().app(layer().max_response_body(20), async |_, steps, _| {
+        for (name, length) in [("first", 8), ("second", 8), ("third", 0)] {
+            let work = async |_| Ok::<_, StepError>("x".repeat(length));
+            _ = steps.run(name, work).await;
+        }
+        Ok("ignored")
+    });
+    for _ in 0..2 {
+        assert_mistake(&app.send(payment()).await, r#"step "third""#);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_whose_result_was_not_kept_can_be_undone() {
+    let app = Started::default().app(layer(), async |_, steps, started| {
+        match steps
+            .run("rate", async |_| Ok::<_, StepError>(f64::NAN))
+            .await
+        {
+            Err(error) if error.is_overdue() => started.run(&steps.undo(), "void").await?,
+            other => other.map(|_| 0)?,
+        };
+        Ok("undone")
+    });
+    assert_mistake(&app.send(payment()).await, r#"step "rate""#);
+    tokio::time::advance(DAY).await;
+    app.send(payment()).await.assert_fresh("undone");
+}
