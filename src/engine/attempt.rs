@@ -21,6 +21,9 @@ use crate::{
     store::transaction::{StoreTransaction, TransactionOptions},
 };
 
+/// How much more time the work gets at its deadline.
+type Prolongation = dyn Fn() -> Option<Duration> + Send + Sync;
+
 /// The right to run the work once. Dropping it unsettled leaves the claim to be abandoned.
 pub(crate) struct Attempt {
     /// `None` for work without a key.
@@ -34,8 +37,7 @@ pub(crate) struct Attempt {
     /// `None` if the store has no claim to settle: the work has no key, or runs unprotected.
     pub(super) claimant: Option<Claimant>,
     pub(super) deadline: Option<Instant>,
-    /// Whether the work gets more time at its deadline, and how much.
-    prolongation: OnceLock<(Box<dyn Fn() -> bool + Send + Sync>, Duration)>,
+    prolongation: OnceLock<Box<Prolongation>>,
     _in_progress: Option<Gauge>,
 }
 
@@ -170,8 +172,8 @@ impl Attempt {
     /// Gives the work another `max_run_time` whenever one has passed and `is_wanted` says so.
     pub(crate) fn prolong_while(&self, is_wanted: impl Fn() -> bool + Send + Sync + 'static) {
         if let Some(claimant) = &self.claimant {
-            let _ = (self.prolongation)
-                .set((Box::new(is_wanted), claimant.engine.settings.max_run_time));
+            let period = claimant.engine.settings.max_run_time;
+            let _ = (self.prolongation).set(Box::new(move || is_wanted().then_some(period)));
         }
     }
 
@@ -187,8 +189,7 @@ impl Attempt {
             if let Some(output) = until(|| deadline, &mut future).await {
                 return Some(output);
             }
-            let (is_wanted, period) = self.prolongation.get()?;
-            deadline = is_wanted().then(|| Instant::now() + *period)?;
+            deadline = Instant::now() + self.prolongation.get()?()?;
             if let Some(claimant) = &self.claimant {
                 claimant.hold_lease_until(deadline);
             }

@@ -41,16 +41,48 @@ pub(super) fn full_uri(head: &request::Parts) -> Option<Cow<'_, Uri>> {
     both.parse().ok().map(Cow::Owned)
 }
 
-/// Whether the URI is what `nest` has left of the original one.
-pub(super) fn is_original_uri_nested(head: &request::Parts) -> bool {
-    let (Some(OriginalUri(original)), Some(prefix)) =
-        (head.extensions.get(), nested_path(&head.extensions))
-    else {
-        return false;
+/// Whether the URI is what `nest` has left of the original one, if it has passed through any.
+pub(super) fn is_original_uri_nested(head: &request::Parts) -> Option<bool> {
+    let (prefix, OriginalUri(original)) = (nested_path(&head.extensions)?, head.extensions.get()?);
+    let mut segments = original.path().split('/');
+    let has_prefix = prefix.trim_end_matches('/').split('/').all(|wanted| {
+        segments
+            .next()
+            .is_some_and(|segment| segment == wanted || wanted.contains('{'))
+    });
+    let rest = head.uri.path().split('/').skip(1);
+    let has_rest = segments.clone().eq(rest) || (segments.next(), head.uri.path()) == (None, "/");
+    Some(
+        has_prefix
+            && has_rest
+            && original.query() == head.uri.query()
+            && sub_request_pattern(head).is_none(),
+    )
+}
+
+/// The route of a request that has another's extensions. axum has put it after that one's.
+pub(super) fn sub_request_pattern(head: &request::Parts) -> Option<&str> {
+    let (both, OriginalUri(outer)) = (matched_path(&head.extensions)?, head.extensions.get()?);
+    let mut starts = both.match_indices('/').map(|(at, _)| at);
+    let start = match both.find("{*") {
+        Some(wildcard) if both[wildcard..].contains('/') => starts.find(|at| *at > wildcard),
+        _ => starts.nth(outer.path().matches('/').count()),
     };
-    let nested = prefix.trim_end_matches('/').matches('/').count();
-    let rest = original.path().splitn(nested + 2, '/').nth(nested + 1);
-    head.uri.path().strip_prefix('/') == rest.or(Some("")) && original.query() == head.uri.query()
+    Some(&both[start?..])
+}
+
+/// The whole path of a request with this pattern, unless `nest` has cut a parameter off.
+pub(super) fn path_under(pattern: &str, rest: &str) -> Option<String> {
+    if !pattern.contains('{') {
+        return Some(pattern.to_owned());
+    }
+    let kept = if rest == "/" {
+        0
+    } else {
+        rest.matches('/').count()
+    };
+    let prefix = pattern.rsplitn(kept + 1, '/').last()?;
+    (!prefix.contains('{')).then(|| [prefix, rest].concat())
 }
 
 pub(super) fn nested_path(extensions: &Extensions) -> Option<&str> {

@@ -22,7 +22,7 @@ use super::{
     signals::Signals,
 };
 use crate::{
-    engine::{Attempt, Ending, Failure, Report, Settlement, Work},
+    engine::{Attempt, Ending, Failure, Report, Settlement, Steps, Work},
     protocol::ErrorCode,
     record::{Claim, OnAbandoned, envelope::FAILED},
 };
@@ -67,7 +67,9 @@ where
             self.passed_on = Retry::copy_of(options, &head);
             body.report_to(&signals);
             let head_keys = keys_in_head(options, &head);
-            nesting::cover(&mut head);
+            if nesting::outer(&head).is_some() {
+                head.extensions.remove::<Steps>();
+            }
             head.extensions.insert(Idempotency {
                 claim: claim.clone(),
                 attempt: attempt.number,
@@ -159,14 +161,13 @@ where
         if let (Some(rest), Some(Reply::Stream(writer, last))) = (self.rest.take(), &mut self.reply)
         {
             match attempt.in_time(Box::pin(rest.relay(writer))).await {
-                Some(ending) => *last = ending,
+                Some((data, end)) => *last = Recorded::new(data, end),
                 None => tracing::error!("dropped a response's stream that ran past `max_run_time`"),
             }
         }
     }
 
     fn overruled(&mut self) {
-        self.rest = None;
         if let Some(Reply::Stream(client, _)) = self.reply.take() {
             self.reply = Some(Reply::Stream(
                 client,
@@ -287,21 +288,26 @@ impl<S, ReqBody, ResBody: Body<Error: Into<BoxError>>, E> Handler<'_, S, ReqBody
         let Reply::Stream(writer, last) = self.reply.insert(Reply::Stream(writer, late)) else {
             unreachable!("it was set just now");
         };
-        match recording.stream(paused, writer, signals).await {
-            Streamed::Ended(ended) => {
-                let settlement;
-                (settlement, *last) = settle(self.options, ended, signals);
-                settlement
+        let ended = match recording.stream(paused, writer, signals).await {
+            Streamed::Ended(ended) => ended,
+            // Its steps need the key until it has ended, and it may yet fail.
+            Streamed::Outgrown(payload, rest) if attempt.is_resumable() => {
+                let (data, end) = rest.relay(writer).await;
+                Ended { payload, data, end }
             }
+            // Retries need not wait for a long download.
             Streamed::Outgrown(payload, rest) => {
                 self.rest = Some(rest);
-                if signals.is_released() {
+                return if signals.is_released() {
                     Settlement::Release
                 } else {
                     Settlement::Store(payload)
-                }
+                };
             }
-        }
+        };
+        let settlement;
+        (settlement, *last) = settle(self.options, ended, signals);
+        settlement
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
     nesting::{has_outer_target, outer},
     options::Options,
     rejection::Rejection,
-    target::{full_uri, require_whole_path, route},
+    target::{full_uri, require_whole_path, route, sub_request_uri},
 };
 use crate::{
     engine::Identity,
@@ -103,21 +103,23 @@ pub(super) async fn identify(
     })
 }
 
-pub(super) fn fingerprints<'a>(
-    options: &'a Arc<Options>,
-    head: &'a request::Parts,
-    body: &'a Bytes,
-) -> impl Future<Output = Result<Fingerprints, Rejection>> {
+pub(super) async fn fingerprints(
+    options: &Arc<Options>,
+    head: &request::Parts,
+    body: &Bytes,
+) -> Result<Fingerprints, Rejection> {
     parse(options, head, body, |options, head, body| {
         let (rules, uri, headers) = (&options.fingerprint, full_uri(head), &head.headers);
-        let of = |body| rules.fingerprint(&head.method, &uri, headers, body);
+        let of = |uri, body| rules.fingerprint(&head.method, uri, headers, body);
+        let own_uri = sub_request_uri(head)?;
         let trimmed = (options.key_sources.iter()).fold(body, |body, it| it.trim(headers, body));
-        let mut fingerprints = of(trimmed);
-        if trimmed.len() < body.len() {
-            fingerprints.first = of(body).first;
+        let mut fingerprints = of(own_uri.as_ref().unwrap_or(&uri), trimmed);
+        if own_uri.is_some() || trimmed.len() < body.len() {
+            fingerprints.first = of(&uri, body).first;
         }
-        fingerprints
+        Ok(fingerprints)
     })
+    .await?
 }
 
 /// Each key in the head, unless there is only one place to look.

@@ -8,12 +8,15 @@ use std::{
 use http::Extensions;
 use serde::{Serialize, de::DeserializeOwned};
 
+/// serde's errors are left out, since they may quote the value.
+type Json = Result<Vec<u8>, ()>;
+
 #[derive(Clone)]
 pub(super) struct KeptExtension {
     pub(super) name: String,
     pub(super) type_name: &'static str,
-    /// `None` if there is none. serde's errors are left out, since they may quote the value.
-    pub(super) save: fn(&Extensions) -> Option<Result<Vec<u8>, ()>>,
+    /// `None` if there is none.
+    pub(super) save: fn(&Extensions) -> Option<Json>,
     pub(super) restore: fn(&[u8], &mut Extensions) -> Result<(), ()>,
 }
 

@@ -26,8 +26,8 @@ pub(super) fn untouched_body(head: &request::Parts) -> Option<Signals> {
 /// Whether the request is still on its way to where the outer one was going.
 pub(super) fn has_outer_target(head: &request::Parts) -> bool {
     #[cfg(feature = "axum")]
-    if super::axum::is_original_uri_nested(head) {
-        return true;
+    if let Some(is_nested) = super::axum::is_original_uri_nested(head) {
+        return is_nested;
     }
     outer(head).is_some_and(|outer| outer.uri == head.uri)
 }
@@ -35,10 +35,15 @@ pub(super) fn has_outer_target(head: &request::Parts) -> bool {
 /// Takes a copy of the outer request's keys away from a sub-request. Two that shared them would get
 /// each other's answer from a provider, or each other's steps.
 pub(super) fn cover(head: &mut request::Parts) {
-    let is_copy = |outer: &Idempotency| !outer.is_original.0;
-    if head.extensions.get().is_some_and(is_copy)
-        && let Some(outer) = head.extensions.remove()
-    {
+    let Some(mut outer) = head.extensions.remove::<Idempotency>() else {
+        return;
+    };
+    if outer.is_original.0 {
+        // Only one request can have this, and a middleware may have rewritten it. It just cannot release.
+        outer.signals = Signals::default();
+        outer.is_original.0 = false;
+        head.extensions.insert(outer);
+    } else {
         head.extensions.insert(Covering(outer));
         head.extensions.remove::<Steps>();
     }

@@ -5,6 +5,7 @@
 
 use std::{
     future::poll_fn,
+    mem,
     pin::pin,
     task::{Context, Poll},
 };
@@ -169,20 +170,25 @@ impl<B: Body<Error: Into<BoxError>>> Recording<'_, B> {
 }
 
 impl<B: Body<Error: Into<BoxError>>> Rest<B> {
-    /// Passes it on at the client's pace, and reads it to its end if the client leaves.
-    pub(super) async fn relay(mut self, client: &Writer) -> Recorded {
-        self.unsent.into_iter().for_each(|data| client.write(data));
+    /// Passes it on at the client's pace, and reads it to its end if the client leaves. It gives the data
+    /// that would tell the client that the response is whole, and the ending.
+    pub(super) async fn relay(mut self, client: &Writer) -> (Bytes, End) {
+        let [unsent, mut chunk] = self.unsent;
+        client.write(unsent);
         loop {
-            // A server sends nothing past the declared length.
             let has_all = self.source.looks_whole();
+            if !has_all {
+                client.write(mem::take(&mut chunk));
+            }
             let most_unread = if has_all { usize::MAX } else { MOST_UNREAD };
             match next(&mut self.source, most_unread, client, &self.signals)
                 .await
                 .0
             {
+                // A server sends nothing past the declared length.
                 Next::Data(_) if has_all => {}
-                Next::Data(chunk) => client.write(chunk),
-                Next::End(end) => return Recorded::new(Bytes::new(), end),
+                Next::Data(data) => chunk = data,
+                Next::End(end) => return (chunk, end),
             }
         }
     }

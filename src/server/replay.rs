@@ -113,7 +113,7 @@ impl Replay {
         Ok(Self { response, trailers })
     }
 
-    /// Shows it to each `on_replay` in turn, until one answers something else.
+    /// Shows it to each `on_replay` in turn, until one refuses.
     pub(super) async fn checked(mut self, checks: &[Arc<OnReplay>], retry: Retry) -> Self {
         let head = retry.into_head();
         for check in checks {
@@ -130,7 +130,10 @@ impl Replay {
                 .is_none()
             {
                 self.trailers = None;
-                break;
+                // Any other response may be the replay, rebuilt, which the next check must still see.
+                if self.response.status().as_u16() >= 400 {
+                    break;
+                }
             }
         }
         self

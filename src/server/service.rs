@@ -67,8 +67,10 @@ where
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let (head, body) = request.into_parts();
-        let options = self.table.options_for(&head);
-        let disposition = disposition(options, &head);
+        let (options, disposition) = match self.table.options_for(&head) {
+            Ok(options) => (options, disposition(options, &head)),
+            Err(rejection) => (&self.table.base, Disposition::Refused(rejection)),
+        };
         if let Disposition::PassThrough = disposition {
             let forwarded = untouched_body(&head).filter(|_| has_outer_target(&head));
             // Under a clone of the layer that holds its key, a request has its transaction already.

@@ -11,9 +11,10 @@ use http::request;
 
 use super::{
     extension::OptionsId,
-    nesting::{has_outer_target, outer},
+    nesting::outer,
     options::Options,
-    target::{own_pattern, whole_path},
+    rejection::Rejection,
+    target::{is_unrouted_copy, own_pattern, require_whole_path, whole_path},
 };
 
 /// What one call of a builder does.
@@ -88,25 +89,24 @@ impl Table {
         self.is_announced.take();
     }
 
-    pub(super) fn options_for(&self, head: &request::Parts) -> &Arc<Options> {
+    /// It refuses a request whose route cannot be told, since that may be one that needs a key.
+    pub(super) fn options_for(&self, head: &request::Parts) -> Result<&Arc<Options>, Rejection> {
         if self.routes.is_empty() {
-            return &self.base;
+            return Ok(&self.base);
         }
-        let by_path = |path: &str| {
-            let exact = self.by_pattern.get(&Pattern(path));
-            exact
-                .or_else(|| Some(self.by_path.at(path).ok()?.value))
-                .copied()
-        };
-        // What axum knows of a sub-request may have been copied from the outer one.
-        let index = if outer(head).is_some() && !has_outer_target(head) {
-            by_path(head.uri.path())
-        } else if let Some(pattern) = own_pattern(head) {
-            self.by_pattern.get(&Pattern(pattern)).copied()
-        } else {
-            by_path(whole_path(head))
-        };
-        index.map_or(&self.base, |index| &self.routes[index].options)
+        let index =
+            match own_pattern(head).filter(|_| outer(head).is_none() || !is_unrouted_copy(head)) {
+                Some(pattern) => self.by_pattern.get(&Pattern(pattern)),
+                None => {
+                    if !head.method.is_safe() {
+                        require_whole_path(&head.extensions)?;
+                    }
+                    let path = whole_path(head);
+                    (self.by_pattern.get(&Pattern(path)))
+                        .or_else(|| Some(self.by_path.at(path).ok()?.value))
+                }
+            };
+        Ok(index.map_or(&self.base, |index| &self.routes[*index].options))
     }
 
     /// Starts each namespace's metrics. axum may mount a layer anew for every request.

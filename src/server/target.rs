@@ -15,6 +15,24 @@ pub(super) fn full_uri(head: &request::Parts) -> Cow<'_, Uri> {
     Cow::Borrowed(&head.uri)
 }
 
+/// The URI of a request that has another's extensions, and so that one's original URI.
+#[cfg_attr(not(feature = "axum"), allow(clippy::unnecessary_wraps))]
+pub(super) fn sub_request_uri(_head: &request::Parts) -> Result<Option<Uri>, Rejection> {
+    #[cfg(feature = "axum")]
+    if let Some(pattern) = super::axum::sub_request_pattern(_head) {
+        let (path, query) = (_head.uri.path(), _head.uri.query().unwrap_or_default());
+        let uri = super::axum::path_under(pattern, path)
+            .and_then(|it| format!("{it}?{query}").parse().ok());
+        return uri.map(Some).ok_or_else(|| {
+            Rejection::misconfigured(format_args!(
+                "a request to {pattern:?} has another's `OriginalUri`, and `nest` has cut off its own \
+                 path: remove `OriginalUri`, `MatchedPath` and `NestedPath` from the extensions that you copy"
+            ))
+        });
+    }
+    Ok(None)
+}
+
 /// Without the whole path, `/accounts/2/pay` could get the response of `/accounts/1/pay`.
 pub(super) fn require_whole_path(extensions: &Extensions) -> Result<(), Rejection> {
     let mut nested = 0;
@@ -77,9 +95,19 @@ pub(super) fn own_pattern(head: &request::Parts) -> Option<&str> {
     pattern(head).filter(|pattern| !(pattern.ends_with("/{*rest}") && is_grpc()))
 }
 
+/// Whether all that axum says of the request was copied from another one.
+pub(super) fn is_unrouted_copy(_head: &request::Parts) -> bool {
+    #[cfg(feature = "axum")]
+    return super::axum::sub_request_pattern(_head).is_none()
+        && super::axum::original_uri(_head).is_none();
+    #[cfg(not(feature = "axum"))]
+    false
+}
+
 fn pattern(_head: &request::Parts) -> Option<&str> {
     #[cfg(feature = "axum")]
-    return super::axum::matched_path(&_head.extensions);
+    return super::axum::sub_request_pattern(_head)
+        .or(super::axum::matched_path(&_head.extensions));
     #[cfg(not(feature = "axum"))]
     None
 }

@@ -2,13 +2,19 @@
 //!
 //! The digest is stored, so neither its input nor the list of headers that do not count ever changes.
 
-use http::{HeaderMap, header::VARY};
+use http::{
+    HeaderMap, HeaderName,
+    header::{ACCEPT_ENCODING, AsHeaderName, CONTENT_ENCODING, VARY},
+};
 use sha2::{Digest, Sha256};
 
 /// A response's header that names its encodings, and a request's that names those it can read.
-const ENCODINGS: [(&str, &str); 2] = [
-    ("content-encoding", "accept-encoding"),
-    ("grpc-encoding", "grpc-accept-encoding"),
+static ENCODINGS: [(HeaderName, HeaderName); 2] = [
+    (CONTENT_ENCODING, ACCEPT_ENCODING),
+    (
+        HeaderName::from_static("grpc-encoding"),
+        HeaderName::from_static("grpc-accept-encoding"),
+    ),
 ];
 
 /// What the first request asked for, as far as its response depends on that.
@@ -46,7 +52,7 @@ impl Variant {
 }
 
 fn digest(request: &HeaderMap, response: &HeaderMap) -> Option<[u8; 16]> {
-    let names = items(response, VARY.as_str()).filter_map(|name| str::from_utf8(name).ok());
+    let names = items(response, VARY).filter_map(|name| str::from_utf8(name).ok());
     let mut names = names
         .map(str::to_ascii_lowercase)
         .filter(|name| counts(name))
@@ -74,13 +80,13 @@ fn counts(name: &str) -> bool {
     let is_compared_by_meaning = matches!(
         name,
         "host" | "content-type" | "content-length" | "idempotency-key"
-    ) || ENCODINGS.iter().any(|(_, accepted)| name == *accepted);
+    ) || ENCODINGS.iter().any(|(_, accepted)| accepted == name);
     !(name == "*" || is_credential || is_for_cors || is_compared_by_meaning)
 }
 
 /// `None` if the response is not encoded. A client that names no encoding seldom reads any.
 fn can_read(request: &HeaderMap, response: &HeaderMap) -> Option<bool> {
-    let each = ENCODINGS.into_iter().flat_map(|(used, accepted)| {
+    let each = ENCODINGS.iter().flat_map(|(used, accepted)| {
         let encodings = items(response, used).filter(|it| !it.eq_ignore_ascii_case(b"identity"));
         encodings.map(move |encoding| {
             let weight = |name| is_wanted(items(request, accepted), name);
@@ -101,7 +107,7 @@ fn is_wanted<'a>(list: impl Iterator<Item = &'a [u8]>, name: &[u8]) -> Option<bo
     })
 }
 
-fn items<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+fn items(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
     (headers.get_all(name).into_iter())
         .flat_map(|line| line.as_bytes().split(|byte| *byte == b','))
         .map(<[u8]>::trim_ascii)

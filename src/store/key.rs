@@ -136,8 +136,8 @@ impl ScopedKey {
 
 fn split(mut rest: &str) -> Option<(&str, Caller<'_>, &str)> {
     let mut next = || {
-        let (length, tail) = rest.split_once(':')?;
-        let (field, tail) = tail.split_at_checked(length.parse().ok()?)?;
+        let (length, tail) = rest.split_at_checked(rest.bytes().position(|byte| byte == b':')?)?;
+        let (field, tail) = tail.get(1..)?.split_at_checked(length.parse().ok()?)?;
         rest = tail;
         Some(field)
     };

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use tokio::time::sleep;
-use tower_idempotency::{Idempotency, IdempotencyLayer};
+use tower::BoxError;
+use tower_idempotency::{Idempotency, IdempotencyLayer, Steps};
 
 use crate::support::*;
 
@@ -157,4 +158,32 @@ async fn stream_that_failed_before_it_did_anything_can_free_its_key() {
     app.send(payment()).await.assert_fresh("error: busy");
     app.send(payment()).await.assert_fresh("done");
     app.send(payment()).await.assert_replay("done");
+}
+
+#[tokio::test(start_paused = true)]
+async fn stream_past_the_limit_keeps_its_steps_and_suspends_if_it_fails() {
+    let bills = Starts::default();
+    let counter = bills.clone();
+    let app = App::new(
+        layer().resumable().max_response_body(1000),
+        move |start, mut request| {
+            let (steps, counter): (Steps, _) =
+                (request.extensions_mut().remove().unwrap(), counter.clone());
+            let events = stream::repeat(Bytes::from_static(&EVENT)).take(100).map(Ok);
+            let bill = stream::once(async move {
+                steps
+                    .run("bill", async |_| Ok::<_, BoxError>(counter.start()))
+                    .await?;
+                if start == 1 {
+                    Err(BoxError::from("broke"))
+                } else {
+                    Ok(Bytes::new())
+                }
+            });
+            std::future::ready(Body::from_stream(events.chain(bill)))
+        },
+    );
+    assert!(app.head(payment()).await.collect().await.is_err());
+    assert_eq!(app.send(payment()).await.body, EVENT.repeat(100));
+    assert_eq!((app.starts(), bills.count()), (2, 1));
 }

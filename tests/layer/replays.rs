@@ -192,3 +192,12 @@ async fn rate_limit_headers_are_not_stored() {
         );
     }
 }
+
+#[tokio::test]
+async fn check_that_rebuilds_the_replay_does_not_skip_the_next() {
+    let refuse = async |_, _| Response::builder().status(403).body("no".into()).unwrap();
+    let layer = layer().on_replay(async |_, replay| Response::new(replay.into_body()));
+    let app = App::charging(layer.route("/", |it| it.on_replay(refuse)));
+    app.send(payment()).await;
+    assert_eq!(app.send(payment()).await.status, 403);
+}

@@ -220,6 +220,9 @@ async fn another_major_version_of_axum_is_refused_only_where_it_hides_the_path()
     send(&hidden, "/accounts/1/pay")
         .await
         .assert_error(500, "misconfigured");
+    let with_table = nested(inner.clone().layer(layer().exempt("/login")));
+    let unkeyed = Request::post("/accounts/1/pay").with("");
+    assert_eq!(with_table.oneshot(unkeyed).await.unwrap().status(), 500);
     assert_eq!(starts.count(), 0);
 
     let outermost = nested(inner).layer(layer());

@@ -192,3 +192,103 @@ async fn inner_409_is_an_unknown_outcome_where_it_may_not() {
     }
     assert_eq!(outer.starts(), 1);
 }
+
+/// A `/batch` that sends its `path` header to `api` with its own extensions, and the key `item`.
+fn batches(layer: IdempotencyLayer, api: Router) -> Router {
+    let batch = async move |request: Request| {
+        let mut own = copy_of(&request, request.headers()["path"].to_str().unwrap(), "");
+        own.headers_mut().insert("item-id", "item".parse().unwrap());
+        api.oneshot(own).await
+    };
+    Router::new()
+        .route("/batch", post(batch))
+        .route_layer(layer)
+}
+
+fn counting(starts: &Starts) -> Router {
+    let starts = starts.clone();
+    Router::new().route("/pay", post(async move || starts.start().to_string()))
+}
+
+#[tokio::test]
+async fn item_with_copied_extensions_gets_its_own_routes_options_and_path() {
+    let by_item = |it: IdempotencyLayer| it.header("item-id".parse().unwrap());
+    for is_batch_keyed in [false, true] {
+        let (layer, starts) = (
+            layer().route("/a/pay", by_item).route("/b/pay", by_item),
+            Starts::default(),
+        );
+        let inner = counting(&starts).route_layer(layer.clone());
+        let router = batches(
+            layer,
+            Router::new().nest("/a", inner.clone()).nest("/b", inner),
+        );
+        for (key, path, status) in [
+            ("1", "/a/pay", 200),
+            ("2", "/a/pay", 200),
+            ("3", "/b/pay", 422),
+        ] {
+            let batch = if is_batch_keyed {
+                keyed(key)
+            } else {
+                Request::post("/")
+            };
+            let answer = call(&router, batch.uri("/batch").header("path", path).with("")).await;
+            assert_eq!(
+                (answer.status.as_u16(), starts.count()),
+                (status, 1),
+                "{key}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn item_whose_path_is_hidden_by_copied_extensions_is_refused() {
+    let (layer, starts) = (
+        layer().header("item-id".parse().unwrap()),
+        Starts::default(),
+    );
+    let api = Router::new().nest(
+        "/accounts/{id}",
+        counting(&starts).route_layer(layer.clone()),
+    );
+    let batch = Request::post("/batch")
+        .header("path", "/accounts/1/pay")
+        .with("");
+    call(&batches(layer, api), batch)
+        .await
+        .assert_error(500, "misconfigured");
+    assert_eq!(starts.count(), 0);
+}
+
+#[tokio::test]
+async fn own_request_that_is_sent_on_to_a_nested_route_cannot_free_the_key() {
+    for (prefix, rest, path) in [("/orders", "/", "/orders"), ("/v2", "/pay", "/v2/pay")] {
+        let (layer, starts) = (layer(), Starts::default());
+        let busy = async |idempotency: Idempotency| {
+            idempotency.release_key();
+            StatusCode::TOO_MANY_REQUESTS
+        };
+        let api = Router::new().nest(
+            prefix,
+            Router::new()
+                .route(rest, post(busy))
+                .route_layer(layer.clone()),
+        );
+        let counter = starts.clone();
+        let pay = async move |mut request: Request| {
+            counter.start();
+            *request.uri_mut() = path.parse().unwrap();
+            api.oneshot(request).await
+        };
+        let router = Router::new().route("/pay", post(pay)).route_layer(layer);
+        for _ in 0..2 {
+            assert_eq!(
+                call(&router, keyed("k").uri("/pay").with("")).await.status,
+                429
+            );
+        }
+        assert_eq!(starts.count(), 1, "{path}");
+    }
+}

@@ -63,7 +63,7 @@ impl IdempotencyLayer {
     /// changed, or another response in place of that. Neither is stored.
     ///
     /// A replay skips everything inside the layer, so repeat a route's own permission check here. Each
-    /// call adds a check, and the first that returns another response ends them.
+    /// call adds a check, and the first that answers with an error of its own ends them.
     ///
     /// ```
     /// # use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
