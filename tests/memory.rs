@@ -286,9 +286,7 @@ async fn the_count_of_bytes_stays_exact_under_concurrent_use() {
             for key in (0..2000).map(|key| key.to_string()) {
                 let job = async |job: Job| {
                     job.steps()
-                        .run("step", async |_| {
-                            Ok::<_, BoxError>(key.clone())
-                        })
+                        .run("step", async |_| Ok::<_, BoxError>(key.clone()))
                         .await?;
                     (worker % 2 == 0)
                         .then(|| key.clone())

@@ -14,6 +14,8 @@ mod rule;
 mod sqlx;
 mod step;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod ticket;
 mod writer;
 
