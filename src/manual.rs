@@ -39,7 +39,7 @@ pages! {
     security: "security.md", "encryption";
     server: "server.md";
     sqlite: "sqlite.md", "sqlite";
-    steps: "steps.md";
+    steps: "steps.md", "postgres";
     stores: "stores.md";
     testing: "testing.md", "testkit";
 }

@@ -7,7 +7,9 @@ use axum::{Extension, Router, body::Body, routing::post};
 use parking_lot::Mutex;
 use tower::ServiceExt;
 use tower_idempotency::{
-    ErrorCode, Idempotency, Once, StepError, Steps, job::Job, testkit::Attempts,
+    ErrorCode, Idempotency, Once, Step, StepError, Steps,
+    job::Job,
+    testkit::{Attempts, Run, interrupt_everywhere},
 };
 
 /// Each effect's step and key.
@@ -130,4 +132,88 @@ async fn a_job_resumes_with_the_steps_that_it_is_given() {
     assert_eq!((redelivery.key(), redelivery.attempt()), ("message", 2));
     assert_eq!(ship(redelivery).await.unwrap(), Once::Done(()));
     assert_eq!(names(&effects), ["order", "charge", "receipt"]);
+}
+
+#[tokio::test]
+async fn a_sound_handler_is_interrupted_at_every_start_and_end() {
+    let runs = interrupt_everywhere(async || Effects::default(), checkout).await;
+    let told = |run: Run<Effects, Result<_, StepError>>| {
+        format!("{} {:?}", names(&run.world).join(" "), run.output.unwrap())
+    };
+    let whole = "order charge receipt Done(())";
+    assert_eq!(
+        Vec::from_iter(runs.unwrap().into_iter().map(told)),
+        [
+            whole,
+            whole,
+            whole,
+            whole,
+            "order charge charge receipt Done(())",
+            whole,
+            "order charge Unknown",
+            "order charge receipt Unknown",
+            whole
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_path_that_depends_on_the_world_is_reported() {
+    /// The name of its first step, or of its last, depends on whether it has had an effect.
+    async fn handler(steps: Steps, effects: &Effects, is_first: bool) -> Result<(), StepError> {
+        let name = if effects.lock().is_empty() {
+            "new"
+        } else {
+            "known"
+        };
+        let (first, last) = if is_first {
+            (name, "mail")
+        } else {
+            ("charge", name)
+        };
+        for name in [first, last] {
+            let note = async |_| Ok::<_, StepError>(effects.lock().push((name, String::new())));
+            steps.run(name, note).await?;
+        }
+        Ok(())
+    }
+    for (is_first, words) in [
+        (
+            true,
+            r#"step "known" failed: an earlier attempt had step "new""#,
+        ),
+        (
+            false,
+            r#"the steps {"charge", "known"}, and not {"charge", "new"}"#,
+        ),
+    ] {
+        let handler = async |steps, effects: &Effects| handler(steps, effects, is_first).await;
+        let runs = interrupt_everywhere(async || Effects::default(), handler).await;
+        let report = runs.unwrap_err().to_string();
+        assert!(report.contains(words), "{report}");
+        assert!(
+            report.contains("before its result was recorded"),
+            "{report}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_undo_can_be_crashed_and_resumed() {
+    let (attempts, effects) = (Attempts::new(), Effects::default());
+    let handler = async |steps: Steps| {
+        let error = checkout(steps.clone(), &effects).await.unwrap_err();
+        assert!(error.is_overdue());
+        let void = async |step: Step| {
+            effects.lock().push(("void", step.key().to_owned()));
+            Ok::<_, StepError>(step.is_repeat())
+        };
+        steps.undo().run("void", void).await
+    };
+    let first = |steps| checkout(steps, &effects);
+    attempts.crash_during("charge", first).await;
+    attempts.make_overdue();
+    attempts.crash_during("void", handler).await;
+    assert!(attempts.run(handler).await.unwrap());
+    assert_eq!(names(&effects), ["order", "charge", "void", "void"]);
 }

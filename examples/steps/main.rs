@@ -1,4 +1,5 @@
-//! A checkout that is killed just after the card is charged, and resumed by the client's retry.
+//! A checkout that is killed just after the card is charged, and resumed by the client's retry. Then one
+//! that is declined, and one that is resumed too late and undone.
 //!
 //! ```sh
 //! cargo run --example steps --features sqlite
@@ -28,7 +29,8 @@ use process::ShopProcess;
 use provider::Provider;
 use shop::Shop;
 
-const KEY: &str = "cart-42";
+const DAY: Duration = Duration::from_hours(24);
+const SECOND: Duration = Duration::from_secs(1);
 
 /// Kills a shop in the middle of a checkout, and shows the retry resume it.
 #[derive(Parser)]
@@ -40,13 +42,22 @@ struct Args {
 #[derive(Subcommand)]
 enum Role {
     #[command(hide = true)]
-    Shop { folder: PathBuf, provider: String },
+    Shop {
+        folder: PathBuf,
+        provider: String,
+        resume_within: u64,
+    },
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), BoxError> {
-    if let Some(Role::Shop { folder, provider }) = Args::parse().role {
-        return process::serve(&folder, &provider).await;
+    if let Some(Role::Shop {
+        folder,
+        provider,
+        resume_within,
+    }) = Args::parse().role
+    {
+        return process::serve(&folder, &provider, Duration::from_secs(resume_within)).await;
     }
     let folder = tempfile::tempdir()?;
     tokio::select! {
@@ -59,10 +70,14 @@ async fn main() -> Result<(), BoxError> {
 async fn story(folder: &Path) -> Result<(), BoxError> {
     let (provider, provider_url) = Provider::start().await?;
     let client = Client::builder().no_proxy().build()?;
+    let check_out =
+        |cart, card, shop: &ShopProcess| send(client.clone(), shop.url.clone(), cart, card);
 
-    println!("1. A checkout has three steps: order, charge, receipt. This one will not finish.");
-    let shop = ShopProcess::start(folder, &provider_url).await?;
-    let first = tokio::spawn(check_out(client.clone(), shop.url.clone()));
+    println!(
+        "1. A checkout has four steps: reserve, charge, order, receipt. This one will not finish."
+    );
+    let shop = ShopProcess::start(folder, &provider_url, DAY).await?;
+    let first = tokio::spawn(check_out(42, "good", &shop));
     provider.first_charge.notified().await;
     shop.kill().await?;
     say("shop", "is KILLED before it can record the charge");
@@ -72,23 +87,38 @@ async fn story(folder: &Path) -> Result<(), BoxError> {
     say("client", "loses its connection. Was the card charged?");
 
     println!("\n2. The client retries. It gets 409 until the dead process's lease has lapsed.");
-    let shop = ShopProcess::start(folder, &provider_url).await?;
+    let shop = ShopProcess::start(folder, &provider_url, DAY).await?;
     let resumed = loop {
-        let answer = check_out(client.clone(), shop.url.clone()).await?;
+        let answer = check_out(42, "good", &shop).await?;
         if answer.status != StatusCode::CONFLICT {
             break answer;
         }
         // As its `Retry-After` asks.
-        sleep(Duration::from_secs(1)).await;
+        sleep(SECOND).await;
     };
-    println!("   The order step was recorded, so it did not run again. The charge step did.");
+    println!("   The reserve step was recorded, so it did not run again. The charge step did.");
 
     println!("\n3. From now on, a retry gets the stored response and nothing runs.");
-    let replay = check_out(client, shop.url.clone()).await?;
+    let replay = check_out(42, "good", &shop).await?;
+
+    println!("\n4. A decline is a step's result, so the next step frees the stock.");
+    let declined = check_out(43, "empty", &shop).await?;
+    shop.kill().await?;
+
+    println!(
+        "\n5. A charge gets no answer, and the retry comes after `resume_within`, here a second."
+    );
+    let shop = ShopProcess::start(folder, &provider_url, SECOND).await?;
+    check_out(44, "unlucky", &shop).await?;
+    sleep(SECOND).await;
+    let undone = check_out(44, "unlucky", &shop).await?;
     shop.kill().await?;
 
     let books = Shop::open(folder, &provider_url).await?;
-    let orders = books.count_orders().await?;
+    let (orders, reserved) = (
+        books.count("ordered").await?,
+        books.count("reserved").await?,
+    );
     let (charges, receipts) = (provider.count_charges(), provider.count_receipts());
     println!("\norders: {orders}, charges: {charges}, receipts: {receipts}");
     if (orders, charges, receipts) != (1, 1, 1) {
@@ -96,6 +126,9 @@ async fn story(folder: &Path) -> Result<(), BoxError> {
     }
     if resumed.status != StatusCode::CREATED || !replay.is_replay || replay.body != resumed.body {
         return Err("the retry should have succeeded, and then been replayed".into());
+    }
+    if (declined.status.as_u16(), undone.status.as_u16(), reserved) != (402, 424, 0) {
+        return Err("the other two should have failed, and freed their stock".into());
     }
     Ok(())
 }
@@ -106,11 +139,12 @@ struct Answer {
     body: String,
 }
 
-async fn check_out(client: Client, shop: String) -> reqwest::Result<Answer> {
-    say("client", format!("POST /checkout, Idempotency-Key: {KEY}"));
+async fn send(client: Client, shop: String, cart: u32, card: &str) -> reqwest::Result<Answer> {
+    let key = format!("cart-{cart}");
+    say("client", format!("POST /checkout, Idempotency-Key: {key}"));
     let response = (client.post(format!("{shop}/checkout")))
-        .header(IDEMPOTENCY_KEY, KEY)
-        .json(&json!({ "mugs": 2 }))
+        .header(IDEMPOTENCY_KEY, key)
+        .json(&json!({ "id": cart, "mugs": 2, "card": card }))
         .send()
         .await?;
     let status = response.status();

@@ -19,9 +19,13 @@ use tower_idempotency::{IdempotencyLayer, Scope, SqliteStore};
 use crate::{checkout, say, shop::Shop};
 
 /// The shop's `main`. Its first line of output is its URL.
-pub(crate) async fn serve(folder: &Path, provider: &str) -> Result<(), BoxError> {
+pub(crate) async fn serve(
+    folder: &Path,
+    provider: &str,
+    resume_within: Duration,
+) -> Result<(), BoxError> {
     tracing_subscriber::fmt()
-        .with_max_level(tracing::Level::WARN)
+        .with_max_level(tracing::Level::ERROR)
         .with_writer(io::stderr)
         .init();
     // Its input closes when the story ends, however that happens.
@@ -32,8 +36,9 @@ pub(crate) async fn serve(folder: &Path, provider: &str) -> Result<(), BoxError>
 
     let store = SqliteStore::open(folder.join("idempotency.db")).await?;
     // This shop has no accounts; with them, use `Scope::user`. The lease is short for the story's sake.
-    let idempotent =
-        IdempotencyLayer::new(store, Scope::global()).lock_timeout(Duration::from_secs(2));
+    let idempotent = IdempotencyLayer::new(store, Scope::global())
+        .lock_timeout(Duration::from_secs(2))
+        .resume_within(resume_within);
     let app = checkout::routes(idempotent.clone(), Shop::open(folder, provider).await?);
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -48,11 +53,16 @@ pub(crate) struct ShopProcess {
 
 impl ShopProcess {
     /// Runs this program again, to [`serve`].
-    pub(crate) async fn start(folder: &Path, provider: &str) -> Result<Self, BoxError> {
+    pub(crate) async fn start(
+        folder: &Path,
+        provider: &str,
+        resume_within: Duration,
+    ) -> Result<Self, BoxError> {
         let mut child = Command::new(env::current_exe()?)
             .arg("shop")
             .arg(folder)
             .arg(provider)
+            .arg(resume_within.as_secs().to_string())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)

@@ -2,7 +2,7 @@
 //! takes none.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     future, io,
     sync::{Arc, Mutex},
 };
@@ -22,13 +22,16 @@ use crate::say;
 pub(crate) struct Provider {
     /// By key: the parameters that it was first sent with, and the charge's id.
     charges: Mutex<HashMap<HeaderValue, (Charge, String)>>,
+    /// The references that may have no charge.
+    voided: Mutex<HashSet<String>>,
     receipts: Mutex<Vec<i64>>,
     pub(crate) first_charge: Notify,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 struct Charge {
-    order: i64,
+    reference: String,
+    card: String,
     cents: i64,
 }
 
@@ -38,6 +41,7 @@ impl Provider {
         let provider = Arc::new(Self::default());
         let app = Router::new()
             .route("/charges", post(charge))
+            .route("/voids", post(void))
             .route("/receipts", post(receipt))
             .with_state(provider.clone());
         let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -46,6 +50,7 @@ impl Provider {
         Ok((provider, url))
     }
 
+    /// Those that stand.
     pub(crate) fn count_charges(&self) -> usize {
         self.charges.lock().unwrap().len()
     }
@@ -63,6 +68,10 @@ async fn charge(
     let key = (headers.get("idempotency-key")).ok_or(StatusCode::BAD_REQUEST)?;
     let (id, is_first) = {
         let mut charges = provider.charges.lock().unwrap();
+        if asked.card == "empty" || provider.voided.lock().unwrap().contains(&asked.reference) {
+            say("provider", "declines the card");
+            return Err(StatusCode::PAYMENT_REQUIRED);
+        }
         if let Some((first, id)) = charges.get(key) {
             if *first != asked {
                 say("provider", "refuses: that key had other parameters");
@@ -72,7 +81,7 @@ async fn charge(
             return Ok(id.clone());
         }
         let id = format!("ch_{}", charges.len() + 1);
-        charges.insert(key.clone(), (asked, id.clone()));
+        charges.insert(key.clone(), (asked.clone(), id.clone()));
         (id, charges.len() == 1)
     };
     say("provider", format!("charges {} cents: {id}", asked.cents));
@@ -81,7 +90,19 @@ async fn charge(
         provider.first_charge.notify_one();
         future::pending::<()>().await;
     }
+    if asked.card == "unlucky" {
+        say("provider", "loses its answer");
+        return Err(StatusCode::GATEWAY_TIMEOUT);
+    }
     Ok(id)
+}
+
+async fn void(State(provider): State<Arc<Provider>>, Json(reference): Json<String>) {
+    let mut charges = provider.charges.lock().unwrap();
+    for (_, (_, id)) in charges.extract_if(|_, (charge, _)| charge.reference == reference) {
+        say("provider", format!("voids {id}"));
+    }
+    provider.voided.lock().unwrap().insert(reference);
 }
 
 async fn receipt(State(provider): State<Arc<Provider>>, Json(order): Json<i64>) {

@@ -1,14 +1,17 @@
-use std::{convert::identity, sync::Arc};
+use std::{convert::identity, future::pending, sync::Arc};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use parking_lot::Mutex;
 use tokio::time::sleep;
-use tower_idempotency::{IdempotencyLayer, Store};
+use tower::BoxError;
+use tower_idempotency::{IdempotencyLayer, Once, Scope, StepError, Steps, Store};
 
 use crate::{
     instances::Instances,
-    support::{Answer, SECOND, WithBody},
+    support::{Answer, App, SECOND, WithBody, payment},
 };
 
 type Stores = [Arc<dyn Store>; 2];
@@ -152,4 +155,60 @@ pub(crate) async fn handler_past_max_run_time_leaves_its_outcome_unknown(stores:
             .assert_error(500, "outcome_unknown");
     }
     assert_eq!(app.starts(), 1);
+}
+
+/// The attempts take turns on the two instances, and the last two are overdue.
+pub(crate) async fn journal_is_followed_and_overdue_work_is_undone(stores: &Stores) {
+    let (namespace, started) = (rand::random::<u64>().to_string(), Mutex::new(Vec::new()));
+    let started = Arc::new(started);
+    let attempt = async |number: usize, resume_within| {
+        let layer = IdempotencyLayer::new(stores[number % 2].clone(), Scope::global());
+        let layer = layer
+            .namespace(&namespace)
+            .resumable()
+            .resume_within(resume_within);
+        let started = Arc::clone(&started);
+        let app = App::new(layer.store_timeout(60 * SECOND), move |_, mut request| {
+            let (steps, started) = (request.extensions_mut().remove().unwrap(), started.clone());
+            async move { book(steps, &started).await.ok_or(StatusCode::BAD_GATEWAY) }
+        });
+        app.send(payment()).await
+    };
+    for number in 0..3 {
+        assert_eq!(attempt(number, 600 * SECOND).await.status, 502);
+    }
+    sleep(SECOND / 100).await;
+    attempt(3, SECOND / 1000).await.assert_fresh("undone");
+    attempt(4, SECOND / 1000).await.assert_replay("undone");
+    let started = started.lock().clone();
+    assert_eq!(
+        started,
+        ["fast", "book fast", "pay", "pay", "pay", "cancel"]
+    );
+}
+
+/// Books the faster of two quotes, whose payment never answers.
+async fn book(steps: Steps, started: &Mutex<Vec<&'static str>>) -> Option<&'static str> {
+    let work = |name| {
+        move |_| async move {
+            started.lock().push(name);
+            (name != "pay")
+                .then_some(Some(()))
+                .ok_or(BoxError::from("no answer"))
+        }
+    };
+    let slow = steps.run("slow", |_| pending::<Result<(), BoxError>>());
+    let winner = tokio::select! {
+        _ = slow => "book slow",
+        _ = steps.run("fast", work("fast")) => "book fast",
+    };
+    let booked = steps.once(winner, work(winner)).await.ok()?;
+    assert_eq!(booked, Once::Done(Some(())));
+    let error = steps.run("pay", work("pay")).await.err()?;
+    error
+        .downcast::<StepError>()
+        .ok()
+        .filter(|it| it.is_overdue())?;
+    steps.undo().run("cancel", work("cancel")).await.ok()?;
+    Some("undone")
 }

@@ -15,12 +15,18 @@ fn the_steps_example_resumes_its_killed_checkout_and_leaves_nothing_behind() {
     assert!(output.status.success(), "{story}{errors}");
 
     let told = |what| story.matches(what).count();
-    let steps = ["saves order", "asks for the charge", "sends the receipt"];
-    assert_eq!(steps.map(told), [1, 2, 1], "{story}");
+    let steps = [
+        "reserves 2",
+        "asks for the charge",
+        "saves order",
+        "sends the receipt",
+    ];
+    assert_eq!(steps.map(told), [3, 4, 1, 1], "{story}");
+    assert_eq!(["frees 2 mugs", "voids ch_2"].map(told), [2, 1], "{story}");
     assert!(story.ends_with("orders: 1, charges: 1, receipts: 1\n"));
 
     let shops = (story.lines()).filter_map(|line| line.split_once("starts as process "));
     let still_runs = shops.map(|(_, id)| Path::new("/proc").join(id).exists());
-    assert_eq!(Vec::from_iter(still_runs), [false, false]);
+    assert_eq!(Vec::from_iter(still_runs), [false; 3]);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }

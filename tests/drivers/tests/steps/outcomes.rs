@@ -98,3 +98,47 @@ async fn a_name_and_a_result_stay_text() {
     }
     assert_eq!(shop.orders().await, "one");
 }
+
+#[tokio::test]
+async fn with_a_pool_a_step_commits_once_and_rolls_back_after_an_err() {
+    let shop = Shop::open().await;
+    let pool = sqlx::PgPool::connect_lazy(&shop.url).unwrap();
+    for (name, expected) in [
+        ("failed", None),
+        ("kept", Some("kept")),
+        ("late", Some("kept")),
+    ] {
+        let attempt = shop.attempt().await;
+        let (steps, pool, name) = (attempt.steps.clone(), pool.clone(), name.to_owned());
+        // In a task, since a handler's future must be `Send` although the closure borrows.
+        let order = tokio::spawn(async move {
+            let order = steps.transaction_on("order", &pool, async |tx| {
+                let insert = sqlx::query("INSERT INTO orders VALUES ($1)").bind(&name);
+                insert.execute(&mut *tx).await?;
+                let result = (name != "failed").then(|| (name.clone(), Some(())));
+                result.ok_or(BoxError::from("on purpose"))
+            });
+            order.await.ok()
+        });
+        let expected = expected.map(|name| (name.to_owned(), Some(())));
+        assert_eq!(order.await.unwrap(), expected);
+        attempt.end(502).await;
+    }
+    assert_eq!(shop.orders().await, "kept");
+}
+
+#[tokio::test]
+async fn a_step_that_committed_does_not_run_again_after_the_ttl() {
+    let (shop, moment) = (Shop::open().await, std::time::Duration::from_millis(1));
+    for name in ["first", "second"] {
+        let attempt = crate::shop::send(shop.layer().ttl(moment)).await.unwrap();
+        assert_eq!(shop.order(&attempt, name).await, "first");
+        attempt.end(502).await;
+        tokio::time::sleep(10 * moment).await;
+    }
+    let is_kept = "SELECT expires_at > now() + interval '29 days' FROM idempotency_records";
+    assert_eq!(
+        (shop.select(is_kept).await, shop.orders().await),
+        ("true".into(), "first".into())
+    );
+}
