@@ -85,10 +85,12 @@ pub use engine::{Once, Step, StepError, StepResult, Steps, StoredStep, Unfinishe
 pub use fingerprint::FingerprintRules;
 /// A network of addresses, for [`IdempotencyLayer::trusted_proxies`].
 pub use ipnet::IpNet;
-pub use protocol::{ErrorCode, IDEMPOTENCY_ERROR, IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED};
+pub use protocol::{
+    ErrorCode, IDEMPOTENCY_ERROR, IDEMPOTENCY_KEY, IDEMPOTENCY_PENDING, IDEMPOTENCY_REPLAYED,
+};
 pub use server::{
-    Idempotency, IdempotencyLayer, IdempotencyService, KeySource, Rejection, ReleaseKey, ReplayAs,
-    RequestBody, ResponseBody, ResponseFuture, Scope, StoredResponse, resolve,
+    Idempotency, IdempotencyLayer, IdempotencyService, Keep, KeySource, Rejection, ReleaseKey,
+    ReplayAs, RequestBody, ResponseBody, ResponseFuture, Resumer, Scope, StoredResponse, resolve,
 };
 pub use store::{OnAbandoned, Store, memory::MemoryStore};
 

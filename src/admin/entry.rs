@@ -45,7 +45,8 @@ impl Entry {
             claimed_at,
             expires_at: times.expires,
             route: record.route.as_ref().and_then(|route| route.text()),
-            steps: found.steps.filter(|_| record.is_resumable),
+            steps: (found.steps.filter(|_| record.is_resumable))
+                .map(|entries| entries.into_iter().filter(|it| !it.is_request()).collect()),
             record: Arc::unwrap_or_clone(record),
             seen,
             keyring: None,

@@ -23,6 +23,7 @@ pub(super) struct Activity {
     pending_bytes: AtomicUsize,
     draining: AtomicBool,
     idle: Notify,
+    drain_began: Notify,
 }
 
 /// The requests in progress under one `max_in_flight`.
@@ -114,12 +115,20 @@ impl Activity {
 
     pub(super) async fn drain(&self) {
         self.draining.store(true, SeqCst);
+        self.drain_began.notify_waiters();
         loop {
             let idle = self.idle.notified();
             if self.unfinished.load(SeqCst) == 0 {
                 return;
             }
             idle.await;
+        }
+    }
+
+    pub(super) async fn until_draining(&self) {
+        let began = self.drain_began.notified();
+        if !self.is_draining() {
+            began.await;
         }
     }
 

@@ -38,6 +38,8 @@ pub(crate) struct Attempt {
     pub(super) claimant: Option<Claimant>,
     pub(super) deadline: Option<Instant>,
     prolongation: OnceLock<Box<Prolongation>>,
+    /// It has been suspended with a step, as a resumer needs it to be.
+    pub(crate) is_left_unfinished: bool,
     _in_progress: Option<Gauge>,
 }
 
@@ -143,6 +145,7 @@ impl Attempt {
             _in_progress: claimant.map(|it| Gauge::in_progress(&it.labels)),
             claim: claimant.map(|it| it.claim.clone()),
             prolongation: OnceLock::new(),
+            is_left_unfinished: false,
             number: 1,
             transaction,
             journal: None,

@@ -29,6 +29,10 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 const IN_PROGRESS: Answer = Answer::Refused(ErrorCode::RequestInProgress);
 
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a box would cost every first request an allocation"
+)]
 pub(super) enum Claimed {
     Run(Attempt),
     Answer(Answer),

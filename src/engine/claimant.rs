@@ -12,7 +12,7 @@ use super::{
     state::Engine,
 };
 use crate::{
-    record::{Action, Claim, Fingerprints, Outcome, Route, apply_as_owner},
+    record::{Action, Claim, Fingerprints, Origin, Outcome, Route, apply_as_owner},
     store::{ScopedKey, StoreError, error::within},
 };
 
@@ -21,6 +21,7 @@ pub(crate) struct Identity {
     pub(crate) key: ScopedKey,
     pub(crate) fingerprints: Fingerprints,
     pub(crate) route: Option<Route>,
+    pub(crate) origin: Origin,
 }
 
 /// One request's dealings with the store, from before its claim until its last write has landed. It
@@ -40,9 +41,10 @@ impl Claimant {
             key,
             fingerprints,
             route,
+            origin,
         } = identity;
         let (keyring, terms) = (engine.keyring.as_ref(), engine.settings.terms());
-        let claim = Claim::new(key, fingerprints, route, keyring, terms);
+        let claim = Claim::new(key, fingerprints, route, keyring, terms).with_origin(origin);
         let (slot, is_first) = engine.shared.keys.enter(*claim.storage_key());
         Self {
             slot,

@@ -44,6 +44,10 @@ impl Engine {
         }
     }
 
+    pub(crate) async fn until_draining(&self) {
+        self.shared.activity.until_draining().await;
+    }
+
     pub(crate) async fn drain_within(&self, limit: Duration) -> Result<(), Unfinished> {
         (timeout(limit.min(CENTURY), self.drain()).await).map_err(|_| self.unfinished())
     }

@@ -17,6 +17,8 @@ const CLAIMS_IN_PROGRESS: &str = "idempotency_claims_in_progress";
 const ABANDONED_CLAIMS: &str = "idempotency_abandoned_claims_total";
 const LEASES_LOST: &str = "idempotency_leases_lost_total";
 const RECORDS_LOST: &str = "idempotency_records_lost_total";
+const UNFINISHED: &str = "idempotency_unfinished_records";
+const OLDEST_UNFINISHED: &str = "idempotency_oldest_unfinished_seconds";
 
 const OPERATIONS: [&str; 5] = ["claim", "renew", "complete", "step", "release"];
 const ERROR_KINDS: [&str; 4] = ["unavailable", "full", "refused", "unreadable"];
@@ -66,6 +68,8 @@ pub(super) fn describe() {
                 Gauge::PENDING_RELEASES,
                 "Releases that are queued or being retried.",
             ),
+            (UNFINISHED, "Records that began a step, and were left."),
+            (OLDEST_UNFINISHED, "The age of the oldest of those."),
             (BUFFERED_BYTES, "Request bodies in memory."),
             (
                 RECORDED_BYTES,
@@ -121,6 +125,14 @@ pub(super) fn lease_lost(labels: &Labels) {
 pub(super) fn record_lost(labels: &Labels) {
     #[cfg(feature = "metrics")]
     metrics::counter!(RECORDS_LOST, labels.to_vec()).increment(1);
+}
+
+pub(super) fn unfinished_counted(records: u32, oldest: std::time::Duration) {
+    #[cfg(feature = "metrics")]
+    {
+        metrics::gauge!(UNFINISHED).set(records);
+        metrics::gauge!(OLDEST_UNFINISHED).set(oldest);
+    }
 }
 
 pub(crate) fn recorded_bytes_changed(by: f64) {

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -33,6 +33,8 @@ pub(super) struct Shared {
     /// The schedules that leases are being renewed on.
     pub(super) renewers: Mutex<Vec<Schedule>>,
     pub(super) queue: Queue,
+    /// Set once a task counts the unfinished records.
+    pub(super) census: OnceLock<()>,
     label_sets: LabelSets,
 }
 
@@ -68,6 +70,7 @@ impl Engine {
                 keys: Keys::default(),
                 renewers: Mutex::default(),
                 queue: Queue::new(),
+                census: OnceLock::new(),
                 label_sets: LabelSets::default(),
             }),
         }

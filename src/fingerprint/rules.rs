@@ -106,6 +106,10 @@ impl FingerprintRules {
         self
     }
 
+    pub(crate) fn headers(&self) -> &[HeaderName] {
+        &self.headers
+    }
+
     /// These rules, on a layer that has had `earlier`.
     pub(crate) fn after(mut self, earlier: &Self) -> Self {
         self.ignore_host |= earlier.ignore_host;

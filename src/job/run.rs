@@ -16,7 +16,7 @@ use super::{
 use crate::{
     engine::{self, Answer, Attempt, Ending, Engine, Failure, Identity, Report, Settlement, Work},
     protocol::ErrorCode,
-    record::{Fingerprints, envelope::FAILED},
+    record::{Fingerprints, Origin, envelope::FAILED},
     store::{Caller, ScopedKey},
 };
 
@@ -48,6 +48,7 @@ pub(super) fn identify(namespace: &str, key: &str, payload: &[u8]) -> Option<Ide
         key: ScopedKey::new(namespace, Caller::Job, key),
         fingerprints: Fingerprints::of_payload(Sha256::digest(payload).into()),
         route: None,
+        origin: Origin::Client,
     })
 }
 

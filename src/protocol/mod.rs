@@ -16,3 +16,6 @@ pub const IDEMPOTENCY_REPLAYED: HeaderName = HeaderName::from_static("idempotenc
 
 /// `idempotency-error`, the response header that holds the [`ErrorCode`] of every refusal.
 pub const IDEMPOTENCY_ERROR: HeaderName = HeaderName::from_static("idempotency-error");
+
+/// `Idempotency-Pending`, which is `true` on a failure that a [resumer](crate::Resumer) will follow up.
+pub const IDEMPOTENCY_PENDING: HeaderName = HeaderName::from_static("idempotency-pending");

@@ -6,10 +6,12 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::{
     contents::Record,
+    envelope::Envelopes,
     fingerprint::{Fingerprint, Fingerprints},
     found::{Found, Source},
     keyring::{Cipher, KeyId, Keyring, fingerprint_for, key_of},
@@ -67,6 +69,17 @@ pub(crate) enum Kind {
     Transaction,
 }
 
+/// Who has sent a request.
+#[derive(Clone, Default)]
+pub(crate) enum Origin {
+    #[default]
+    Client,
+    /// A client, to a route that keeps this form of it.
+    Kept(Bytes),
+    /// It only takes over. The flag is set if that attempt is overdue.
+    Resumer(Arc<AtomicBool>),
+}
+
 struct Request {
     key: ScopedKey,
     storage_key: StorageKey,
@@ -80,6 +93,9 @@ struct Request {
     /// What the attempt last wrote, or else what its latest claim expected.
     remembered: Mutex<Found>,
     is_crowded_out: AtomicBool,
+    origin: Origin,
+    /// Whether a transaction may have added an entry that it does not remember.
+    has_fenced: AtomicBool,
 }
 
 impl Claim {
@@ -103,6 +119,8 @@ impl Claim {
                 keyring: keyring.cloned(),
                 remembered: Mutex::new(Found::absent(Source::Memory)),
                 is_crowded_out: AtomicBool::new(false),
+                origin: Origin::Client,
+                has_fenced: AtomicBool::new(false),
             }),
             owner: Holder(crate::random::token()),
             terms: Terms {
@@ -112,6 +130,35 @@ impl Claim {
                 ..terms
             },
         }
+    }
+
+    /// For a claim that is new, and so has no clones.
+    pub(crate) fn with_origin(mut self, origin: Origin) -> Self {
+        if let Some(request) = Arc::get_mut(&mut self.request) {
+            request.origin = origin;
+        }
+        self
+    }
+
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.request.origin
+    }
+
+    pub(crate) fn is_unattended(&self) -> bool {
+        matches!(self.origin(), Origin::Resumer(_))
+    }
+
+    /// Its request as an entry, if its route keeps that.
+    pub(super) fn kept_request(&self) -> Option<StepEntry> {
+        let Origin::Kept(request) = self.origin() else {
+            return None;
+        };
+        let value = Envelopes::of_claim(self).wrap(StepEntry::REQUEST, request.to_vec());
+        Some(StepEntry::new(StepEntry::REQUEST.into(), value))
+    }
+
+    pub(super) fn has_fenced(&self) -> bool {
+        self.request.has_fenced.load(Relaxed)
     }
 
     /// A claim that no store will see.
@@ -149,6 +196,8 @@ impl Claim {
             keyring: self.request.keyring.clone(),
             remembered: Mutex::new(self.remembered()),
             is_crowded_out: AtomicBool::new(false),
+            origin: self.request.origin.clone(),
+            has_fenced: AtomicBool::new(false),
             ..*self.request
         });
         Some(Self { request, ..*self })
@@ -257,6 +306,7 @@ impl Claim {
 
     /// `entry` as the attempt's own transaction adds it.
     pub(crate) fn fenced(&self, entry: &StepEntry, max_idle: Duration) -> FencedEntry {
+        self.request.has_fenced.store(true, Relaxed);
         FencedEntry {
             key: *self.storage_key(),
             holder: self.owner,

@@ -4,9 +4,10 @@ use std::{
 };
 
 use bytes::Bytes;
+use sha2::{Digest, Sha256};
 
 use super::{fingerprint::Fingerprint, keyring::KeyId, route::Route};
-use crate::store::Holder;
+use crate::store::{Holder, Queue, Queued, ScopedKey};
 
 /// How far a key's request has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,6 +37,9 @@ pub struct Record {
     /// What releasing a takeover goes back to.
     pub(super) previous: Option<Previous>,
     pub(crate) is_resumable: bool,
+    /// Its first entry is its request, from which a resumer can finish it.
+    pub(crate) keeps_request: bool,
+    pub(super) tries: Tries,
     /// How long an operator's answer for it is to last. It is zero once the record has ended.
     pub(super) ttl: Duration,
     /// How many entries its row has at least. Transactions add more without a write.
@@ -74,6 +78,21 @@ pub(super) struct Previous {
     pub(super) entries: usize,
 }
 
+/// What resumers have tried. The tags are those of its bytes in a head.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub(super) struct Tries {
+    #[prost(uint32, tag = "1")]
+    pub(super) begun: u32,
+    /// The latest ones in a row that have not ended, as when their process died.
+    #[prost(uint32, tag = "2")]
+    pub(super) unended: u32,
+    #[prost(uint32, tag = "3")]
+    pub(super) overdue: u32,
+    /// How long after its lease has ended the next may begin.
+    #[prost(uint64, tag = "4")]
+    pub(super) pause_millis: u64,
+}
+
 /// This version's number as a reader. It rises with a field that an earlier one must not drop.
 pub(super) const READER: u32 = 1;
 
@@ -90,6 +109,8 @@ impl Record {
             owner,
             previous: None,
             is_resumable: false,
+            keeps_request: false,
+            tries: Tries::default(),
             ttl: Duration::ZERO,
             entries: 0,
             last_step: Bytes::new(),
@@ -142,6 +163,25 @@ impl Record {
         (self.state == State::Running).then_some(self.owner)
     }
 
+    /// How many of its row's `entries` are those of steps.
+    pub(crate) fn steps_among(&self, entries: usize) -> usize {
+        entries.saturating_sub(self.keeps_request.into())
+    }
+
+    /// Where a scan finds it while it is resumable and unfinished. That is from its claim on, since a
+    /// transaction's step comes with no write.
+    pub(super) fn queued(&self) -> Option<Queued> {
+        let resumers = || {
+            let key = (self.keeps_request && self.state != State::Held).then_some(&self.key)?;
+            Some(queue_of(ScopedKey::from_bytes(key).ok()?.namespace()))
+        };
+        (self.is_resumable && !self.has_ended()).then(|| Queued {
+            queue: resumers().unwrap_or(Queue(0)),
+            delay: Duration::from_millis(self.tries.pause_millis)
+                .min(Duration::from_hours(365 * 24)),
+        })
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         self.state() == KeyState::Completed
     }
@@ -154,6 +194,12 @@ impl Record {
             ..self.clone()
         }
     }
+}
+
+/// The queue that a namespace's resumers sweep. Queue 0 has the records that none may try.
+pub(crate) fn queue_of(namespace: &str) -> Queue {
+    let hash = Sha256::digest(namespace);
+    Queue(u64::from_be_bytes(std::array::from_fn(|at| hash[at])) | 1)
 }
 
 impl fmt::Debug for Record {

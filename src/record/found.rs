@@ -168,9 +168,13 @@ impl Found {
         self.was_old || matches!(&self.record, Ok(Some(record)) if record.has_old_downstream_key)
     }
 
-    /// How many entries it has, or would have in today's format.
+    /// How many entries of steps it has, or would have in today's format.
     pub(super) fn step_count(&self) -> usize {
-        self.steps.as_ref().map_or(self.entries, Vec::len)
+        let entries = self.steps.as_ref().map_or(self.entries, Vec::len);
+        match &self.record {
+            Ok(Some(record)) => record.steps_among(entries),
+            _ => entries,
+        }
     }
 
     /// When the record was first claimed.

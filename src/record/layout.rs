@@ -15,7 +15,7 @@ use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 
 use super::{
-    contents::{Previous, Record, State},
+    contents::{Previous, Record, State, Tries},
     fingerprint::Fingerprint,
     keyring::KeyId,
     route::{Host, Name, Route},
@@ -81,6 +81,10 @@ struct Fields {
     host: Option<u32>,
     #[prost(bool, tag = "22")]
     has_old_downstream_key: bool,
+    #[prost(bool, tag = "23")]
+    keeps_request: bool,
+    #[prost(message, optional, tag = "24")]
+    tries: Option<Tries>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
@@ -125,6 +129,8 @@ pub(super) fn encode(record: &Record) -> Bytes {
         previous_entries: record.previous.map(|previous| previous.entries as u32),
         previous_owner: record.previous.and_then(|previous| Some(previous.owner?.0)),
         has_old_downstream_key: record.has_old_downstream_key,
+        keeps_request: record.keeps_request,
+        tries: Some(record.tries).filter(|tries| tries.begun > 0),
         began_micros: record.began.map(to_micros),
         host: route.and_then(|route| Some(route.host?.0)),
     };
@@ -182,6 +188,8 @@ pub(super) fn decode_start(mut head: Bytes) -> Result<(Record, u64), Unreadable>
         last_step: fields.last_step,
         began: fields.began_micros.map(to_time),
         has_old_downstream_key: fields.has_old_downstream_key,
+        keeps_request: fields.keeps_request,
+        tries: fields.tries.unwrap_or_default(),
         least_reader: fields.least_reader,
         is_lapsed: false,
     };

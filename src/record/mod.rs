@@ -18,13 +18,14 @@ mod step;
 
 pub(crate) use apply::{apply, apply_as_owner, read};
 pub use claim::OnAbandoned;
-pub(crate) use claim::{CENTURY, Claim, Kind, Terms};
+pub(crate) use claim::{CENTURY, Claim, Kind, Origin, Terms};
+pub(crate) use contents::queue_of;
 pub use contents::{KeyState, Record};
 pub use fingerprint::Fingerprint;
 pub(crate) use fingerprint::Fingerprints;
 pub(crate) use found::Found;
 pub(crate) use old::RouteNames;
-pub(crate) use operation::{Action, Inherited, Operation, Outcome, Resolution};
+pub(crate) use operation::{Action, Inherited, Operation, Outcome, Resolution, Try};
 pub use operation::{Forget, Seen};
 pub(crate) use route::{Host, Route};
 pub use step::StepEntry;

@@ -23,6 +23,18 @@ pub(crate) enum Operation<'a> {
     Forget(Forget, Option<&'a Record>),
     Resolve(&'a Resolution),
     Erase,
+    Resumer(Try),
+}
+
+/// What a resumer notes of its try at a record. The attempt itself is a takeover like a retry's.
+#[derive(Clone, Copy)]
+pub(crate) enum Try {
+    /// Counts it, if the record was left at least this long ago.
+    Begins { after: Duration },
+    /// It has ended, and its process lives.
+    Ends { was_overdue: bool },
+    /// Its request did not meet the layer, so a handler may have run unprotected.
+    WentAstray,
 }
 
 /// What an attempt does with its key.

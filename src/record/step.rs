@@ -26,6 +26,13 @@ struct Stored {
 }
 
 impl StepEntry {
+    /// The name of the entry that holds a kept request. It is no step.
+    pub(crate) const REQUEST: &[u8] = b"R";
+
+    pub(crate) fn is_request(&self) -> bool {
+        self.name == Self::REQUEST
+    }
+
     pub(crate) fn new(name: Bytes, value: Bytes) -> Self {
         Self { name, value }
     }

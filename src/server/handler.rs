@@ -24,7 +24,7 @@ use super::{
 use crate::{
     engine::{Attempt, Ending, Failure, Report, Settlement, Steps, Work},
     protocol::ErrorCode,
-    record::{Claim, OnAbandoned, envelope::FAILED},
+    record::{OnAbandoned, envelope::FAILED},
 };
 
 pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {
@@ -36,6 +36,8 @@ pub(super) struct Handler<'a, S, ReqBody, ResBody, E> {
     pub(super) client: Option<oneshot::Sender<Delivery<ResBody, E>>>,
     pub(super) reply: Option<Reply<ResBody, E>>,
     pub(super) rest: Option<Box<Rest<ResBody>>>,
+    /// Whether a resumer will follow its failure up.
+    pub(super) is_pending: bool,
     /// A copy from when a keyed request was passed on. Its response says which headers count, and it
     /// may yet get another attempt's response.
     pub(super) passed_on: Retry,
@@ -107,12 +109,9 @@ where
             return Ending::Settle(settlement);
         }
         let recording = |request: &HeaderMap, head: &response::Parts, body| {
-            let (source, route) = (
-                Source::new(&method, head, body),
-                attempt.claim.as_ref().and_then(Claim::route),
-            );
+            let (source, claim) = (Source::new(&method, head, body), attempt.claim.as_ref());
             Recording {
-                keeping: Keeping::new(options, route, request, head, source.length()),
+                keeping: Keeping::new(options, claim, request, head, source.length()),
                 recorder: options.recorder(),
                 source,
             }
@@ -158,6 +157,7 @@ where
     }
 
     async fn wind_down(&mut self, attempt: &Attempt) {
+        self.is_pending = attempt.is_left_unfinished && self.options.keep.is_some();
         if let (Some(rest), Some(Reply::Stream(writer, last))) = (self.rest.take(), &mut self.reply)
         {
             match attempt.in_time(Box::pin(rest.relay(writer))).await {

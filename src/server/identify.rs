@@ -15,13 +15,14 @@ use super::{
     nesting::{has_outer_target, outer},
     options::Options,
     rejection::Rejection,
-    target::{full_uri, require_whole_path, route, sub_request_uri},
+    resume::Resumption,
+    target::{full_uri, own_uri, require_whole_path, route, sub_request_uri},
 };
 use crate::{
     engine::Identity,
     fingerprint::is_quick_to_parse,
     protocol::{ErrorCode, key},
-    record::Fingerprints,
+    record::{Fingerprints, Origin},
     store::ScopedKey,
 };
 
@@ -31,14 +32,27 @@ pub(super) enum Disposition {
     PassThrough,
     Keyed(ScopedKey),
     KeyMayBeInBody,
+    /// A resumer has sent it, for this record.
+    Resumed(Box<Identity>),
     /// A layer with other options holds a key for it, or for the request whose handler made it.
     UnderAnotherLayer,
     Refused(Rejection),
 }
 
-pub(super) fn disposition(options: &Options, head: &request::Parts) -> Disposition {
+pub(super) fn disposition(options: &Options, head: &mut request::Parts) -> Disposition {
     if options.is_exempt {
         return Disposition::PassThrough;
+    }
+    // Taken out, so that no sub-request can have a copy.
+    if let Some(resumption) = head.extensions.remove::<Resumption>() {
+        return match resumption.admit(
+            &options.namespace,
+            options.keep.as_ref(),
+            &mut head.extensions,
+        ) {
+            Ok(identity) => Disposition::Resumed(Box::new(identity)),
+            Err(rejection) => Disposition::Refused(rejection),
+        };
     }
     if let Some(outer) = outer(head).filter(|outer| outer.added_by != options.id) {
         // A handler may call another route of its own layer's table.
@@ -96,9 +110,18 @@ pub(super) async fn identify(
     key: ScopedKey,
 ) -> Result<Identity, Rejection> {
     require_whole_path(&head.extensions)?;
+    let fingerprints = fingerprints(options, head, body).await?;
+    let origin = match &options.keep {
+        Some(keep) => {
+            let request = (head, &own_uri(head)?, body);
+            Origin::Kept(keep.encode(request, options.fingerprint.headers(), &fingerprints)?)
+        }
+        None => Origin::Client,
+    };
     Ok(Identity {
         key,
-        fingerprints: fingerprints(options, head, body).await?,
+        fingerprints,
+        origin,
         route: Some(route(options, head)),
     })
 }
@@ -111,10 +134,10 @@ pub(super) async fn fingerprints(
     parse(options, head, body, |options, head, body| {
         let (rules, uri, headers) = (&options.fingerprint, full_uri(head), &head.headers);
         let of = |uri, body| rules.fingerprint(&head.method, uri, headers, body);
-        let own_uri = sub_request_uri(head)?;
+        let copied = sub_request_uri(head)?;
         let trimmed = (options.key_sources.iter()).fold(body, |body, it| it.trim(headers, body));
-        let mut fingerprints = of(own_uri.as_ref().unwrap_or(&uri), trimmed);
-        if own_uri.is_some() || trimmed.len() < body.len() {
+        let mut fingerprints = of(copied.as_ref().unwrap_or(&uri), trimmed);
+        if copied.is_some() || trimmed.len() < body.len() {
             fingerprints.first = of(&uri, body).first;
         }
         Ok(fingerprints)

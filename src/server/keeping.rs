@@ -11,11 +11,11 @@ use super::{
     variant::Variant,
     warnings::Warning,
 };
-use crate::record::Route;
+use crate::record::Claim;
 
 pub(super) struct Keeping<'a> {
     options: &'a Options,
-    route: Option<&'a Route>,
+    claim: Option<&'a Claim>,
     status: StatusCode,
     form: Form,
 }
@@ -31,7 +31,7 @@ impl<'a> Keeping<'a> {
     /// `length` is the one that the body has declared.
     pub(super) fn new(
         options: &'a Options,
-        route: Option<&'a Route>,
+        claim: Option<&'a Claim>,
         request: &HeaderMap,
         head: &response::Parts,
         length: Option<u64>,
@@ -39,7 +39,7 @@ impl<'a> Keeping<'a> {
         let (status, form) = (head.status, Form::Instead(Vec::new()));
         let mut keeping = Self {
             options,
-            route,
+            claim,
             status,
             form,
         };
@@ -94,7 +94,9 @@ impl<'a> Keeping<'a> {
     ) -> Option<Draft> {
         let (options, limit) = (self.options, self.options.max_response_body());
         let mut extras = Extras {
-            variant: Variant::of(request, &head.headers),
+            // A resumer has only some of the headers, and its response must reach the client's retry.
+            variant: Variant::of(request, &head.headers)
+                .filter(|_| !self.claim.is_some_and(Claim::is_unattended)),
             extensions: Vec::new(),
         };
         for kept in &options.replay_extensions {
@@ -169,7 +171,8 @@ impl<'a> Keeping<'a> {
     }
 
     fn route_unless_warned(&self, warning: Warning) -> Option<String> {
-        let route = (self.options.pattern.clone()).or_else(|| self.route?.text_without_path())?;
+        let route =
+            (self.options.pattern.clone()).or_else(|| self.claim?.route()?.text_without_path())?;
         self.options
             .warnings
             .is_first(warning, &route)

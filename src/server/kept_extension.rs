@@ -11,7 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 /// serde's errors are left out, since they may quote the value.
 type Json = Result<Vec<u8>, ()>;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(super) struct KeptExtension {
     pub(super) name: String,
     pub(super) type_name: &'static str,

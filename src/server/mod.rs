@@ -29,6 +29,8 @@ mod replay_as;
 mod reply;
 mod resolve;
 mod respond;
+mod resume;
+mod resumer;
 mod scope;
 mod serve;
 mod service;
@@ -56,6 +58,8 @@ pub use release_key::ReleaseKey;
 pub use release_on_rejection::ReleaseOnRejection;
 pub use replay_as::ReplayAs;
 pub use resolve::resolve;
+pub use resume::Keep;
+pub use resumer::Resumer;
 pub use scope::Scope;
 pub use service::IdempotencyService;
 #[cfg(feature = "axum")]

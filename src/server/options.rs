@@ -16,6 +16,7 @@ use super::{
     key_source::KeySource,
     rejection::Rejection,
     release::says_nothing_ran,
+    resume::{Keep, MAX_KEPT_BODY, refuse_credential},
     scope::Scope,
     signals::Signals,
     warnings::Warnings,
@@ -41,6 +42,8 @@ pub(super) struct Options {
     pub(super) engine: Arc<Engine>,
     pub(super) scope: Scope,
     pub(super) namespace: String,
+    pub(super) has_named_namespace: bool,
+    pub(super) keep: Option<Keep>,
     /// In the order in which they are tried. There is at least one.
     pub(super) key_sources: Vec<KeySource>,
     pub(super) require_key: bool,
@@ -76,6 +79,8 @@ impl Options {
             engine: Arc::new(engine),
             scope,
             namespace: String::new(),
+            has_named_namespace: false,
+            keep: None,
             key_sources: vec![KeySource::header(IDEMPOTENCY_KEY)],
             require_key: false,
             methods: None,
@@ -137,11 +142,25 @@ impl Options {
             "a route cannot have both `resumable` and the request `transaction`, whose rollback would \
              undo writes that a recorded step depends on: use `Steps::transaction`"
         );
+        if self.keep.is_some() {
+            assert!(
+                self.has_named_namespace,
+                "call `namespace` before `keep_request`, with a name that no other service on the store \
+                 has; a live service passes the name that it has, even the empty one"
+            );
+            self.fingerprint
+                .headers()
+                .iter()
+                .for_each(refuse_credential);
+        }
     }
 
     pub(super) fn read_limits(&self) -> ReadLimits<'_> {
         ReadLimits {
-            bytes: self.max_request_body,
+            bytes: match self.keep {
+                Some(_) => self.max_request_body.min(MAX_KEPT_BODY),
+                None => self.max_request_body,
+            },
             budget: &self.buffered,
             // An idle server must have room for any body that the route allows.
             budget_bytes: (self.max_buffered_bytes).max(self.max_request_body.saturating_mul(2)),

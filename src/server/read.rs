@@ -58,6 +58,13 @@ pub(super) async fn read<B: Body<Error: Into<BoxError>>>(
             ))));
         }
         Disposition::Refused(rejection) => return Err(rejection),
+        Disposition::Resumed(identity) => {
+            return Ok((
+                RequestBody::untouched(body),
+                Cover::Own(Some(*identity)),
+                None,
+            ));
+        }
         Disposition::Keyed(key) => (Some(key), true),
         Disposition::KeyMayBeInBody => (None, true),
         Disposition::PassThrough if outer(head).is_none() => {

@@ -3,7 +3,7 @@
 use std::{panic, pin::pin, sync::Arc};
 
 use futures_util::future::{Either, select};
-use http::{Request, Response, request};
+use http::{HeaderValue, Request, Response, request};
 use http_body::Body;
 use tokio::sync::oneshot;
 use tower::{BoxError, Service};
@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     engine::{self, Answer, Ran, Report},
-    protocol::ErrorCode,
+    protocol::{ErrorCode, IDEMPOTENCY_PENDING},
 };
 
 /// If the future is dropped, a claim that is with the store and a handler that has started go on. A
@@ -84,12 +84,16 @@ where
             client: Some(client),
             reply: None,
             rest: None,
+            is_pending: false,
             passed_on: Retry::default(),
         };
         let answer = engine::run(&options.engine, key, &mut handler).await;
         let retry = handler.take_retry();
         let Handler {
-            reply, mut client, ..
+            reply,
+            mut client,
+            is_pending,
+            ..
         } = handler;
         let (mut reply, outcome) = translate(&options, &retry, answer, reply)?;
         if !options.on_replay.is_empty()
@@ -103,10 +107,17 @@ where
             reply = Reply::Replay(checked);
         }
         report.finish(outcome);
+        let deliver = |mut response: Response<_>| {
+            if is_pending {
+                let _ = (response.headers_mut())
+                    .try_insert(IDEMPOTENCY_PENDING, HeaderValue::from_static("true"));
+            }
+            Ok(Ok(response))
+        };
         Some(match reply {
-            Reply::Response(response) => Ok(Ok(response)),
+            Reply::Response(response) => deliver(response),
             Reply::Replay(replay) => Ok(Ok(replay.into_response())),
-            Reply::Rejection(rejection) => Ok(Ok(reject(&options, protocol, rejection))),
+            Reply::Rejection(rejection) => deliver(reject(&options, protocol, rejection)),
             Reply::Error(error) => Ok(Err(error)),
             Reply::Panic(payload) => Err(payload),
             Reply::Stream(writer, last) => {

@@ -66,9 +66,9 @@ where
     }
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         let (options, disposition) = match self.table.options_for(&head) {
-            Ok(options) => (options, disposition(options, &head)),
+            Ok(options) => (options, disposition(options, &mut head)),
             Err(rejection) => (&self.table.base, Disposition::Refused(rejection)),
         };
         if let Disposition::PassThrough = disposition {

@@ -109,16 +109,18 @@ impl Table {
         Ok(index.map_or(&self.base, |index| &self.routes[*index].options))
     }
 
-    /// Starts each namespace's metrics. axum may mount a layer anew for every request.
+    pub(super) fn all_options(&self) -> impl Iterator<Item = &Arc<Options>> {
+        (self.routes.iter().map(|route| &route.options)).chain([&self.base])
+    }
+
+    /// Starts the metrics. axum may mount a layer anew for every request.
     pub(super) fn announce(&self) {
         self.is_announced.get_or_init(|| {
-            for options in self
-                .routes
-                .iter()
-                .map(|route| &route.options)
-                .chain([&self.base])
-            {
+            for options in self.all_options() {
                 options.engine.announce(&options.namespace);
+                if options.engine.settings.is_resumable {
+                    options.engine.count_unfinished();
+                }
             }
         });
     }

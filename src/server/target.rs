@@ -33,6 +33,18 @@ pub(super) fn sub_request_uri(_head: &request::Parts) -> Result<Option<Uri>, Rej
     Ok(None)
 }
 
+/// The URI that sends the request to the same route again.
+pub(super) fn own_uri(head: &request::Parts) -> Result<Uri, Rejection> {
+    let as_sent = || {
+        #[cfg(feature = "axum")]
+        if let Some(original) = super::axum::original_uri(head) {
+            return original.clone();
+        }
+        head.uri.clone()
+    };
+    Ok(sub_request_uri(head)?.unwrap_or_else(as_sent))
+}
+
 /// Without the whole path, `/accounts/2/pay` could get the response of `/accounts/1/pay`.
 pub(super) fn require_whole_path(extensions: &Extensions) -> Result<(), Rejection> {
     let mut nested = 0;

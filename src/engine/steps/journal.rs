@@ -1,6 +1,10 @@
 //! What the steps of one attempt share, and what they make of its answer.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
@@ -14,7 +18,7 @@ use super::{
 };
 use crate::{
     engine::{claimant::Claimant, keys::KeySlot, state::Engine, work::Settlement},
-    record::{Claim, StepEntry, envelope::Envelopes},
+    record::{Claim, Origin, StepEntry, envelope::Envelopes},
     store::Fence,
 };
 
@@ -74,6 +78,10 @@ impl Journal {
         let is_late = attempt > 1 && past.age >= claimant.engine.settings.resume_within();
         let is_marked = past.history.mark.is_some() && Rule::MarkUndo.applies();
         let is_overdue = is_late || is_marked;
+        if let Origin::Resumer(was_overdue) = claimant.claim.origin() {
+            was_overdue.store(is_overdue, Relaxed);
+        }
+        claimant.engine.count_unfinished();
         let mut result_bytes = [0; 2];
         for step in &past.history.steps {
             result_bytes[usize::from(step.name.is_undo)] += step.result_bytes();

@@ -32,7 +32,7 @@ use crate::{
         state::Engine,
         work::Settlement,
     },
-    record::{Action, CENTURY, Claim, Fingerprints, Outcome, StepEntry, apply_as_owner},
+    record::{Action, CENTURY, Claim, Fingerprints, Origin, Outcome, StepEntry, apply_as_owner},
     store::{
         Abilities, Caller, Cursor, EntryId, Fence, FencedEntry, Row, Rows, Scan, ScopedKey,
         StorageKey, Store, StoreError, Version, Write, Written, memory::MemoryStore,
@@ -103,6 +103,7 @@ impl Rehearsal {
             key: self.key.clone(),
             fingerprints: Fingerprints::of([0; 32]),
             route: None,
+            origin: Origin::Client,
         };
         let claimant = Claimant::new(&Arc::new(engine), identity, Labels::default());
         let claim = stage.claim.get_or_init(|| claimant.claim.clone());

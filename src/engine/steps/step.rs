@@ -72,6 +72,12 @@ impl Running {
 }
 
 impl Step {
+    /// Whether a [resumer](crate::Resumer) runs this attempt, so that no client waits for its answer.
+    #[must_use]
+    pub fn unattended(&self) -> bool {
+        self.0.journal.claim.is_unattended()
+    }
+
     /// The idempotency key to send to a provider: a UUID that is the same in every attempt, even
     /// after the store has lost the record, and differs for every other step, key and request.
     #[must_use]

@@ -65,6 +65,12 @@ impl Keyring {
     }
 }
 
+impl Keyring {
+    pub(crate) fn encrypts(&self) -> bool {
+        self.encrypts
+    }
+}
+
 /// The fingerprint that a new record gets.
 pub(super) fn fingerprint_for(
     keyring: Option<&Keyring>,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     record::{
-        contents::{Record, State},
+        contents::{Record, State, Tries},
         found::{Found, Source},
         layout,
         operation::Outcome,
@@ -63,7 +63,13 @@ impl Change {
         let fields = Arc::make_mut(&mut ended);
         (fields.state, fields.previous) = (state, None);
         (fields.ttl, fields.last_step) = (Duration::ZERO, Bytes::new());
+        (fields.keeps_request, fields.tries) = (false, Tries::default());
         Self::to(ended, Purpose::Other)
+    }
+
+    /// Leaves the row with `entries`, but for a kept request among them.
+    pub(super) fn without_request(self, entries: &[StepEntry]) -> Self {
+        (entries.iter().filter(|entry| !entry.is_request())).fold(self.clearing(), Self::appending)
     }
 
     pub(super) fn lease(mut self, lease: Lease) -> Self {
@@ -117,7 +123,22 @@ impl Change {
             write.appends.splice(..0, steps);
         }
         let entries = write.appends.len() + if write.clears { 0 } else { found.entries };
+        let mut steps = None;
         if let Some(record) = record.as_mut().map(Arc::make_mut) {
+            // Its completion will write them again, without the request.
+            if record.keeps_request {
+                let is_new = write.clears || found.entries == 0;
+                steps = if is_new {
+                    Some(Vec::new())
+                } else {
+                    found.steps.clone()
+                };
+                let appended = write.appends.iter().cloned().filter_map(StepEntry::decode);
+                if let Some(steps) = &mut steps {
+                    steps.extend(appended);
+                }
+            }
+            write.queue = record.queued();
             (record.entries, record.is_lapsed) = (entries, false);
             record.has_old_downstream_key |= found.was_old;
             write.head = layout::encode(record);
@@ -131,6 +152,7 @@ impl Change {
             version: Some(write.version),
             record: Ok(record),
             entries,
+            steps,
             ..Found::absent(Source::Memory)
         };
         (write, written)

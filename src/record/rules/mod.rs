@@ -9,6 +9,7 @@
 mod change;
 mod operator;
 mod owner;
+mod resumer;
 #[cfg(test)]
 mod tests;
 
@@ -40,6 +41,7 @@ pub(super) fn decide(found: &Found, operation: Operation<'_>) -> Result<Decision
             Action::Hold(steps) => owner::give_up(found, record()?, claim, State::Held, steps),
         },
         Operation::Resolve(resolution) => operator::resolve(found, record()?, resolution),
+        Operation::Resumer(event) => resumer::note(found, record()?, event),
         Operation::Erase => operator::erase(found, record()?),
         Operation::Forget(when, first) => return operator::forget(found, when, first),
     };

@@ -32,10 +32,15 @@ pub(super) fn resolve(
         owner: resolution.owner,
         ..Record::clone(record)
     };
-    Change::ended(&resolved, State::Done(resolution.response.clone()))
-        .expires_in(record.ttl.clamp(Duration::from_millis(1), CENTURY))
-        .unless_entries_were_added(found)
-        .then(Outcome::Applied)
+    let done = Change::ended(&resolved, State::Done(resolution.response.clone()));
+    match &found.steps {
+        _ if !record.keeps_request => done,
+        Some(entries) => done.without_request(entries),
+        None => return Decision::Read,
+    }
+    .expires_in(record.ttl.clamp(Duration::from_millis(1), CENTURY))
+    .unless_entries_were_added(found)
+    .then(Outcome::Applied)
 }
 
 pub(super) fn erase(found: &Found, record: Option<&Arc<Record>>) -> Decision {

@@ -25,8 +25,20 @@ pub(super) fn claim(
     record: Option<&Arc<Record>>,
     claim: &Claim,
 ) -> Result<Decision, Unreadable> {
+    if claim.is_unattended() && found.source == Source::Memory {
+        return Ok(Decision::Read);
+    }
     let Some(record) = record else {
-        let start = leased(claim.first_record(), claim, Purpose::Start);
+        let mut first = claim.first_record();
+        // A resumer starts nothing. To it the key counts as busy.
+        if claim.is_unattended() {
+            return Ok(refused(Some(&Arc::new(first))));
+        }
+        let request = claim.kept_request();
+        first.keeps_request = request.is_some();
+        let start = request
+            .iter()
+            .fold(leased(first, claim, Purpose::Start), Change::appending);
         return Ok(start.then(Outcome::Acquired(1, Inherited::default())));
     };
     let is_own = is_held_by(record, claim);
@@ -39,7 +51,12 @@ pub(super) fn claim(
     let is_encrypted_now = record.fingerprint != *claim.fingerprint();
     let mut next = Record::clone(record);
     if is_encrypted_now {
+        // Whoever can write to the store could have planted a request in clear.
+        steps.retain(|entry| !entry.is_request());
         steps = encrypted(steps, record, claim)?;
+        let request = claim.kept_request();
+        next.keeps_request = request.is_some();
+        steps.splice(..0, request);
         next.fingerprint = *claim.fingerprint();
         next.key_id = next.fingerprint.key_id();
     }
@@ -62,6 +79,7 @@ pub(super) fn claim(
     let age = (found.began().zip(found.times)).map_or(CENTURY, |(began, times)| {
         times.now.duration_since(began).unwrap_or_default()
     });
+    steps.retain(|entry| !entry.is_request());
     let inherited = Inherited {
         steps,
         age,
@@ -93,6 +111,7 @@ fn may_take_over(record: &Record, claim: &Claim) -> bool {
         && !claim.is_for_another_host(record)
         // Steps and a plain rerun know nothing of each other's work.
         && record.is_resumable == claim.is_resumable()
+        && (record.keeps_request || !claim.is_unattended())
 }
 
 /// A lease that has lapsed can be renewed too, until another attempt takes over.
@@ -141,6 +160,13 @@ pub(super) fn complete(
     let change = match record {
         // The handler has run, so its response is kept even if the record has gone.
         None => done(&claim.first_record()).expires_in(claim.ttl()),
+        Some(own) if is_held_by(own, claim) && own.keeps_request => {
+            let is_current = found.source != Source::Memory || !claim.has_fenced();
+            let Some(entries) = found.steps.as_deref().filter(|_| is_current) else {
+                return Decision::Read;
+            };
+            done(own).expires_in(claim.ttl()).without_request(entries)
+        }
         Some(own) if is_held_by(own, claim) => done(own).expires_in(claim.ttl()),
         Some(own) if is_done_by(own, claim) => done_again(found, own, claim),
         Some(_) => return refused(record),
@@ -184,7 +210,7 @@ pub(super) fn release(found: &Found, record: Option<&Arc<Record>>, claim: &Claim
     let change = match record {
         None => Change::free(),
         Some(own) if is_held_by(own, claim) => match own.previous {
-            None if own.attempt == 1 && found.entries == 0 => Change::free(),
+            None if own.attempt == 1 && own.steps_among(found.entries) == 0 => Change::free(),
             // The earlier attempt's outcome is still unknown, and it may yet complete. It must not
             // get the key back after this one has added a step, which it would not know of.
             Some(previous) if previous.entries == found.entries => {
@@ -255,7 +281,7 @@ pub(super) fn give_up(
 
 /// Whether it is a claim whose work need not have started.
 fn may_be_unacknowledged(found: &Found, record: &Record) -> bool {
-    record.holder().is_some() && found.entries == 0 && !found.is_old
+    record.holder().is_some() && record.steps_among(found.entries) == 0 && !found.is_old
 }
 
 fn is_held_by(record: &Record, claim: &Claim) -> bool {

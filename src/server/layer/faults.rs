@@ -1,7 +1,17 @@
 use std::time::Duration;
 
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::Body;
+use http_body_util::Full;
+use tower::Service;
+
 use super::IdempotencyLayer;
-use crate::{engine::positive, record::OnAbandoned};
+use crate::{
+    engine::positive,
+    record::OnAbandoned,
+    server::{resume::Keep, resumer::Resumer},
+};
 
 /// What happens when a process or the store fails.
 impl IdempotencyLayer {
@@ -38,6 +48,39 @@ impl IdempotencyLayer {
     #[track_caller]
     pub fn resumable(self) -> Self {
         self.with_settings(|settings| settings.is_resumable = true)
+    }
+
+    /// Makes the route [resumable](Self::resumable), and keeps each request in its record until that has
+    /// ended, so that a [resumer](Self::resumer) can finish it without its client.
+    ///
+    /// All of it is kept verbatim, secrets in a query or body too. A body over 2 MiB gets 413.
+    ///
+    /// # Panics
+    ///
+    /// Unless [`namespace`](Self::namespace) has been called: a resumer must meet no other service's
+    /// records. If the fingerprint counts `Authorization`, `Proxy-Authorization` or `Cookie`.
+    #[track_caller]
+    pub fn keep_request(self, keep: Keep) -> Self {
+        self.resumable()
+            .with(move |options| options.keep = Some(keep.clone()))
+    }
+
+    /// A resumer that sends this layer's [kept requests](Self::keep_request) through `service`.
+    ///
+    /// Give it the routes that keep requests, with this layer and under the same prefixes as in the
+    /// application, but **without their authentication**: a kept request has no credentials.
+    ///
+    /// # Panics
+    ///
+    /// If neither the layer nor any of its routes keeps requests.
+    #[track_caller]
+    pub fn resumer<S, B>(&self, service: S) -> Resumer
+    where
+        S: Service<Request<Full<Bytes>>, Response = Response<B>, Future: Send>,
+        S: Clone + Send + Sync + 'static,
+        B: Body + Send + 'static,
+    {
+        Resumer::new(self.table.all_options(), service)
     }
 
     /// How long after its first claim a [resumable](Self::resumable) request may go forward. The

@@ -19,7 +19,9 @@ impl IdempotencyLayer {
     /// Give each service its own from the start: a new name makes live keys new.
     pub fn namespace(self, namespace: &str) -> Self {
         let namespace = namespace.to_owned();
-        self.with(move |options| options.namespace.clone_from(&namespace))
+        self.with(move |options| {
+            (options.namespace, options.has_named_namespace) = (namespace.clone(), true)
+        })
     }
 
     /// The peers whose `X-Forwarded-For` is believed when the scope needs the client's address. The

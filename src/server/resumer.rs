@@ -1,0 +1,282 @@
+//! Sends the kept requests of unfinished records through the application again.
+
+use std::{fmt, future::poll_fn, panic::AssertUnwindSafe, pin::pin, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Either, select},
+};
+use http::{Request, Response, StatusCode};
+use http_body::Body;
+use http_body_util::{BodyExt, Full};
+use prost::Message;
+use tokio::task::JoinSet;
+use tower::Service;
+use tracing::Instrument;
+
+use super::{
+    options::Options,
+    resume::{KeptRequest, Resumption},
+};
+use crate::{
+    engine::Due,
+    record::{CENTURY, Try, keyring::Keyring},
+    store::{StorageKey, StoreError},
+};
+
+/// An instance sweeps this often, or every `after` if that is less.
+const LONGEST_INTERVAL: Duration = Duration::from_mins(1);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Gives the status once the response has ended, or `None` after an error.
+type Application = dyn Fn(Request<Bytes>) -> BoxFuture<'static, Option<StatusCode>> + Send + Sync;
+
+/// Finishes requests that began a step, and whose client never came back.
+///
+/// [`IdempotencyLayer::resumer`](crate::IdempotencyLayer::resumer) makes it. Run one on every instance:
+/// they need no leader. The client's later retry gets the resumer's response as a replay.
+#[derive(Clone)]
+#[must_use = "it does nothing until it is run"]
+pub struct Resumer {
+    /// For each namespace, the options of its routes that keep requests.
+    namespaces: Vec<Arc<[Arc<Options>]>>,
+    send: Arc<Application>,
+    after: Duration,
+    concurrency: usize,
+}
+
+impl Resumer {
+    #[track_caller]
+    pub(super) fn new<'a, S, B>(routes: impl Iterator<Item = &'a Arc<Options>>, service: S) -> Self
+    where
+        S: Service<Request<Full<Bytes>>, Response = Response<B>, Future: Send>
+            + Clone
+            + Send
+            + Sync
+            + 'static,
+        B: Body + Send + 'static,
+    {
+        let mut routes = Vec::from_iter(
+            routes
+                .filter(|it| it.keep.is_some() && !it.is_exempt)
+                .cloned(),
+        );
+        assert!(
+            !routes.is_empty(),
+            "a resumer needs a layer or a route with `keep_request`"
+        );
+        routes.sort_by(|a, b| a.namespace.cmp(&b.namespace));
+        Self {
+            namespaces: routes
+                .chunk_by(|a, b| a.namespace == b.namespace)
+                .map(Arc::from)
+                .collect(),
+            send: Arc::new(move |request| Box::pin(send(service.clone(), request))),
+            after: Duration::from_mins(1),
+            concurrency: 8,
+        }
+    }
+
+    /// How long a key is left to its client before the first try. The default is one minute. Later tries
+    /// back off from that, up to an hour.
+    pub fn after(mut self, after: Duration) -> Self {
+        self.after = after.min(CENTURY);
+        self
+    }
+
+    /// How many requests this instance resumes at once. The default is 8, and the least is 1.
+    pub fn concurrency(mut self, requests: usize) -> Self {
+        self.concurrency = requests.max(1);
+        self
+    }
+
+    /// Sweeps until the layer [drains](crate::IdempotencyLayer::drain).
+    pub async fn run(self) {
+        let mut tries = JoinSet::new();
+        let sweeps = async {
+            loop {
+                if let Err(error) = self.sweep(&mut tries, &mut 0).await {
+                    tracing::warn!(%error, "could not look for requests to resume");
+                }
+                tokio::time::sleep(self.after.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)).await;
+            }
+        };
+        self.unless_draining(sweeps).await;
+        tries.join_all().await;
+    }
+
+    /// Tries each request that is due, waits for them, and returns how many it tried.
+    ///
+    /// # Errors
+    ///
+    /// If the store cannot be scanned.
+    pub async fn run_once(&self) -> Result<usize, StoreError> {
+        let (mut tries, mut tried) = (JoinSet::new(), 0);
+        let swept = self
+            .unless_draining(self.sweep(&mut tries, &mut tried))
+            .await;
+        tried += tries.join_all().await.into_iter().sum::<usize>();
+        swept.transpose().map(|_| tried)
+    }
+
+    async fn unless_draining<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+        let draining = pin!(self.namespaces[0][0].engine.until_draining());
+        match select(draining, pin!(future)).await {
+            Either::Left(_) => None,
+            Either::Right((output, _)) => Some(output),
+        }
+    }
+
+    /// It does not wait for the last tries, so one that hangs holds up no other.
+    async fn sweep(&self, tries: &mut JoinSet<usize>, tried: &mut usize) -> Result<(), StoreError> {
+        for routes in &self.namespaces {
+            let (
+                Options {
+                    engine, namespace, ..
+                },
+                mut cursor,
+            ) = (&*routes[0], None);
+            loop {
+                let (keys, next) = engine.due(namespace, self.after, cursor.as_ref()).await?;
+                for key in keys {
+                    while tries.len() >= self.concurrency {
+                        *tried += tries.join_next().await.and_then(Result::ok).unwrap_or(0);
+                    }
+                    tries.spawn(try_key(
+                        Arc::clone(routes),
+                        Arc::clone(&self.send),
+                        key,
+                        self.after,
+                    ));
+                }
+                cursor = next;
+                if cursor.is_none() {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives 1 if the key was due.
+async fn try_key(
+    routes: Arc<[Arc<Options>]>,
+    send: Arc<Application>,
+    key: StorageKey,
+    after: Duration,
+) -> usize {
+    let Options {
+        engine, namespace, ..
+    } = &*routes[0];
+    let due = match engine.begin_try(&key, namespace, after).await {
+        Ok(Some(due)) => due,
+        Ok(None) => return 0,
+        Err(error) => {
+            tracing::warn!(%error, id = %key, "could not begin to resume a request");
+            return 0;
+        }
+    };
+    let span = tracing::info_span!("resumer", key = due.key.key());
+    let ending = resume(&routes, &*send, &due).instrument(span).await;
+    if let Err(error) = engine.end_try(&due.key, ending).await {
+        tracing::warn!(%error, key = due.key.key(), "could not note the end of a resumer's try");
+    }
+    1
+}
+
+async fn resume(routes: &[Arc<Options>], send: &Application, due: &Due) -> Try {
+    let failed = Try::Ends { was_overdue: false };
+    let (mut request, resumption) = match open(routes, due) {
+        Ok(opened) => opened,
+        Err(error) => {
+            tracing::error!(%error, "cannot resume a request");
+            return failed;
+        }
+    };
+    request.extensions_mut().insert(resumption.clone());
+    let answer = AssertUnwindSafe(async { send(request).await })
+        .catch_unwind()
+        .await;
+    let status = answer.ok().flatten().map(|status| status.as_u16());
+    match status {
+        _ if resumption.has_met_layer() => {
+            return Try::Ends {
+                was_overdue: resumption.was_overdue(),
+            };
+        }
+        Some(401) => tracing::error!(
+            "a resumed request got 401 before it met the layer: it has no credentials, so give the \
+             resumer the routes without their authentication, and keep the user with `Keep::extension`"
+        ),
+        Some(404 | 405) => tracing::error!(
+            status,
+            "a resumed request found no route: give the resumer that route, under the same prefix"
+        ),
+        _ => {
+            tracing::error!(
+                status,
+                "a resumed request was answered by something other than the layer: give the resumer \
+                 the routes with this layer, and without their authentication"
+            );
+            return Try::WentAstray;
+        }
+    }
+    failed
+}
+
+fn open(routes: &[Arc<Options>], due: &Due) -> Result<(Request<Bytes>, Resumption), StoreError> {
+    let encrypts =
+        |route: &Arc<Options>| route.engine.keyring.as_ref().is_some_and(Keyring::encrypts);
+    if due.is_in_clear() && routes.iter().any(encrypts) {
+        return Err(StoreError::unreadable(
+            "it is in clear, so anyone who can write to the store could have made it up",
+        ));
+    }
+    let opened = routes
+        .iter()
+        .map(|route| due.request(&route.engine))
+        .reduce(Result::or);
+    let malformed = || StoreError::unreadable("its kept request is malformed");
+    let kept = KeptRequest::decode(opened.ok_or_else(malformed)??).map_err(|_| malformed())?;
+    let request = kept.to_request().ok_or_else(malformed)?;
+    Ok((request, Resumption::new(due.key.clone(), due.route(), kept)))
+}
+
+async fn send<S, B>(mut service: S, request: Request<Bytes>) -> Option<StatusCode>
+where
+    S: Service<Request<Full<Bytes>>, Response = Response<B>>,
+    B: Body,
+{
+    poll_fn(|cx| service.poll_ready(cx)).await.ok()?;
+    let (head, body) = service
+        .call(request.map(Full::new))
+        .await
+        .ok()?
+        .into_parts();
+    // The key is settled by the time that the body ends.
+    let mut body = pin!(body);
+    while body.frame().await.is_some_and(|frame| frame.is_ok()) {}
+    // gRPC says the same under HTTP 200.
+    Some(
+        match head
+            .headers
+            .get("grpc-status")
+            .map(http::HeaderValue::as_bytes)
+        {
+            Some(b"16") => StatusCode::UNAUTHORIZED,
+            Some(b"12") => StatusCode::NOT_FOUND,
+            _ => head.status,
+        },
+    )
+}
+
+impl fmt::Debug for Resumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Resumer")
+            .field("after", &self.after)
+            .field("concurrency", &self.concurrency)
+            .finish_non_exhaustive()
+    }
+}
