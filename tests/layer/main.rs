@@ -15,6 +15,7 @@ mod overload;
 mod refusals;
 mod replays;
 mod responses;
+mod resumer;
 mod routes;
 mod sameness;
 mod scopes;
