@@ -1,6 +1,6 @@
 # Copy `components` into your own description, and refer to them as `/payments` does here.
 # Where an operation has its own 400, 409, 422 or 500, add this content type and header to it.
-# For browsers, CORS must allow `Idempotency-Key` and expose the three headers in `components`.
+# For browsers, CORS must allow `Idempotency-Key` and expose the headers in `components`.
 openapi: 3.1.0
 info:
   title: Idempotency keys
@@ -47,6 +47,9 @@ components:
     IdempotencyError:
       description: Present when the request was refused over its key. It is the same as the body's `code`.
       schema: { $ref: "#/components/schemas/IdempotencyErrorCode" }
+    IdempotencyPending:
+      description: Present on a failure that the server will try to finish by itself. Keep the key.
+      schema: { type: boolean, const: true }
     RetryAfter:
       description: How many seconds to wait before retrying with the same key.
       schema: { type: integer, minimum: 0 }

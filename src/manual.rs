@@ -35,6 +35,7 @@ pages! {
     postgres: "postgres.md", "postgres";
     redis: "redis.md", "redis";
     requests: "requests.md";
+    resuming: "resuming.md", "postgres";
     rust_client: "rust-client.md", "client";
     security: "security.md", "encryption";
     server: "server.md";

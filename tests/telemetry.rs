@@ -126,6 +126,66 @@ async fn mistakes_in_a_routes_set_up_are_logged_with_the_route_and_the_cure() {
     assert_eq!(log.text().matches("WARN").count(), 2);
 }
 
+/// Begins a step, unless its key says otherwise, and fails.
+fn half_done(layer: tower_idempotency::IdempotencyLayer) -> App {
+    App::new(layer, async |_, mut request| {
+        let steps: tower_idempotency::Steps = request.extensions_mut().remove().unwrap();
+        if request.headers()["idempotency-key"] != "no step" {
+            steps
+                .run("charge", async |_| Ok::<_, tower::BoxError>(()))
+                .await
+                .unwrap();
+        }
+        http::StatusCode::BAD_GATEWAY
+    })
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test(start_paused = true)]
+async fn unfinished_work_shows_in_gauges_and_after_ten_minutes_in_the_log() {
+    let (log, _guard) = Log::capture();
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _guard = metrics::set_default_local_recorder(&recorder);
+    let store = tower_idempotency::MemoryStore::new();
+    let process = || {
+        half_done(
+            tower_idempotency::IdempotencyLayer::new(store.clone(), Scope::global()).resumable(),
+        )
+    };
+    for key in ["a", "b", "no step"] {
+        process().send(keyed(key).with("")).await;
+    }
+
+    // This one gets no request.
+    let _next_process = process();
+    sleep(301 * SECOND).await;
+    let text = recorder.handle().render();
+    assert!(
+        text.contains("idempotency_unfinished_records 2\n"),
+        "{text}"
+    );
+    assert!(
+        text.contains("idempotency_oldest_unfinished_seconds 300"),
+        "{text}"
+    );
+    assert!(!log.text().contains("ten minutes"));
+    sleep(400 * SECOND).await;
+    log.assert_line_with(&["WARN", "ten minutes", "unfinished=2"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn resumer_behind_authentication_says_what_is_wrong() {
+    let (log, _guard) = Log::capture();
+    let layer = layer()
+        .namespace("shop")
+        .keep_request(tower_idempotency::Keep::new());
+    half_done(layer.clone()).send(payment()).await;
+    sleep(60 * SECOND).await;
+    let guarded = axum::Router::new().fallback(async || http::StatusCode::UNAUTHORIZED);
+    layer.resumer(guarded).run_once().await.unwrap();
+    log.assert_line_with(&["ERROR", "key=\"k\"", "without their authentication"]);
+}
+
 #[tokio::test]
 async fn another_hosts_request_logs_the_cure_and_its_cost() {
     let (log, _guard) = Log::capture();

@@ -1,4 +1,4 @@
-//! The part to copy: a checkout that a retry resumes, wherever its last attempt stopped.
+//! The part to copy: a checkout that a retry or a resumer finishes, wherever its last attempt stopped.
 
 use axum::{
     Json, Router,

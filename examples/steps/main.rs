@@ -1,5 +1,5 @@
-//! A checkout that is killed just after the card is charged, and resumed by the client's retry. Then one
-//! that is declined, and one that is resumed too late and undone.
+//! A checkout that is killed just after the card is charged, and finished by the next process with no
+//! retry. Then one that is declined, and one that is resumed too late and undone.
 //!
 //! ```sh
 //! cargo run --example steps --features sqlite
@@ -32,7 +32,7 @@ use shop::Shop;
 const DAY: Duration = Duration::from_hours(24);
 const SECOND: Duration = Duration::from_secs(1);
 
-/// Kills a shop in the middle of a checkout, and shows the retry resume it.
+/// Kills a shop in the middle of a checkout, and shows the next one finish it.
 #[derive(Parser)]
 struct Args {
     #[command(subcommand)]
@@ -86,19 +86,16 @@ async fn story(folder: &Path) -> Result<(), BoxError> {
     }
     say("client", "loses its connection. Was the card charged?");
 
-    println!("\n2. The client retries. It gets 409 until the dead process's lease has lapsed.");
+    println!("\n2. The client never retries. The next process resumes the request by itself.");
     let shop = ShopProcess::start(folder, &provider_url, DAY).await?;
-    let resumed = loop {
-        let answer = check_out(42, "good", &shop).await?;
-        if answer.status != StatusCode::CONFLICT {
-            break answer;
-        }
-        // As its `Retry-After` asks.
-        sleep(SECOND).await;
-    };
+    while provider.count_receipts() == 0 {
+        sleep(SECOND / 10).await;
+    }
     println!("   The reserve step was recorded, so it did not run again. The charge step did.");
 
-    println!("\n3. From now on, a retry gets the stored response and nothing runs.");
+    println!(
+        "\n3. Should the client come back after all, it gets the stored response and nothing runs."
+    );
     let replay = check_out(42, "good", &shop).await?;
 
     println!("\n4. A decline is a step's result, so the next step frees the stock.");
@@ -124,8 +121,8 @@ async fn story(folder: &Path) -> Result<(), BoxError> {
     if (orders, charges, receipts) != (1, 1, 1) {
         return Err("there should be one of each".into());
     }
-    if resumed.status != StatusCode::CREATED || !replay.is_replay || replay.body != resumed.body {
-        return Err("the retry should have succeeded, and then been replayed".into());
+    if replay.status != StatusCode::CREATED || !replay.is_replay {
+        return Err("the late retry should have got the resumer's response".into());
     }
     if (declined.status.as_u16(), undone.status.as_u16(), reserved) != (402, 424, 0) {
         return Err("the other two should have failed, and freed their stock".into());
@@ -136,7 +133,6 @@ async fn story(folder: &Path) -> Result<(), BoxError> {
 struct Answer {
     status: StatusCode,
     is_replay: bool,
-    body: String,
 }
 
 async fn send(client: Client, shop: String, cart: u32, card: &str) -> reqwest::Result<Answer> {
@@ -150,16 +146,9 @@ async fn send(client: Client, shop: String, cart: u32, card: &str) -> reqwest::R
     let status = response.status();
     let is_replay = response.headers().contains_key(IDEMPOTENCY_REPLAYED);
     let body = response.text().await?;
-    match (status, is_replay) {
-        (StatusCode::CONFLICT, _) => say("client", format!("gets {status}, and waits a second")),
-        (_, true) => say("client", format!("gets {status}, replayed: {body}")),
-        (_, false) => say("client", format!("gets {status}: {body}")),
-    }
-    Ok(Answer {
-        status,
-        is_replay,
-        body,
-    })
+    let replayed = if is_replay { ", replayed" } else { "" };
+    say("client", format!("gets {status}{replayed}: {body}"));
+    Ok(Answer { status, is_replay })
 }
 
 fn say(who: &str, what: impl Display) {

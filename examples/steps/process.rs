@@ -14,7 +14,7 @@ use tokio::{
     process::{Child, Command},
 };
 use tower::BoxError;
-use tower_idempotency::{IdempotencyLayer, Scope, SqliteStore};
+use tower_idempotency::{IdempotencyLayer, Keep, Scope, SqliteStore};
 
 use crate::{checkout, say, shop::Shop};
 
@@ -35,11 +35,21 @@ pub(crate) async fn serve(
     });
 
     let store = SqliteStore::open(folder.join("idempotency.db")).await?;
-    // This shop has no accounts; with them, use `Scope::user`. The lease is short for the story's sake.
+    // This shop has no accounts; with them, use `Scope::user`. The times are short for the story's sake.
     let idempotent = IdempotencyLayer::new(store, Scope::global())
+        .namespace("shop")
+        .keep_request(Keep::new())
+        .wait_for(Duration::from_secs(10))
         .lock_timeout(Duration::from_secs(2))
         .resume_within(resume_within);
     let app = checkout::routes(idempotent.clone(), Shop::open(folder, provider).await?);
+    // Authentication would go around `app` after this, since a kept request has no credentials.
+    tokio::spawn(
+        idempotent
+            .resumer(app.clone())
+            .after(Duration::from_secs(1))
+            .run(),
+    );
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     println!("http://{}", listener.local_addr()?);

@@ -11,8 +11,8 @@ use tonic::{
     Code, Request, Status,
     transport::{Endpoint, Server, server::TcpIncoming},
 };
-use tower::Layer;
-use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
+use tower::{BoxError, Layer, ServiceExt};
+use tower_idempotency::{IdempotencyLayer, Keep, MemoryStore, Scope, Steps};
 
 fn layer() -> IdempotencyLayer {
     IdempotencyLayer::new(MemoryStore::new(), Scope::ip())
@@ -182,6 +182,48 @@ async fn a_stand_in_replays_as_a_message() {
         let response = client.charge(keyed("k", charge(1))).await.unwrap();
         assert_eq!(response.get_ref().start, start);
     }
+}
+
+#[tokio::test]
+async fn a_resumer_finishes_a_unary_call() {
+    let (bank, (incoming, client)) = (Bank::new(), listen());
+    let layer = layer().namespace("bank").keep_request(Keep::new());
+    // A step in front of the bank, which only a resumer gets past.
+    let inner = bank.clone();
+    let service = layer.layer(tower::service_fn(move |request: http::Request<_>| {
+        let (steps, bank): (Steps, _) =
+            (request.extensions().get().cloned().unwrap(), inner.clone());
+        async move {
+            let step = steps.run("step", async |step| {
+                step.unattended()
+                    .then_some(())
+                    .ok_or(BoxError::from("down"))
+            });
+            match step.await {
+                Ok(()) => bank.oneshot(request).await,
+                Err(_) => Ok(Status::unavailable("down").into_http()),
+            }
+        }
+    }));
+    let routes = tonic::service::Routes::from(
+        axum::Router::new().route_service("/test.Bank/{*rest}", service),
+    );
+    let resumer = layer.resumer(routes.clone()).after(Duration::ZERO);
+    tokio::spawn(
+        Server::builder()
+            .add_routes(routes)
+            .serve_with_incoming(incoming),
+    );
+
+    let failure = client.charge(keyed("k", charge(5))).await.unwrap_err();
+    assert_eq!(
+        failure.metadata().get("idempotency-pending").unwrap(),
+        "true"
+    );
+    assert_eq!((resumer.run_once().await.unwrap(), bank.starts()), (1, 1));
+    let retry = client.charge(keyed("k", charge(5))).await.unwrap();
+    assert!(retry.metadata().contains_key("idempotency-replayed"));
+    assert_eq!((retry.get_ref().start, bank.starts()), (1, 1));
 }
 
 #[tokio::test]

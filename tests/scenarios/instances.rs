@@ -52,11 +52,11 @@ async fn handler(State(handlers): State<Handlers>, behaviour: String) -> Respons
         "largest" => {
             return (0..=255)
                 .cycle()
-                .take(1 << 20)
+                .take(8 << 20)
                 .collect::<Bytes>()
                 .into_response();
         }
-        "oversized" => return vec![0_u8; (1 << 20) + 1].into_response(),
+        "oversized" => return vec![0_u8; (8 << 20) + 1].into_response(),
         "stream" => {
             let rest = stream::once(handlers.pass_gate()).map(|()| "two");
             let chunks = stream::iter(["one "]).chain(rest);

@@ -26,6 +26,7 @@ macro_rules! on_store {
                 largest_response_replays,
                 oversized_response_is_not_run_again,
                 expired_key_is_new,
+                two_resumers_finish_what_no_client_retries,
                 journal_is_followed_and_overdue_work_is_undone,
                 handler_three_times_slower_than_its_lease_runs_once,
                 handler_past_max_run_time_leaves_its_outcome_unknown

@@ -7,11 +7,11 @@ use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tower::BoxError;
-use tower_idempotency::{IdempotencyLayer, Once, Scope, StepError, Steps, Store};
+use tower_idempotency::{IdempotencyLayer, Keep, Once, Scope, StepError, Steps, Store};
 
 use crate::{
     instances::Instances,
-    support::{Answer, App, SECOND, WithBody, payment},
+    support::{Answer, App, SECOND, Starts, WithBody, keyed, payment},
 };
 
 type Stores = [Arc<dyn Store>; 2];
@@ -113,12 +113,12 @@ pub(crate) async fn decline_stays_and_throttling_releases(stores: &Stores) {
 pub(crate) async fn largest_response_replays(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
     let (first, retry) = (app.send(0, "largest").await, app.send(1, "largest").await);
-    assert!(first.body.len() == 1 << 20 && retry.body == first.body && retry.is_replay());
+    assert!(first.body.len() == 8 << 20 && retry.body == first.body && retry.is_replay());
 }
 
 pub(crate) async fn oversized_response_is_not_run_again(stores: &Stores) {
     let app = Instances::start(stores, identity).await;
-    assert_eq!(app.send(0, "oversized").await.body.len(), (1 << 20) + 1);
+    assert_eq!(app.send(0, "oversized").await.body.len(), (8 << 20) + 1);
     app.send(1, "oversized")
         .await
         .assert_error(500, "response_not_stored");
@@ -155,6 +155,57 @@ pub(crate) async fn handler_past_max_run_time_leaves_its_outcome_unknown(stores:
             .assert_error(500, "outcome_unknown");
     }
     assert_eq!(app.starts(), 1);
+}
+
+pub(crate) async fn two_resumers_finish_what_no_client_retries(stores: &Stores) {
+    const KEYS: usize = 30;
+    let (namespace, charges) = (rand::random::<u64>().to_string(), Starts::default());
+    let instance = |store: &Arc<dyn Store>| {
+        let layer = IdempotencyLayer::new(store.clone(), Scope::global()).namespace(&namespace);
+        let (layer, charges) = (
+            layer.store_timeout(60 * SECOND).keep_request(Keep::new()),
+            charges.clone(),
+        );
+        let app = App::new(layer.clone(), move |_, mut request| {
+            let (steps, charges): (Steps, _) =
+                (request.extensions_mut().remove().unwrap(), charges.clone());
+            async move {
+                steps
+                    .run("charge", async |_| Ok::<_, BoxError>(charges.start()))
+                    .await
+                    .unwrap();
+                let order = steps.run("order", async |step| {
+                    step.unattended()
+                        .then_some(())
+                        .ok_or(BoxError::from("down"))
+                });
+                order.await.map_err(|_| StatusCode::BAD_GATEWAY)?;
+                Ok::<_, StatusCode>(
+                    axum::body::to_bytes(request.into_body(), 100)
+                        .await
+                        .unwrap(),
+                )
+            }
+        });
+        (layer.resumer(app.router.clone()).after(SECOND / 10), app)
+    };
+    let [(first, app), (second, other)] = stores.each_ref().map(instance);
+    let request = |key: usize| keyed(&key.to_string()).with(key.to_string());
+    for key in 0..KEYS {
+        assert_eq!(app.send(request(key)).await.status, 502);
+    }
+    sleep(SECOND / 5).await;
+    tokio::try_join!(first.run_once(), second.run_once()).unwrap();
+    for key in 0..KEYS {
+        other
+            .send(request(key))
+            .await
+            .assert_replay(&key.to_string());
+    }
+    assert_eq!(
+        (charges.count(), app.starts() + other.starts()),
+        (KEYS, 2 * KEYS)
+    );
 }
 
 /// The attempts take turns on the two instances, and the last two are overdue.
