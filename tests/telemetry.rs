@@ -416,7 +416,11 @@ mod losses {
                 store.set(Operation::Renew, Fault::Fail);
                 let overtaken = async || {
                     sleep(31 * SECOND).await;
-                    rival.run("k", "", async |_| Ok::<_, ()>(())).await.unwrap();
+                    let finish = async |job: Job| {
+                        job.steps().retired("a");
+                        Ok::<_, ()>(())
+                    };
+                    rival.run("k", "", finish).await.unwrap();
                     store.heal();
                     Ok::<_, Option<StepError>>(())
                 };

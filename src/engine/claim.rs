@@ -194,6 +194,7 @@ fn read(record: &Record, claim: &Claim) -> Result<Answer, StoreError> {
         _ if claim.is_for_another_host(record) => Answer::Reused(Some(Difference::Host)),
         _ if *record.fingerprint() != own => Answer::Reused(difference(record, claim)),
         Some(payload) => Answer::Replay(payload),
+        None if record.has_failed => Answer::Refused(ErrorCode::HandlerFailed),
         None if record.state() == KeyState::Abandoned => Answer::Refused(ErrorCode::OutcomeUnknown),
         None => IN_PROGRESS,
     })

@@ -9,10 +9,7 @@ use super::{
 };
 use crate::{
     protocol::ErrorCode,
-    record::{
-        KeyState,
-        envelope::{self, FAILED},
-    },
+    record::{KeyState, envelope},
 };
 
 const RETRY: Answer = Answer::Refused(ErrorCode::StoreUnavailable);
@@ -29,7 +26,7 @@ pub(super) async fn settle_resumable(
     let (write, answer) = match (journal.verdict(&settlement), settlement) {
         (Some(error), _) => {
             let write = match error.fate() {
-                Fate::Fails => complete(vec![FAILED]),
+                Fate::Fails => LastWrite::Fail(journal.unwritten().await),
                 Fate::IsHeld => LastWrite::Hold(journal.unwritten().await),
                 Fate::IsSuspended | Fate::FollowsTheHandler => suspend().await,
             };

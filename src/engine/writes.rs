@@ -40,6 +40,7 @@ pub(super) enum LastWrite {
     /// With the entries of steps that the store has yet to acknowledge, as is the next.
     Suspend(Vec<StepEntry>),
     Hold(Vec<StepEntry>),
+    Fail(Vec<StepEntry>),
 }
 
 /// A write did not find the key its own. This is what the key holds.
@@ -64,7 +65,9 @@ impl LastWrite {
         match self {
             Self::Complete(record) => record.len(),
             Self::Release => 0,
-            Self::Suspend(steps) | Self::Hold(steps) => steps.iter().map(|it| it.value.len()).sum(),
+            Self::Suspend(steps) | Self::Hold(steps) | Self::Fail(steps) => {
+                steps.iter().map(|it| it.value.len()).sum()
+            }
         }
     }
 }
@@ -245,6 +248,7 @@ async fn send(
         LastWrite::Release => Action::Release,
         LastWrite::Suspend(steps) => Action::Suspend(steps.clone()),
         LastWrite::Hold(steps) => Action::Hold(steps.clone()),
+        LastWrite::Fail(steps) => Action::Fail(steps.clone()),
     };
     let (slot, claim) = (&claimant.slot, &claimant.claim);
     let found = match claimant.send(turn, &action).await? {

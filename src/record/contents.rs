@@ -40,6 +40,8 @@ pub struct Record {
     /// Its first entry is its request, from which a resumer can finish it.
     pub(crate) keeps_request: bool,
     pub(super) tries: Tries,
+    /// Its last attempt held it, because a transaction may have committed without its step.
+    pub(crate) has_failed: bool,
     /// How long an operator's answer for it is to last. It is zero once the record has ended.
     pub(super) ttl: Duration,
     /// How many entries its row has at least. Transactions add more without a write.
@@ -111,6 +113,7 @@ impl Record {
             is_resumable: false,
             keeps_request: false,
             tries: Tries::default(),
+            has_failed: false,
             ttl: Duration::ZERO,
             entries: 0,
             last_step: Bytes::new(),

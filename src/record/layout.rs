@@ -85,6 +85,8 @@ struct Fields {
     keeps_request: bool,
     #[prost(message, optional, tag = "24")]
     tries: Option<Tries>,
+    #[prost(bool, tag = "25")]
+    has_failed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
@@ -130,6 +132,7 @@ pub(super) fn encode(record: &Record) -> Bytes {
         previous_owner: record.previous.and_then(|previous| Some(previous.owner?.0)),
         has_old_downstream_key: record.has_old_downstream_key,
         keeps_request: record.keeps_request,
+        has_failed: record.has_failed,
         tries: Some(record.tries).filter(|tries| tries.begun > 0),
         began_micros: record.began.map(to_micros),
         host: route.and_then(|route| Some(route.host?.0)),
@@ -189,6 +192,7 @@ pub(super) fn decode_start(mut head: Bytes) -> Result<(Record, u64), Unreadable>
         began: fields.began_micros.map(to_time),
         has_old_downstream_key: fields.has_old_downstream_key,
         keeps_request: fields.keeps_request,
+        has_failed: fields.has_failed,
         tries: fields.tries.unwrap_or_default(),
         least_reader: fields.least_reader,
         is_lapsed: false,

@@ -53,6 +53,8 @@ pub(crate) enum Action {
     Suspend(Vec<StepEntry>),
     /// The same, but for an operator alone.
     Hold(Vec<StepEntry>),
+    /// Holds it, and has its retries told that it failed. As a completion, its steps would expire unseen.
+    Fail(Vec<StepEntry>),
 }
 
 /// An operator's answer for an abandoned record, and what the operator saw of that.

@@ -66,12 +66,15 @@ impl History {
             }
             let mark = note.start.as_ref().and_then(|start| start.mark);
             history.mark = history.mark.or(mark.map(|mark| mark as usize));
-            if kind == Kind::End && !ended.contains(&name) {
+            // Format 2 wrote this as the step began, so it says nothing of when that ended.
+            let is_old_start = entry.name.starts_with(b">");
+            if kind == Kind::End && !is_old_start && !ended.contains(&name) {
                 ended.push(name.clone());
             }
             let (start, end) = (note.start, note.end);
             match history.steps.iter_mut().find(|step| step.name == name) {
                 Some(step) => {
+                    let end = end.filter(|_| !(is_old_start && step.end.is_some()));
                     (step.start, step.end) = (step.start.take().or(start), end.or(step.end.take()));
                 }
                 None => history.steps.push(Recorded { name, start, end }),
@@ -82,6 +85,10 @@ impl History {
             history.steps.iter().position(has_ended).ok_or_else(lost)
         };
         history.ended = ended.into_iter().map(position).collect::<Result<_, _>>()?;
+        let is_unplaced =
+            |index: &usize| history.steps[*index].end.is_some() && !history.ended.contains(index);
+        let unplaced = Vec::from_iter((0..history.steps.len()).filter(is_unplaced));
+        history.ended.extend(unplaced);
         history.met = met.into_iter().map(position).collect::<Result<_, _>>()?;
         Ok(history)
     }

@@ -112,7 +112,12 @@ impl Step {
         &self,
         value: T,
     ) -> Result<StepResult<T>, StepError> {
-        (self.0.statement(&value)).map_err(|cause| StepError::new(Some(&self.0.name), cause))
+        let Running { journal, name, .. } = &*self.0;
+        self.0.statement(&value).map_err(|cause| match cause {
+            // It is the answer, whatever the closure's own error type makes of it.
+            Cause::TooLarge | Cause::Unencodable => journal.fail(Some(name), cause),
+            _ => StepError::new(Some(name), cause),
+        })
     }
 }
 

@@ -39,6 +39,7 @@ pub(super) fn decide(found: &Found, operation: Operation<'_>) -> Result<Decision
                 owner::give_up(found, record()?, claim, State::Suspended, steps)
             }
             Action::Hold(steps) => owner::give_up(found, record()?, claim, State::Held, steps),
+            Action::Fail(steps) => owner::fail(found, record()?, claim, steps),
         },
         Operation::Resolve(resolution) => operator::resolve(found, record()?, resolution),
         Operation::Resumer(event) => resumer::note(found, record()?, event),

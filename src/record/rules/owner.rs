@@ -68,6 +68,7 @@ pub(super) fn claim(
         });
         (next.state, next.owner) = (State::Running, claim.owner());
         (next.attempt, next.ttl) = (record.attempt.saturating_add(1), claim.ttl());
+        next.has_failed = false;
         let first_host = record.route.as_ref().and_then(|route| route.host);
         next.route = (claim.route_to_store()).map(|route| route.or_at(first_host));
     }
@@ -277,6 +278,22 @@ pub(super) fn give_up(
         _ => change,
     }
     .then(Outcome::Applied)
+}
+
+pub(super) fn fail(
+    found: &Found,
+    record: Option<&Arc<Record>>,
+    claim: &Claim,
+    steps: &[StepEntry],
+) -> Decision {
+    let failed = record.map(|record| {
+        let has_failed = record.owner == claim.owner();
+        Arc::new(Record {
+            has_failed,
+            ..Record::clone(record)
+        })
+    });
+    give_up(found, failed.as_ref(), claim, State::Held, steps)
 }
 
 /// Whether it is a claim whose work need not have started.

@@ -102,3 +102,36 @@ async fn a_step_with_any_byte_changed_gives_503_and_no_run() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_once_step_of_format_2_has_its_place_where_it_ended_and_keeps_its_result() {
+    let entry = entry_of_a_checkout(&Started::default()).await;
+    let (start, fast, slow) = ((">slow", "\0\0\0\x01"), ("=fast", "1"), ("=slow", "2"));
+    for (entries, winner) in [
+        (&[start, fast][..], "fast"),
+        (&[start, fast, slow], "fast"),
+        (&[slow, start, fast], "Done(2)"),
+    ] {
+        let add = |record: Forged, (name, value): &(&str, &str)| {
+            let (key, value) = (entry.key.storage_key(), format!("\x01{value}"));
+            let fingerprint = entry.record.fingerprint().as_bytes();
+            let covered = [
+                key.as_bytes(),
+                fingerprint,
+                name.as_bytes(),
+                value.as_bytes(),
+            ];
+            let checksum = crc32fast::hash(&covered.concat()).to_be_bytes();
+            record.with_step(name.as_bytes(), &[value.as_bytes(), &checksum].concat())
+        };
+        let store = entries.iter().fold(Forged::like(&entry), add).store().await;
+        let layer = IdempotencyLayer::new(store, Scope::global());
+        let app = Started::default().app(layer, async |_, steps, started| {
+            Ok(tokio::select! {
+                slow = started.once(&steps, "slow") => format!("{:?}", slow?),
+                fast = started.run(&steps, "fast") => fast.map(|_| "fast".to_owned())?,
+            })
+        });
+        app.send(payment()).await.assert_fresh(winner);
+    }
+}

@@ -1,4 +1,5 @@
 use tower::BoxError;
+use tower_idempotency::store::{Filter, KeyState, StoreAdmin};
 use tower_idempotency::{ErrorCode, StepError, StepResult};
 
 use crate::shop::{Shop, commit};
@@ -80,6 +81,14 @@ async fn ok_without_the_statement_fails_the_key_for_good() {
     assert!(next.await.is_err());
     assert_eq!(attempt.end(201).await, 500);
     assert!(shop.answer().await.1.contains("handler_failed"));
+    // Its half-done work stays in sight, and for longer than a response would.
+    let unfinished = Filter::new().with_state(KeyState::Abandoned);
+    let entries = shop.store.list(&unfinished, None).await.unwrap().entries;
+    let kept_for = entries[0]
+        .expires_at
+        .duration_since(entries[0].claimed_at)
+        .unwrap();
+    assert!(kept_for >= std::time::Duration::from_hours(30 * 24));
 }
 
 #[tokio::test]
