@@ -73,6 +73,7 @@ impl Entry {
     }
 
     /// What the step of this name gets from [`Step::key`](crate::Step::key), whether or not it has run.
+    /// For one that was renamed, give its first name.
     ///
     /// # Errors
     ///

@@ -43,6 +43,10 @@ impl Checkout {
             ("notes", "ordinary", StatusCode::OK),
         ] {
             let app = self.app(store.clone(), status);
+            if route == "checkout" {
+                // Format 2 let the same attempt go on after a step that gave no answer.
+                assert_eq!(send(&app, route, key).await.status(), 500);
+            }
             assert_eq!(send(&app, route, key).await.status(), status);
         }
     }
@@ -62,7 +66,12 @@ impl Checkout {
             ("completed", KeyState::Completed),
         ] {
             let entry = entry(key);
-            assert_eq!((entry.record.state(), entry.record.attempt()), (state, 1));
+            let is_old = entry.steps.as_ref().unwrap()[0].name.starts_with(b"=");
+            let attempt = if is_old { 1 } else { 2 };
+            assert_eq!(
+                (entry.record.state(), entry.record.attempt()),
+                (state, attempt)
+            );
             assert_eq!(entry.route.as_deref(), Some("POST /carts/{id}/checkout"));
             let steps = StoredStep::from_entry(entry).unwrap();
             let names = Vec::from_iter(steps.iter().map(|step| &step.name));
@@ -118,7 +127,10 @@ impl Checkout {
             .resume_within(century)
             .ttl(century);
         let this = self.clone();
-        let checkout = async move |steps| (status, this.run(steps).await.unwrap());
+        let checkout = async move |steps| match this.run(steps).await {
+            Ok(body) => (status, body),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+        };
         let note = async move |it: Idempotency| (status, it.downstream_key().to_string());
         Router::new()
             .route("/carts/{id}/notes", post(note).layer(layer.clone()))
@@ -147,9 +159,9 @@ impl Checkout {
             order = steps.transaction("order", write).await?;
         }
         let charge = steps.run("charge", work("charge")).await?;
-        let text = match steps.once("text", work("text")).await {
-            Ok(Once::Done(key)) => key,
-            Ok(Once::Unknown) | Err(_) => "unknown".into(),
+        let text = match steps.once("text", work("text")).await? {
+            Once::Done(key) => key,
+            Once::Unknown => "unknown".into(),
         };
         let receipt = steps.once("reçu", work("reçu")).await?.known()?;
         Ok(format!("{order} {charge} {text} {receipt}"))

@@ -103,7 +103,8 @@ async fn print_step_key(
     }
     let step = StepKey {
         name,
-        key: entry.step_key(name)?,
+        // A step that was renamed keeps the key of its old name.
+        key: recorded.map_or_else(|| entry.step_key(name), |step| Ok(step.key.clone()))?,
         state: recorded.map(|step| step.state),
     };
     output::print(format, &step, || format!("{}\n", step.key))

@@ -31,7 +31,7 @@ pub(crate) struct Step {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum StepState {
     Done,
-    /// A `once` step that did not end.
+    /// It has no result.
     Started,
 }
 
