@@ -172,7 +172,10 @@ async fn a_path_that_depends_on_the_world_is_reported() {
             ("charge", name)
         };
         for name in [first, last] {
-            let note = async |_| Ok::<_, StepError>(effects.lock().push((name, String::new())));
+            let note = async |_| {
+                effects.lock().push((name, String::new()));
+                Ok::<_, StepError>(())
+            };
             steps.run(name, note).await?;
         }
         Ok(())

@@ -23,6 +23,7 @@ tokio::task_local! {
 }
 
 #[derive(Clone, Copy, PartialEq)]
+#[allow(clippy::enum_variant_names, reason = "these are their usual names")]
 pub(super) enum Promise {
     AtLeastOnce,
     AtMostOnce,

@@ -143,7 +143,7 @@ impl IdempotencyLayer {
     /// # Panics
     ///
     /// If the layer's store is not a [`PostgresStore`](crate::PostgresStore), or a wrapper that
-    /// returns the [`Store::abilities`] of one, or if the layer is [resumable](Self::resumable).
+    /// returns the [`Store::abilities`](crate::Store::abilities) of one, or if the layer is [resumable](Self::resumable).
     #[cfg(feature = "postgres")]
     #[track_caller]
     pub fn transaction(self, isolation: crate::Isolation) -> Self {
