@@ -242,5 +242,6 @@ async fn a_crowd_shares_one_opening_that_outlives_its_callers() {
     test_servers::wait_until("the store is open", || {
         format!("{store:?}").contains("RedisStore")
     });
-    assert_eq!(connections(), 1);
+    // One store has a connection for requests, and one on which it watches its server.
+    assert_eq!(connections(), 2);
 }
