@@ -38,8 +38,8 @@ pub(crate) struct Attempt {
     pub(super) claimant: Option<Claimant>,
     pub(super) deadline: Option<Instant>,
     prolongation: OnceLock<Box<Prolongation>>,
-    /// It has been suspended with a step, as a resumer needs it to be.
-    pub(crate) is_left_unfinished: bool,
+    /// It has been suspended, and a resumer can follow it up.
+    pub(crate) is_pending: bool,
     _in_progress: Option<Gauge>,
 }
 
@@ -145,7 +145,7 @@ impl Attempt {
             _in_progress: claimant.map(|it| Gauge::in_progress(&it.labels)),
             claim: claimant.map(|it| it.claim.clone()),
             prolongation: OnceLock::new(),
-            is_left_unfinished: false,
+            is_pending: false,
             number: 1,
             transaction,
             journal: None,

@@ -44,12 +44,15 @@ pub(super) async fn settle_resumable(
     let Some(claimant) = attempt.claimant.take() else {
         return RETRY;
     };
-    attempt.is_left_unfinished = matches!(write, LastWrite::Suspend(_)) && journal.has_steps();
+    let is_for_a_resumer = matches!(write, LastWrite::Suspend(_))
+        && journal.has_recorded_steps()
+        && claim.keeps_request();
     let is_final = matches!(write, LastWrite::Complete(_));
     let is_release = matches!(write, LastWrite::Release);
-    let answer = match settle(claimant, write).await.filter(|_| !is_release) {
+    let lost = settle(claimant, write).await.filter(|_| !is_release);
+    attempt.is_pending = is_for_a_resumer && lost.is_none();
+    let answer = match lost {
         Some(Lost(Some(record))) if record.state() != KeyState::Abandoned => {
-            attempt.is_left_unfinished = false;
             answer_from(&record, claim)
         }
         Some(Lost(_)) if is_final => RETRY,

@@ -53,7 +53,7 @@ impl Engine {
             .store
             .scan(Scan::Due(queue_of(namespace)), cursor, PAGE);
         let page = within(self.settings.store_timeout, scan).await?;
-        // The first entry is the request, and so it takes two to have begun a step.
+        // One entry is the request, and so it takes two to have begun a step.
         let is_due = |row: &Row| row.entries > 1 && left_for(row) >= Some(after);
         let due = page.rows.into_iter().filter(|(_, row)| is_due(row));
         Ok((due.map(|(key, _)| key).collect(), page.next))

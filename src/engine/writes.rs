@@ -157,13 +157,16 @@ pub(super) fn release_in_background(claimant: Claimant) {
 struct PendingWrite {
     claimant: Claimant,
     write: LastWrite,
+    /// What it keeps in memory.
+    bytes: usize,
     has_ended: bool,
     _gauge: Gauge,
 }
 
 impl PendingWrite {
     fn new(claimant: Claimant, write: LastWrite) -> Self {
-        claimant.engine.shared.activity.write_began(write.bytes());
+        let bytes = write.bytes() + claimant.claim.kept_bytes();
+        claimant.engine.shared.activity.write_began(bytes);
         let gauge = match write {
             LastWrite::Complete(_) => Gauge::PENDING_COMPLETIONS,
             _ => Gauge::PENDING_RELEASES,
@@ -172,6 +175,7 @@ impl PendingWrite {
         Self {
             claimant,
             write,
+            bytes,
             has_ended: false,
             _gauge: Gauge::raise(gauge),
         }
@@ -230,11 +234,7 @@ impl Drop for PendingWrite {
                  drain before the runtime ends"
             );
         }
-        self.claimant
-            .engine
-            .shared
-            .activity
-            .write_ended(self.write.bytes());
+        self.claimant.engine.shared.activity.write_ended(self.bytes);
     }
 }
 

@@ -157,6 +157,27 @@ impl Claim {
         Some(StepEntry::new(StepEntry::REQUEST.into(), value))
     }
 
+    /// Whether the record that it holds has a kept request.
+    pub(crate) fn keeps_request(&self) -> bool {
+        matches!(&self.request.remembered.lock().record, Ok(Some(record)) if record.keeps_request)
+    }
+
+    /// The memory that a kept request takes while the claim lives.
+    pub(crate) fn kept_bytes(&self) -> usize {
+        let remembered = self.request.remembered.lock();
+        let entries = remembered
+            .steps
+            .iter()
+            .flatten()
+            .map(|entry| entry.value.len());
+        entries.sum::<usize>()
+            + if let Origin::Kept(request) = self.origin() {
+                request.len()
+            } else {
+                0
+            }
+    }
+
     pub(super) fn has_fenced(&self) -> bool {
         self.request.has_fenced.load(Relaxed)
     }

@@ -37,7 +37,7 @@ pub struct Record {
     /// What releasing a takeover goes back to.
     pub(super) previous: Option<Previous>,
     pub(crate) is_resumable: bool,
-    /// Its first entry is its request, from which a resumer can finish it.
+    /// One of its entries is its request, from which a resumer can finish it.
     pub(crate) keeps_request: bool,
     pub(super) tries: Tries,
     /// Its last attempt held it, because a transaction may have committed without its step.

@@ -157,7 +157,7 @@ where
     }
 
     async fn wind_down(&mut self, attempt: &Attempt) {
-        self.is_pending = attempt.is_left_unfinished && self.options.keep.is_some();
+        self.is_pending = attempt.is_pending;
         if let (Some(rest), Some(Reply::Stream(writer, last))) = (self.rest.take(), &mut self.reply)
         {
             match attempt.in_time(Box::pin(rest.relay(writer))).await {

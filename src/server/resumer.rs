@@ -29,8 +29,14 @@ use crate::{
 const LONGEST_INTERVAL: Duration = Duration::from_mins(1);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Gives the status once the response has ended, or `None` after an error.
-type Application = dyn Fn(Request<Bytes>) -> BoxFuture<'static, Option<StatusCode>> + Send + Sync;
+type Application = dyn Fn(Request<Bytes>) -> BoxFuture<'static, Sent> + Send + Sync;
+
+enum Sent {
+    No,
+    Failed,
+    /// The response has ended.
+    Answered(StatusCode),
+}
 
 /// Finishes requests that began a step, and whose client never came back.
 ///
@@ -196,10 +202,25 @@ async fn resume(routes: &[Arc<Options>], send: &Application, due: &Due) -> Try {
         }
     };
     request.extensions_mut().insert(resumption.clone());
-    let answer = AssertUnwindSafe(async { send(request).await })
-        .catch_unwind()
-        .await;
-    let status = answer.ok().flatten().map(|status| status.as_u16());
+    // `max_run_time` covers neither what is outside the layer nor a response that is not stored.
+    let longest =
+        |it: &Arc<Options>| it.engine.settings.max_run_time + 4 * it.engine.settings.store_timeout;
+    let limit = routes.iter().map(longest).max().unwrap_or_default();
+    let answer = AssertUnwindSafe(async { send(request).await }).catch_unwind();
+    let status = match tokio::time::timeout(limit, answer).await {
+        Ok(Ok(Sent::No)) => {
+            tracing::error!(
+                "cannot resume a request, since the resumer's service failed to get ready"
+            );
+            return failed;
+        }
+        Ok(Ok(Sent::Answered(status))) => Some(status.as_u16()),
+        Ok(Ok(Sent::Failed) | Err(_)) => None,
+        Err(_) => {
+            tracing::error!("a resumed request had not ended after `max_run_time`");
+            None
+        }
+    };
     match status {
         _ if resumption.has_met_layer() => {
             return Try::Ends {
@@ -229,7 +250,7 @@ async fn resume(routes: &[Arc<Options>], send: &Application, due: &Due) -> Try {
 fn open(routes: &[Arc<Options>], due: &Due) -> Result<(Request<Bytes>, Resumption), StoreError> {
     let encrypts =
         |route: &Arc<Options>| route.engine.keyring.as_ref().is_some_and(Keyring::encrypts);
-    if due.is_in_clear() && routes.iter().any(encrypts) {
+    if due.is_in_clear() && routes.iter().all(encrypts) {
         return Err(StoreError::unreadable(
             "it is in clear, so anyone who can write to the store could have made it up",
         ));
@@ -244,22 +265,23 @@ fn open(routes: &[Arc<Options>], due: &Due) -> Result<(Request<Bytes>, Resumptio
     Ok((request, Resumption::new(due.key.clone(), due.route(), kept)))
 }
 
-async fn send<S, B>(mut service: S, request: Request<Bytes>) -> Option<StatusCode>
+async fn send<S, B>(mut service: S, request: Request<Bytes>) -> Sent
 where
     S: Service<Request<Full<Bytes>>, Response = Response<B>>,
     B: Body,
 {
-    poll_fn(|cx| service.poll_ready(cx)).await.ok()?;
-    let (head, body) = service
-        .call(request.map(Full::new))
-        .await
-        .ok()?
-        .into_parts();
+    if poll_fn(|cx| service.poll_ready(cx)).await.is_err() {
+        return Sent::No;
+    }
+    let Some(response) = service.call(request.map(Full::new)).await.ok() else {
+        return Sent::Failed;
+    };
+    let (head, body) = response.into_parts();
     // The key is settled by the time that the body ends.
     let mut body = pin!(body);
     while body.frame().await.is_some_and(|frame| frame.is_ok()) {}
     // gRPC says the same under HTTP 200.
-    Some(
+    Sent::Answered(
         match head
             .headers
             .get("grpc-status")

@@ -1,6 +1,11 @@
 //! Finishing a request whose client never comes back.
 
-use std::{panic::catch_unwind, sync::Arc, time::Duration};
+use std::{
+    panic::catch_unwind,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use axum::{
     Extension, Router,
@@ -312,11 +317,48 @@ async fn deploy_that_cannot_run_the_request_stores_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn route_without_the_layer_holds_the_key_after_one_try() {
+async fn retry_gives_an_earlier_record_its_request() {
+    let shop = Shop::default();
+    let before = shop.send(&shop.base().resumable(), order("k")).await;
+    assert!(!before.headers.contains_key("idempotency-pending"));
+    let after = shop.send(&shop.layer(), order("k")).await;
+    assert_eq!(after.headers["idempotency-pending"], "true");
+    *shop.then.lock() = Then::Succeeds;
+    shop.assert_can_still_finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn service_that_does_not_get_ready_holds_no_key() {
+    #[derive(Clone)]
+    struct Closed;
+
+    impl<R> tower::Service<R> for Closed {
+        type Response = Response;
+        type Error = ();
+        type Future = std::future::Pending<Result<Response, ()>>;
+
+        fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), ()>> {
+            Poll::Ready(Err(()))
+        }
+
+        fn call(&mut self, _: R) -> Self::Future {
+            std::future::pending()
+        }
+    }
+
     let shop = Shop::half_done(Shop::layer).await;
-    let bare = Router::new().route("/v1/carts/{id}/checkout", post(async || "ran"));
-    assert_eq!(shop.layer().resumer(bare).run_once().await.unwrap(), 1);
-    shop.assert_held().await;
+    assert_eq!(shop.layer().resumer(Closed).run_once().await.unwrap(), 1);
+    shop.assert_can_still_finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn route_without_the_layer_holds_the_key_after_one_try() {
+    for handler in [post(async || "ran"), post(std::future::pending::<()>)] {
+        let shop = Shop::half_done(Shop::layer).await;
+        let bare = Router::new().route("/v1/carts/{id}/checkout", handler);
+        assert_eq!(shop.layer().resumer(bare).run_once().await.unwrap(), 1);
+        shop.assert_held().await;
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -389,6 +431,9 @@ async fn encrypting_layer_hides_the_request_and_never_resumes_one_in_clear() {
 
     let shop = Shop::half_done(Shop::layer).await;
     shop.sweep_with(encrypting(&shop)).await;
+    sleep(HOUR).await;
+    let from_another_clone = shop.layer().resumer(shop.routes(encrypting(&shop)));
+    assert_eq!(from_another_clone.run_once().await.unwrap(), 1);
     assert_eq!(shop.starts.count(), 1);
     // Its client's own retry replaces it.
     *shop.then.lock() = Then::Fails;

@@ -12,7 +12,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     entry::{End, Kind, Name, Note, Start, millis},
     error::{Cause, Fate, StepError},
-    history::Past,
+    history::{Past, Recorded},
     order::{Order, Stage},
     rule::Rule,
 };
@@ -177,6 +177,19 @@ impl Journal {
     /// Whether any attempt may have started a step.
     pub(in crate::engine) fn has_steps(&self) -> bool {
         !self.state.lock().order.steps.is_empty()
+    }
+
+    /// Whether the record has a step, or is about to. A transaction that rolled back leaves none.
+    pub(in crate::engine) fn has_recorded_steps(&self) -> bool {
+        let State {
+            order,
+            written,
+            queue,
+            ..
+        } = &*self.state.lock();
+        let is_recorded = |it: &Recorded| it.start.is_some() || it.end.is_some();
+        *written + queue.len() + order.passed() > 0
+            || order.steps.iter().any(|it| is_recorded(&it.recorded))
     }
 
     /// The record's age in milliseconds.

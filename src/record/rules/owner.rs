@@ -54,12 +54,15 @@ pub(super) fn claim(
         // Whoever can write to the store could have planted a request in clear.
         steps.retain(|entry| !entry.is_request());
         steps = encrypted(steps, record, claim)?;
-        let request = claim.kept_request();
-        next.keeps_request = request.is_some();
-        steps.splice(..0, request);
+        next.keeps_request = false;
         next.fingerprint = *claim.fingerprint();
         next.key_id = next.fingerprint.key_id();
     }
+    let request = (!next.keeps_request)
+        .then(|| claim.kept_request())
+        .flatten();
+    next.keeps_request |= request.is_some();
+    steps.extend(request.clone());
     if !is_own {
         next.previous = Some(Previous {
             // What an owner in clear went on to write would not open.
@@ -76,6 +79,8 @@ pub(super) fn claim(
     let mut take_over = leased(next, claim, Purpose::TakeOver).unless_entries_were_added(found);
     if is_encrypted_now {
         take_over = steps.iter().fold(take_over.clearing(), Change::appending);
+    } else if let Some(request) = &request {
+        take_over = take_over.appending(request);
     }
     let age = (found.began().zip(found.times)).map_or(CENTURY, |(began, times)| {
         times.now.duration_since(began).unwrap_or_default()
@@ -112,7 +117,8 @@ fn may_take_over(record: &Record, claim: &Claim) -> bool {
         && !claim.is_for_another_host(record)
         // Steps and a plain rerun know nothing of each other's work.
         && record.is_resumable == claim.is_resumable()
-        && (record.keeps_request || !claim.is_unattended())
+        // An encrypting route's resumer takes no record in clear, whose request anyone could have made up.
+        && (!claim.is_unattended() || record.keeps_request && record.fingerprint == *claim.fingerprint())
 }
 
 /// A lease that has lapsed can be renewed too, until another attempt takes over.
