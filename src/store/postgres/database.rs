@@ -19,7 +19,7 @@ use super::{
     batches::Batches,
     connections::Connections,
     durability::{Durability, Watch},
-    fetch::fetch,
+    fetch::{fetch, fetch_in_index_order},
     found::{EXTRA_COLUMN, Found, Layout, list},
     locked::Locked,
     set_up::Ready,
@@ -230,7 +230,8 @@ impl Database {
                 Scan::Due(queue) => page(&sql.scan_due).bind(queue.0.cast_signed()),
             }
         };
-        let (scanned, mut page) = (self.fetch(statement).await?, Rows::default());
+        let scanned = fetch_in_index_order(&self.connections, &self.sql, statement).await?;
+        let mut page = Rows::default();
         for columns in &scanned {
             let key = columns.try_get(0).map(StorageKey::from_bytes);
             let key = key.or(Err(StoreError::unreadable(

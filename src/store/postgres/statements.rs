@@ -132,7 +132,7 @@ pub(super) const IS_OPEN_AND_ROLE: &str = "
     SELECT current_setting('tower_idempotency.open', true) IS NOT DISTINCT FROM 'on',
         current_setting('role')";
 
-/// For the fence, on a connection of the application's. A plan that was made for an empty table would
+/// For the fence and scans, on a connection of anyone's. A plan that was made for an empty table would
 /// read all of it in a burst.
 pub(super) const USE_INDEXES: &str = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off";
 
