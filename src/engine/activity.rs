@@ -19,6 +19,8 @@ const MAX_PENDING_BYTES: usize = 256 << 20;
 pub(super) struct Activity {
     /// Admitted requests and pending writes.
     unfinished: AtomicUsize,
+    /// Rises with each request that is not a resumer's, and wraps.
+    pub(super) arrivals: AtomicUsize,
     pending_writes: AtomicUsize,
     pending_bytes: AtomicUsize,
     draining: AtomicBool,

@@ -17,6 +17,7 @@ mod labels;
 mod limit;
 mod loss;
 pub(crate) mod metrics;
+mod pace;
 mod queue;
 mod renewal;
 mod report;

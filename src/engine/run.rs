@@ -30,7 +30,7 @@ pub(crate) async fn run(
     let (_admission, mut attempt) = match identity {
         None => (None, Attempt::without_key(engine)),
         Some(identity) => {
-            let Some(admission) = engine.admit(&identity.key) else {
+            let Some(admission) = engine.admit(&identity) else {
                 return Answer::Refused(ErrorCode::Overloaded);
             };
             let labels = work.report().labels.clone();

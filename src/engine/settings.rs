@@ -35,7 +35,7 @@ impl Settings {
     }
 
     /// By default no longer than providers commonly remember a key.
-    pub(super) fn resume_within(&self) -> Duration {
+    pub(crate) fn resume_within(&self) -> Duration {
         (self.resume_within).unwrap_or(self.ttl.min(Duration::from_hours(24)))
     }
 

@@ -1,10 +1,11 @@
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, atomic::Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::{
     activity::{Activity, Admission, InFlight, PerCaller},
+    claimant::Identity,
     keys::{Keys, Schedule},
     labels::{LabelSets, Labels},
     metrics,
@@ -12,8 +13,8 @@ use super::{
     settings::Settings,
 };
 use crate::{
-    record::{Action, Claim, Outcome, apply_as_owner, keyring::Keyring},
-    store::{Caller, ScopedKey, Store, StoreError},
+    record::{Action, Claim, Origin, Outcome, apply_as_owner, keyring::Keyring},
+    store::{Caller, Store, StoreError},
 };
 
 /// One route's settings, and the state that it shares with the layer's other clones.
@@ -99,7 +100,10 @@ impl Engine {
     }
 
     /// `None` at the caller's share, at `max_in_flight`, and once the engine is draining.
-    pub(super) fn admit(&self, key: &ScopedKey) -> Option<Admission<'_>> {
+    pub(super) fn admit(&self, Identity { key, origin, .. }: &Identity) -> Option<Admission<'_>> {
+        if !matches!(origin, Origin::Resumer(_)) {
+            self.shared.activity.arrivals.fetch_add(1, Relaxed);
+        }
         let share = match (&self.per_caller, key.caller()) {
             (Some(per_caller), _) => Some(per_caller.admit(key)?),
             (None, Caller::User(_) | Caller::Ip(_)) => Some(self.in_flight.half.admit(key)?),

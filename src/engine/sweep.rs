@@ -80,7 +80,12 @@ impl Engine {
             .flatten()
             .find(|it| it.is_request())
             .cloned();
-        let is_counted = self.note(&scoped, found, Try::Begins { after }).await?;
+        let resume_within = self.settings.resume_within();
+        let begins = Try::Begins {
+            after,
+            resume_within,
+        };
+        let is_counted = self.note(&scoped, found, begins).await?;
         Ok(is_counted.then_some(Due {
             key: scoped,
             record,

@@ -30,7 +30,10 @@ pub(crate) enum Operation<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Try {
     /// Counts it, if the record was left at least this long ago.
-    Begins { after: Duration },
+    Begins {
+        after: Duration,
+        resume_within: Duration,
+    },
     /// It has ended, and its process lives.
     Ends { was_overdue: bool },
     /// Its request did not meet the layer, so a handler may have run unprotected.

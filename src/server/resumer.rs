@@ -11,7 +11,10 @@ use http::{Request, Response, StatusCode};
 use http_body::Body;
 use http_body_util::{BodyExt, Full};
 use prost::Message;
-use tokio::task::JoinSet;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
 use tower::Service;
 use tracing::Instrument;
 
@@ -72,7 +75,8 @@ impl Resumer {
             !routes.is_empty(),
             "a resumer needs a layer or a route with `keep_request`"
         );
-        routes.sort_by(|a, b| a.namespace.cmp(&b.namespace));
+        // A namespace's first route sets the back-off, which must suit the shortest `resume_within`.
+        routes.sort_by_key(|it| (it.namespace.clone(), it.engine.settings.resume_within()));
         Self {
             namespaces: routes
                 .chunk_by(|a, b| a.namespace == b.namespace)
@@ -85,13 +89,16 @@ impl Resumer {
     }
 
     /// How long a key is left to its client before the first try. The default is one minute. Later tries
-    /// back off from that, up to an hour.
+    /// back off from that, up to an hour or an eighth of `resume_within`, whichever is less.
     pub fn after(mut self, after: Duration) -> Self {
         self.after = after.min(CENTURY);
         self
     }
 
     /// How many requests this instance resumes at once. The default is 8, and the least is 1.
+    ///
+    /// While the layer or its clones get live requests, the resumer rests between tries, so that it has
+    /// about a tenth of the requests in progress. A rest lasts at most a second.
     pub fn concurrency(mut self, requests: usize) -> Self {
         self.concurrency = requests.max(1);
         self
@@ -122,7 +129,12 @@ impl Resumer {
         let swept = self
             .unless_draining(self.sweep(&mut tries, &mut tried))
             .await;
-        tried += tries.join_all().await.into_iter().sum::<usize>();
+        tried += tries
+            .join_all()
+            .await
+            .iter()
+            .filter(|it| it.was_due)
+            .count();
         swept.transpose().map(|_| tried)
     }
 
@@ -135,7 +147,7 @@ impl Resumer {
     }
 
     /// It does not wait for the last tries, so one that hangs holds up no other.
-    async fn sweep(&self, tries: &mut JoinSet<usize>, tried: &mut usize) -> Result<(), StoreError> {
+    async fn sweep(&self, tries: &mut JoinSet<Tried>, tried: &mut usize) -> Result<(), StoreError> {
         for routes in &self.namespaces {
             let (
                 Options {
@@ -147,14 +159,24 @@ impl Resumer {
                 let (keys, next) = engine.due(namespace, self.after, cursor.as_ref()).await?;
                 for key in keys {
                     while tries.len() >= self.concurrency {
-                        *tried += tries.join_next().await.and_then(Result::ok).unwrap_or(0);
+                        if let Some(Ok(ended)) = tries.join_next().await {
+                            *tried += usize::from(ended.was_due);
+                            if let Some(end) = ended.rests_until {
+                                sleep_until(end).await;
+                            }
+                        }
                     }
-                    tries.spawn(try_key(
-                        Arc::clone(routes),
-                        Arc::clone(&self.send),
-                        key,
-                        self.after,
-                    ));
+                    let (routes, send) = (Arc::clone(routes), Arc::clone(&self.send));
+                    let (after, places) = (self.after, self.concurrency);
+                    tries.spawn(async move {
+                        let pace = routes[0].engine.pace();
+                        let was_due = try_key(&routes, &*send, key, after).await;
+                        let rests_until = pace.rests_until(places);
+                        Tried {
+                            was_due,
+                            rests_until,
+                        }
+                    });
                 }
                 cursor = next;
                 if cursor.is_none() {
@@ -166,30 +188,36 @@ impl Resumer {
     }
 }
 
-/// Gives 1 if the key was due.
+struct Tried {
+    was_due: bool,
+    /// When its place may go to the next key, if not at once.
+    rests_until: Option<Instant>,
+}
+
+/// Whether the key was due.
 async fn try_key(
-    routes: Arc<[Arc<Options>]>,
-    send: Arc<Application>,
+    routes: &[Arc<Options>],
+    send: &Application,
     key: StorageKey,
     after: Duration,
-) -> usize {
+) -> bool {
     let Options {
         engine, namespace, ..
     } = &*routes[0];
     let due = match engine.begin_try(&key, namespace, after).await {
         Ok(Some(due)) => due,
-        Ok(None) => return 0,
+        Ok(None) => return false,
         Err(error) => {
             tracing::warn!(%error, id = %key, "could not begin to resume a request");
-            return 0;
+            return false;
         }
     };
     let span = tracing::info_span!("resumer", key = due.key.key());
-    let ending = resume(&routes, &*send, &due).instrument(span).await;
+    let ending = resume(routes, send, &due).instrument(span).await;
     if let Err(error) = engine.end_try(&due.key, ending).await {
         tracing::warn!(%error, key = due.key.key(), "could not note the end of a resumer's try");
     }
-    1
+    true
 }
 
 async fn resume(routes: &[Arc<Options>], send: &Application, due: &Due) -> Try {

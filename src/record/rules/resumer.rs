@@ -26,7 +26,10 @@ pub(super) fn note(found: &Found, record: Option<&Arc<Record>>, event: Try) -> D
     let mut next = Record::clone(record);
     let (tries, is_left) = (&mut next.tries, record.state() == KeyState::Abandoned);
     let lease = match event {
-        Try::Begins { after } => {
+        Try::Begins {
+            after,
+            resume_within,
+        } => {
             let pause = after.max(Duration::from_millis(tries.pause_millis));
             let waited = (found.times).and_then(|it| it.now.duration_since(it.lease_ends?).ok());
             if !is_left || found.step_count() == 0 || waited < Some(pause) {
@@ -39,6 +42,8 @@ pub(super) fn note(found: &Found, record: Option<&Arc<Record>>, event: Try) -> D
             tries.unended += 1;
             let pause = after
                 .saturating_mul(1 << tries.begun.min(20))
+                // An undo may repeat only for `resume_within`, and must get several tries in that time.
+                .min(resume_within / 8)
                 .min(LONGEST_PAUSE);
             tries.pause_millis = pause.as_millis() as u64;
             // The pause counts from now, so no other resumer tries meanwhile.

@@ -1,0 +1,46 @@
+//! Keeps a resumer to a small part of the work in progress, while there are live requests.
+//!
+//! Whatever is scarce, be it the store, the processor or a handler's own database, requests share it
+//! by the time that they spend in progress. So the resumer rests in proportion to each try's time.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{activity::Activity, state::Engine};
+
+/// The resumer's part of the requests in progress.
+const SHARE: f64 = 0.1;
+/// It counts at least so many in progress, so that a quiet service gets through its backlog too.
+const LEAST_REQUESTS: usize = 2;
+/// A try that takes long is mostly waiting, and keeps little from anyone.
+const LONGEST_REST: Duration = Duration::from_secs(1);
+
+/// Watches the live requests beside one try.
+pub(crate) struct Pace<'a> {
+    activity: &'a Activity,
+    began: Instant,
+    arrivals: usize,
+}
+
+impl Engine {
+    pub(crate) fn pace(&self) -> Pace<'_> {
+        let activity = &self.shared.activity;
+        Pace {
+            activity,
+            began: Instant::now(),
+            arrivals: activity.arrivals.load(Relaxed),
+        }
+    }
+}
+
+impl Pace<'_> {
+    /// Ends the try, which had one of so many `places`, and says how long that should stay empty.
+    pub(crate) fn rests_until(self, places: usize) -> Option<Instant> {
+        let allowed = self.activity.requests().max(LEAST_REQUESTS) as f64 * SHARE;
+        let rest = self.began.elapsed().as_secs_f64() * (places as f64 / allowed - 1.0);
+        let has_company = self.activity.arrivals.load(Relaxed) != self.arrivals;
+        (has_company && rest > 0.0)
+            .then(|| Instant::now() + Duration::from_secs_f64(rest.min(LONGEST_REST.as_secs_f64())))
+    }
+}

@@ -1,0 +1,143 @@
+//! When a resumer tries: beside live requests, and at an undo that has failed.
+#![cfg(feature = "axum")]
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use axum::{Router, body::Body, routing::post};
+use futures_util::future::join_all;
+use http::{Request, StatusCode};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
+use tower::{BoxError, ServiceExt};
+use tower_idempotency::{
+    IDEMPOTENCY_KEY, IdempotencyLayer, Keep, MemoryStore, Scope, StepError, Steps,
+};
+
+const MINUTE: Duration = Duration::from_mins(1);
+const QUERY: Duration = Duration::from_millis(10);
+const BACKLOG: u32 = 400;
+/// The database has time for as many queries as the backlog needs.
+const TURN: Duration = QUERY.saturating_mul(BACKLOG);
+
+fn layer(store: &MemoryStore) -> IdempotencyLayer {
+    let layer = IdempotencyLayer::new(store.clone(), Scope::global());
+    (layer.namespace("shop").resumable()).keep_request(Keep::new())
+}
+
+async fn send(app: &Router, key: String, body: &'static str) -> StatusCode {
+    let request = Request::post("/").header(IDEMPOTENCY_KEY, key);
+    let request = request.body(Body::from(body)).unwrap();
+    app.clone().oneshot(request).await.unwrap().status()
+}
+
+/// A shop with a backlog, whose database runs one query at a time.
+struct Shop {
+    layer: IdempotencyLayer,
+    app: Router,
+    resumed: Arc<AtomicUsize>,
+    keys: AtomicUsize,
+}
+
+impl Shop {
+    async fn new() -> Self {
+        let (layer, resumed) = (layer(&MemoryStore::new()), Arc::<AtomicUsize>::default());
+        let (database, counter) = (Arc::new(Mutex::new(())), resumed.clone());
+        let checkout = async move |steps: Steps, body: String| {
+            let order = steps.run("order", async |step| {
+                if body == "fails" && !step.unattended() {
+                    return Err(BoxError::from("no answer"));
+                }
+                let _only_query = database.lock().await;
+                sleep(QUERY).await;
+                counter.fetch_add(step.unattended().into(), SeqCst);
+                Ok(())
+            });
+            order.await.or(Err(StatusCode::BAD_GATEWAY))
+        };
+        let app = Router::new().route("/", post(checkout).layer(layer.clone()));
+        for key in 0..BACKLOG {
+            assert_eq!(send(&app, format!("left-{key}"), "fails").await, 502);
+        }
+        sleep(MINUTE).await;
+        let keys = AtomicUsize::new(0);
+        Self {
+            layer,
+            app,
+            resumed,
+            keys,
+        }
+    }
+
+    /// How many requests so many callers get through in a turn.
+    async fn serve(&self, callers: usize) -> usize {
+        let (end, before) = (Instant::now() + TURN, self.keys.load(SeqCst));
+        let caller = async |_| {
+            while Instant::now() < end {
+                let key = self.keys.fetch_add(1, SeqCst).to_string();
+                assert_eq!(send(&self.app, key, "").await, 200);
+            }
+        };
+        join_all((0..callers).map(caller)).await;
+        self.keys.load(SeqCst) - before
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn live_requests_keep_most_of_their_rate_and_the_backlog_still_shrinks() {
+    for callers in [2, 8, 64] {
+        let shop = Shop::new().await;
+        let alone = shop.serve(callers).await;
+        let resumer = tokio::spawn(shop.layer.resumer(shop.app.clone()).run());
+        let beside = shop.serve(callers).await;
+        let resumed = shop.resumed.load(SeqCst);
+        let counts = format!("{callers} callers: {beside} of {alone}, and {resumed} resumed");
+        assert!(beside * 10 >= alone * 8, "{counts}");
+        assert!(resumed * 20 >= alone, "{counts}");
+        shop.layer.drain().await;
+        resumer.await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resumer_with_no_live_requests_beside_it_never_rests() {
+    let (shop, began) = (Shop::new().await, Instant::now());
+    let tried = shop.layer.resumer(shop.app.clone()).run_once().await;
+    assert_eq!((tried.unwrap(), began.elapsed()), (BACKLOG as usize, TURN));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_undo_that_fails_is_tried_again_before_it_is_too_late() {
+    let layer = layer(&MemoryStore::new()).resume_within(10 * MINUTE);
+    let voids = Arc::<AtomicUsize>::default();
+    let counter = voids.clone();
+    let checkout = async move |steps: Steps| {
+        let no_answer = || Err::<(), BoxError>("no answer".into());
+        let error = steps
+            .run("charge", async |_| no_answer())
+            .await
+            .unwrap_err();
+        if !error.downcast_ref().is_some_and(StepError::is_overdue) {
+            return StatusCode::BAD_GATEWAY;
+        }
+        let void = async |_| match counter.fetch_add(1, SeqCst) {
+            0 | 1 => no_answer(),
+            _ => Ok(()),
+        };
+        let voided = steps.undo().run("void", void).await;
+        voided.map_or(StatusCode::BAD_GATEWAY, |()| StatusCode::FAILED_DEPENDENCY)
+    };
+    let app = Router::new().route("/", post(checkout).layer(layer.clone()));
+    assert_eq!(send(&app, "key".into(), "").await, 502);
+    tokio::spawn(layer.resumer(app.clone()).run());
+    sleep(60 * MINUTE).await;
+    assert_eq!(voids.load(SeqCst), 3);
+    assert_eq!(send(&app, "key".into(), "").await, 424);
+}
