@@ -21,7 +21,14 @@ pub(crate) struct Shop {
     pub(crate) http: reqwest::Client,
     pub(crate) provider: String,
     pub(crate) director: Option<String>,
+    pub(crate) has_resumer: bool,
 }
+
+/// With a resumer, the provider's answer to one charge in so many is always lost, until the checkout
+/// is overdue and undone.
+const NEVER_ANSWERED: u64 = 400;
+/// What a resumer's attempt takes besides its work, so that faults meet many of those too.
+const RESUMED_WORK_MS: u64 = 300;
 
 /// Each checkout has an amount of its own, by which its side effects are found.
 #[derive(Deserialize)]
@@ -52,22 +59,43 @@ pub(crate) async fn checkout(
         attempt.call::<()>("resumptions", None, None).await?;
     }
 
-    attempt.pass(Point::BeforeOrder).await?;
-    let order = match &shop.orders {
-        Some(pool) => (steps.transaction("order", |step| attempt.insert_order(step, pool))).await?,
-        None => steps.run("order", |step| attempt.send_order(step)).await?,
+    let (order, charge) = match attempt.order_and_charge(&steps).await {
+        Err(Error::Step(error)) if error.is_overdue() => {
+            let undo = steps.undo();
+            undo.run("void", |step| attempt.void(step)).await?;
+            return Ok((
+                StatusCode::FAILED_DEPENDENCY,
+                Json(json!({ "undone": true })),
+            ));
+        }
+        other => other?,
     };
-    attempt.pass(Point::AfterOrder).await?;
-    let charge = (steps.run("charge", |step| attempt.charge(step, order))).await?;
     attempt.pass(Point::AfterCharge).await?;
-    let receipt = steps.once("receipt", |_| attempt.mail(order)).await?;
+    let mailed = match steps.once("receipt", |_| attempt.mail(order)).await {
+        // A charge that is known to be made stands, with or without its receipt.
+        Err(Error::Step(error)) if error.is_overdue() => false,
+        other => other? == Once::Done(()),
+    };
     attempt.pass(Point::AfterReceipt).await?;
 
-    let body = json!({ "order": order, "charge": charge, "mailed": receipt == Once::Done(()) });
+    let body = json!({ "order": order, "charge": charge, "mailed": mailed });
     Ok((StatusCode::CREATED, Json(body)))
 }
 
 impl Attempt<'_> {
+    async fn order_and_charge(&self, steps: &Steps) -> Result<(u64, u64), Error> {
+        self.pass(Point::BeforeOrder).await?;
+        let order = match &self.shop.orders {
+            Some(pool) => {
+                (steps.transaction("order", |step| self.insert_order(step, pool))).await?
+            }
+            None => steps.run("order", |step| self.send_order(step)).await?,
+        };
+        self.pass(Point::AfterOrder).await?;
+        let charge = steps.run("charge", |step| self.charge(step, order)).await?;
+        Ok((order, charge))
+    }
+
     async fn insert_order(&self, step: Step, pool: &PgPool) -> Result<StepResult<u64>, Error> {
         self.pass(Point::OrderStarted).await?;
         let mut transaction = pool.begin().await?;
@@ -96,6 +124,16 @@ impl Attempt<'_> {
         self.pass(Point::ChargeStarted).await?;
         let id = self.call("charges", Some(step.key()), Some(order)).await?;
         self.pass(Point::ChargeMade).await?;
+        if self.shop.has_resumer && self.cart.amount % NEVER_ANSWERED == 1 {
+            return Err(Error::AnswerLost);
+        }
+        Ok(id)
+    }
+
+    /// Cancels whatever order and charge have this amount, even if they land later.
+    async fn void(&self, step: Step) -> Result<u64, Error> {
+        let id = self.call("voids", Some(step.key()), None).await?;
+        tokio::time::sleep(Duration::from_millis(RESUMED_WORK_MS)).await;
         Ok(id)
     }
 
@@ -142,7 +180,9 @@ impl Attempt<'_> {
     async fn work_at(&self, point: Point) {
         let turn = self.cart.amount as usize + self.number as usize;
         if point == Point::ALL[turn % Point::ALL.len()] {
-            tokio::time::sleep(Duration::from_millis(self.cart.work_ms)).await;
+            let is_resumers = self.shop.has_resumer && self.number > 1;
+            let millis = self.cart.work_ms + u64::from(is_resumers) * RESUMED_WORK_MS;
+            tokio::time::sleep(Duration::from_millis(millis)).await;
         }
     }
 }
@@ -157,6 +197,8 @@ pub(crate) enum Error {
     Provider(#[from] reqwest::Error),
     #[error("directed to fail")]
     Directed,
+    #[error("the provider's answer was lost")]
+    AnswerLost,
 }
 
 impl IntoResponse for Error {
@@ -164,7 +206,9 @@ impl IntoResponse for Error {
         let status = match self {
             Self::Step(error) => return error.into_response(),
             Self::Provider(ref error) if error.is_status() => StatusCode::BAD_REQUEST,
-            Self::Database(_) | Self::Provider(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Database(_) | Self::Provider(_) | Self::AnswerLost => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             Self::Directed => StatusCode::BAD_GATEWAY,
         };
         (status, self.to_string()).into_response()

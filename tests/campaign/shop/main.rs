@@ -8,7 +8,9 @@ use std::{error::Error, net::SocketAddr, sync::Arc, time::Duration};
 use axum::{Router, routing::post};
 use clap::Parser;
 use tokio::net::TcpListener;
-use tower_idempotency::{IdempotencyLayer, PostgresStore, RedisStore, Scope, SqliteStore, Store};
+use tower_idempotency::{
+    IdempotencyLayer, Keep, PostgresStore, RedisStore, Scope, SqliteStore, Store,
+};
 
 use checkout::{Shop, checkout};
 
@@ -34,6 +36,9 @@ struct Flags {
     /// A URL to ask, at each point, how to go on.
     #[arg(long)]
     director: Option<String>,
+    /// Keeps requests and runs a resumer, which undoes a checkout that is this old.
+    #[arg(long)]
+    resume_within_ms: Option<u64>,
 }
 
 #[tokio::main(worker_threads = 2)]
@@ -56,20 +61,29 @@ async fn main() -> Result<(), Box<dyn Error>> {
         Some(_) => Duration::from_secs(30),
         None => lock_timeout / 2,
     };
-    let idempotent = IdempotencyLayer::new(store, Scope::global())
+    let mut idempotent = IdempotencyLayer::new(store, Scope::global())
         .lock_timeout(lock_timeout)
         .store_timeout(store_timeout)
         .resumable();
+    if let Some(millis) = flags.resume_within_ms {
+        idempotent = (idempotent.namespace("shop").keep_request(Keep::new()))
+            .resume_within(Duration::from_millis(millis));
+    }
 
     let shop = Shop {
         orders,
         http: reqwest::Client::builder().no_proxy().build()?,
         provider: flags.provider,
         director: flags.director,
+        has_resumer: flags.resume_within_ms.is_some(),
     };
     let app = Router::new()
         .route("/checkout", post(checkout).layer(idempotent.clone()))
         .with_state(Arc::new(shop));
+    if flags.resume_within_ms.is_some() {
+        let resumer = idempotent.resumer(app.clone()).after(lock_timeout / 4);
+        tokio::spawn(resumer.concurrency(32).run());
+    }
     axum::serve(TcpListener::bind(flags.listen).await?, app)
         .with_graceful_shutdown(async { drop(tokio::signal::ctrl_c().await) })
         .await?;

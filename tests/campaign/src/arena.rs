@@ -13,11 +13,11 @@ use tokio::runtime::Handle;
 
 use crate::{
     backend::Backend,
-    checkout::{self, provider::Provider},
+    checkout::{self, provider::Provider, unattended},
     effects::{self, Runs},
     fleet::Fleet,
     load::Load,
-    plan::{Application, Data, LOCK_TIMEOUT, Least, Plan, Size},
+    plan::{Application, Client, Data, LOCK_TIMEOUT, Least, Plan, Size},
     verdict::{self, Verdict},
 };
 
@@ -36,15 +36,17 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
     let (started, mut rng) = (Instant::now(), StdRng::seed_from_u64(seed));
     let mut backend = Backend::start(plan.store);
     let provider = (plan.application == Application::Checkout).then(|| Provider::start(runtime));
-    let flags = provider.as_ref().map(Provider::flags).unwrap_or_default();
+    let mut flags = provider.as_ref().map(Provider::flags).unwrap_or_default();
+    if plan.client == Client::Leaves {
+        flags.extend(unattended::flags());
+    }
     // The store would refuse the control's server. No other arena sets an option.
     let query = match plan.data {
         Data::Lost => "?accept_loss=true",
         _ => "",
     };
     let mut fleet = Fleet::start(plan.application, backend.url() + query, flags);
-    let path = plan.application.path();
-    let load = Load::start(runtime, fleet.addresses(), path, size, rng.random());
+    let load = Load::start(runtime, fleet.addresses(), plan, size, rng.random());
     let dealer = Dealer {
         load: &load,
         least: matches!(size, Size::Full).then_some(plan.least),
@@ -65,6 +67,8 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
     });
 
     let mut histories = load.finish();
+    let aftermath = (provider.as_ref().filter(|_| plan.client == Client::Leaves))
+        .map(|provider| unattended::wait_for_resumers(runtime, &backend, provider, &mut histories));
     // The audit asks new processes, after the last lease of a dead one has lapsed.
     fleet.restart_gracefully();
     thread::sleep(LOCK_TIMEOUT);
@@ -75,14 +79,17 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
             verdict::judge(plan.application, history, runs)
         })
     };
-    let verdict = match (&provider, plan.application) {
-        (Some(provider), _) => Verdict::reach(
+    let verdict = match (&provider, aftermath, plan.application) {
+        (Some(provider), Some(aftermath), _) => {
+            aftermath.judge(plan.name, &mut histories, &provider.effects(&backend))
+        }
+        (Some(provider), ..) => Verdict::reach(
             &histories,
             &provider.effects(&backend),
             checkout::verdict::judge,
         ),
-        (None, Application::Ledger) => by_runs(effects::from_table(&backend, "transfers")),
-        (None, _) => by_runs(effects::from_journals(fleet.lives())),
+        (None, _, Application::Ledger) => by_runs(effects::from_table(&backend, "transfers")),
+        (None, ..) => by_runs(effects::from_journals(fleet.lives())),
     };
     println!("{} finished in {:.0?}", plan.name, started.elapsed());
     Outcome {

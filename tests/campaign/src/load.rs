@@ -1,4 +1,4 @@
-//! Clients that retry, hang up, and send one key twice at once.
+//! Clients that retry, hang up, and send one key twice at once, or that send one request and leave.
 
 use std::{
     net::SocketAddr,
@@ -18,7 +18,7 @@ use tower_idempotency::{ErrorCode, IDEMPOTENCY_KEY, IDEMPOTENCY_REPLAYED};
 
 use crate::{
     fleet::SURVIVOR,
-    plan::{LOCK_TIMEOUT, Size},
+    plan::{Client, LOCK_TIMEOUT, Plan, Size},
 };
 
 /// Keys in progress at once. During an outage no more start, or their retries would swamp the
@@ -27,7 +27,7 @@ const CLIENTS: usize = 100;
 const AUDITORS: usize = 8;
 /// How long a client goes on retrying once the faults have ended. While they last it never gives up:
 /// on a slow machine the calm between two of them can be too short for a takeover and its run.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// An answer after which a client stops retrying.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +36,8 @@ pub(crate) enum Answer {
         body: Value,
         replayed: bool,
     },
+    /// The replay of a checkout that a resumer undid.
+    Undone,
     OutcomeUnknown,
     Unexpected(String),
     /// A minute of retries without faults brought no final answer; the last one ended like this.
@@ -47,6 +49,7 @@ pub(crate) enum Answer {
 pub(crate) struct History {
     pub(crate) key: u64,
     work_ms: u64,
+    pub(crate) began: Instant,
     pub(crate) requests: usize,
     /// From a first request to its final answer.
     pub(crate) longest_wait: Duration,
@@ -61,6 +64,7 @@ impl History {
         Self {
             key,
             work_ms,
+            began: Instant::now(),
             requests: 0,
             longest_wait: Duration::ZERO,
             reached_only_the_survivor: true,
@@ -110,7 +114,7 @@ pub(crate) struct Load {
 struct Clients {
     http: reqwest::Client,
     addresses: Vec<SocketAddr>,
-    path: &'static str,
+    plan: &'static Plan,
     seed: u64,
     idle: Arc<Semaphore>,
     started: Mutex<Vec<JoinHandle<History>>>,
@@ -122,14 +126,14 @@ impl Load {
     pub(crate) fn start(
         runtime: &Handle,
         addresses: Vec<SocketAddr>,
-        path: &'static str,
+        plan: &'static Plan,
         size: Size,
         seed: u64,
     ) -> Self {
         let clients = Arc::new(Clients {
             http: reqwest::Client::builder().no_proxy().build().unwrap(),
             addresses,
-            path,
+            plan,
             seed,
             idle: Arc::new(Semaphore::new(CLIENTS)),
             started: Mutex::default(),
@@ -215,6 +219,13 @@ impl Clients {
             rng.random_range(0..20)
         };
         let mut history = History::new(key, work_ms);
+        if self.plan.client == Client::Leaves {
+            let (instance, timeout) = self.routes(rng.random())();
+            history.requests += 1;
+            let answer = self.send(&mut history, instance, timeout).await;
+            history.answers.extend(answer.ok().flatten());
+            return history;
+        }
         if rng.random_ratio(1, 5) {
             let mut twin = history.clone();
             let routes = (self.routes(rng.random()), self.routes(rng.random()));
@@ -279,12 +290,11 @@ impl Clients {
         timeout: Duration,
     ) -> reqwest::Result<Option<Answer>> {
         let History { key, work_ms, .. } = *history;
-        let request = (self
-            .http
-            .post(format!("http://{}{}", self.addresses[instance], self.path)))
-        .header(IDEMPOTENCY_KEY, key)
-        .bearer_auth("ann")
-        .json(&json!({ "from": "a", "to": "b", "amount": key, "work_ms": work_ms }));
+        let (address, path) = (self.addresses[instance], self.plan.application.path());
+        let request = (self.http.post(format!("http://{address}{path}")))
+            .header(IDEMPOTENCY_KEY, key)
+            .bearer_auth("ann")
+            .json(&json!({ "from": "a", "to": "b", "amount": key, "work_ms": work_ms }));
         let response = request.timeout(timeout).send().await?;
         let status = response.status().as_u16();
         history.was_turned_away |= status == 503;
@@ -293,6 +303,7 @@ impl Clients {
         let body = serde_json::from_str(&text).unwrap_or(Value::String(text));
         Ok(match status {
             201 => Some(Answer::Created { body, replayed }),
+            424 if replayed && self.plan.client == Client::Leaves => Some(Answer::Undone),
             409 | 503 if !replayed => None,
             _ if body["code"] == ErrorCode::OutcomeUnknown.as_str() => Some(Answer::OutcomeUnknown),
             _ => Some(Answer::Unexpected(format!(

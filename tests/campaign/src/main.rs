@@ -6,6 +6,7 @@
 
 mod arena;
 mod backend;
+mod backlog;
 mod checkout;
 mod effects;
 mod example;

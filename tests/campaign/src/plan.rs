@@ -18,6 +18,7 @@ pub(crate) struct Plan {
     pub(crate) name: &'static str,
     pub(crate) store: StoreKind,
     pub(crate) application: Application,
+    pub(crate) client: Client,
     pub(crate) data: Data,
     store_faults: &'static [StoreFault],
     /// How often the full campaign deals each kind of fault.
@@ -72,6 +73,13 @@ impl Application {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Client {
+    Retries,
+    /// It sends one request, whatever comes of that. Every instance runs a resumer.
+    Leaves,
+}
+
 /// Whether the store keeps what it acknowledged.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Data {
@@ -119,6 +127,7 @@ const REDIS: Plan = Plan {
     name: "Redis, append-only",
     store: StoreKind::RedisAppendOnly,
     application: Application::Journal,
+    client: Client::Retries,
     data: Data::Kept,
     store_faults: ONE_SERVER,
     store_rounds: 30,
@@ -155,7 +164,30 @@ pub(crate) const CHECKOUT: Plan = Plan {
     ..REDIS
 };
 
-pub(crate) static ARENAS: [Plan; 13] = [
+const UNATTENDED: Plan = Plan {
+    name: "PostgreSQL, unattended",
+    client: Client::Leaves,
+    store_rounds: 6,
+    process_rounds: 25,
+    least: Least {
+        keys: 12_000,
+        faults: 0,
+    },
+    ..CHECKOUT
+};
+
+const UNATTENDED_FAILOVERS: Plan = Plan {
+    data: Data::Replicated,
+    store_faults: &[KillPrimary, FreezePrimary, OrderFailover],
+    store_rounds: 4,
+    least: Least {
+        keys: 8_000,
+        faults: 0,
+    },
+    ..UNATTENDED
+};
+
+pub(crate) static ARENAS: [Plan; 16] = [
     REDIS,
     Plan {
         name: "PostgreSQL",
@@ -229,6 +261,17 @@ pub(crate) static ARENAS: [Plan; 13] = [
         store_faults: &[PartitionPrimary],
         store_rounds: 20,
         ..REDIS_FAILOVERS
+    },
+    UNATTENDED,
+    Plan {
+        name: "Sentinel, unattended",
+        store: StoreKind::Sentinel,
+        ..UNATTENDED_FAILOVERS
+    },
+    Plan {
+        name: "Cluster, unattended",
+        store: StoreKind::Cluster,
+        ..UNATTENDED_FAILOVERS
     },
 ];
 

@@ -6,7 +6,7 @@ use comfy_table::{Table, presets::ASCII_MARKDOWN};
 
 use crate::{
     arena::Outcome,
-    plan::{Application, Data, Plan},
+    plan::{Application, Client, Data, Plan},
     verdict::Finding,
 };
 
@@ -26,6 +26,10 @@ const COLUMNS: Columns = &[
 
 const CHECKOUT_COLUMNS: Columns = &[
     ("Resumed", Finding::Resumed),
+    ("Again", Finding::ResumedAgain),
+    ("Undone", Finding::Undone),
+    ("Half undone", Finding::HalfUndone),
+    ("Left unfinished", Finding::LeftUnfinished),
     ("Duplicate order", Finding::DuplicateOrder),
     ("Duplicate charge", Finding::DuplicateCharge),
     ("Charge refused", Finding::ChargeRefused),
@@ -57,6 +61,9 @@ impl Report {
                 let examples = verdict.keys_with(finding).iter().take(5);
                 broken.extend(examples.map(|key| format!("{}: {finding:?}: {key}", plan.name)));
             }
+            if plan.client == Client::Leaves && verdict.keys_with(Finding::Resumed).is_empty() {
+                broken.push(format!("{}: no resumer ran", plan.name));
+            }
             for finding in [Finding::Duplicate, Finding::LostResponse] {
                 if plan.data == Data::Lost && verdict.keys_with(finding).is_empty() {
                     broken.push(format!("{}: the campaign missed {finding:?}", plan.name));
@@ -77,6 +84,8 @@ fn forbidden(plan: &Plan) -> Vec<Finding> {
             Finding::ChargeWithoutOrder,
             Finding::DiffersFromResponse,
             Finding::SecondReceipt,
+            Finding::HalfUndone,
+            Finding::LeftUnfinished,
             Finding::Unknown,
         ]),
         (_, Data::Kept | Data::Replicated) => forbidden.extend([

@@ -45,6 +45,14 @@ pub(crate) enum Finding {
     SecondReceipt,
     /// A second attempt started.
     Resumed,
+    /// It was finished, and a third attempt had started.
+    ResumedAgain,
+    /// It became overdue, and its handler undid it.
+    Undone,
+    /// Voided under two keys, or voided and also finished or mailed, or called undone and not voided.
+    HalfUndone,
+    /// It began a step, and the resumers neither finished nor undid it.
+    LeftUnfinished,
     /// The checkout succeeded after `Once::Unknown` for its receipt.
     ReceiptUnknown,
 }

@@ -5,6 +5,7 @@ mod interruptions;
 #[path = "../../shop/point.rs"]
 mod point;
 pub(crate) mod provider;
+pub(crate) mod unattended;
 pub(crate) mod verdict;
 
 use axum::Router;

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
+    time::Instant,
 };
 
 use axum::{
@@ -28,7 +29,11 @@ pub(crate) struct Effects {
     pub(crate) refusals: usize,
     /// The order that each one names.
     pub(crate) receipts: Vec<Option<u64>>,
-    pub(crate) was_resumed: bool,
+    /// One for each key that the provider was sent.
+    pub(crate) voids: Vec<u64>,
+    pub(crate) resumptions: usize,
+    /// When the provider last heard of it.
+    pub(crate) last_call: Option<Instant>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -63,8 +68,9 @@ impl Provider {
         let app = Router::new()
             .route("/orders", keyed(Books::order))
             .route("/charges", keyed(Books::charge))
+            .route("/voids", keyed(Books::void))
             .route("/receipts", plain(|it, order| it.receipts.push(order)))
-            .route("/resumptions", plain(|it, _| it.was_resumed = true))
+            .route("/resumptions", plain(|it, _| it.resumptions += 1))
             .with_state(books.clone());
         let server = Server::start(runtime, app);
         Self { books, server }
@@ -98,6 +104,10 @@ impl Books {
         self.once_for(key, sent, |it, id| it.charges.push(Charge { id, order }))
     }
 
+    fn void(&mut self, key: &str, sent: Parameters) -> Option<u64> {
+        self.once_for(key, sent, |effects, id| effects.voids.push(id))
+    }
+
     /// A known key replays its id if the parameters are the same, and is refused if they are not.
     fn once_for(
         &mut self,
@@ -106,6 +116,7 @@ impl Books {
         create: impl FnOnce(&mut Effects, u64),
     ) -> Option<u64> {
         let effects = self.by_amount.entry(sent.amount).or_default();
+        effects.last_call = Some(Instant::now());
         let next_id = self.keys.len() as u64 + 1;
         let (first, id) = *self.keys.entry(key.to_owned()).or_insert_with(|| {
             create(effects, next_id);
@@ -132,7 +143,9 @@ fn plain(note: fn(&mut Effects, Option<u64>)) -> Route {
     post(
         move |State(books): State<Shared>, Json(sent): Json<Parameters>| async move {
             let by_amount = &mut books.lock().unwrap().by_amount;
-            note(by_amount.entry(sent.amount).or_default(), sent.order);
+            let effects = by_amount.entry(sent.amount).or_default();
+            effects.last_call = Some(Instant::now());
+            note(effects, sent.order);
             Json(())
         },
     )

@@ -11,6 +11,7 @@ pub(crate) fn judge(history: &History, effects: &Effects) -> Vec<Finding> {
         orders,
         charges,
         receipts,
+        voids,
         ..
     } = effects;
     let bodies = history.distinct_successes();
@@ -32,6 +33,12 @@ pub(crate) fn judge(history: &History, effects: &Effects) -> Vec<Finding> {
             }
         );
     let says_mailed = |mailed: bool| bodies.iter().any(|body| body["mailed"] == mailed);
+    let is_undone = *history.audit() == Answer::Undone;
+    let is_half_undone = if is_undone {
+        voids.len() != 1 || !receipts.is_empty() || !bodies.is_empty()
+    } else {
+        !voids.is_empty()
+    };
     let wrong = history.got_unexpected()
         || bodies.len() > 1
         || replay_ended
@@ -47,7 +54,10 @@ pub(crate) fn judge(history: &History, effects: &Effects) -> Vec<Finding> {
         (history.was_unknown(), Finding::Unknown),
         (wrong, Finding::WrongAnswer),
         (history.stalled(), Finding::Stalled),
-        (effects.was_resumed, Finding::Resumed),
+        (is_half_undone, Finding::HalfUndone),
+        (is_undone, Finding::Undone),
+        (effects.resumptions > 0, Finding::Resumed),
+        (effects.resumptions > 1 && !is_undone, Finding::ResumedAgain),
         (says_mailed(false), Finding::ReceiptUnknown),
     ])
 }
@@ -100,7 +110,7 @@ mod tests {
     fn a_resumed_checkout_that_cannot_vouch_for_its_receipt_passes() {
         assert_fails_on(&[], |answers, effects| {
             *answers = vec![created(false, false), created(false, true)];
-            effects.was_resumed = true;
+            effects.resumptions = 1;
             effects.receipts.clear();
         });
     }
@@ -175,6 +185,25 @@ mod tests {
     #[test]
     fn a_response_that_claims_an_unsent_receipt_fails() {
         assert_fails_on(&[Finding::WrongAnswer], |_, it| it.receipts.clear());
+    }
+
+    #[test]
+    fn an_undone_checkout_passes_only_with_one_void_and_no_receipt() {
+        let fails = &[Finding::HalfUndone][..];
+        for (voids, receipts, findings) in
+            [(1, 0, &[][..]), (0, 0, fails), (2, 0, fails), (1, 1, fails)]
+        {
+            assert_fails_on(findings, |answers, effects| {
+                *answers = vec![Answer::Undone];
+                effects.voids = Vec::from_iter(0..voids);
+                effects.receipts.truncate(receipts);
+            });
+        }
+    }
+
+    #[test]
+    fn a_success_that_was_voided_fails() {
+        assert_fails_on(&[Finding::HalfUndone], |_, it| it.voids.push(3));
     }
 
     #[test]
