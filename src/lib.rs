@@ -81,7 +81,7 @@ pub mod store;
 pub mod testkit;
 mod unparked;
 
-pub use engine::{Once, Step, StepError, StepResult, Steps, StoredStep, Unfinished};
+pub use engine::{Once, Step, StepError, StepProgress, StepResult, Steps, StoredStep, Unfinished};
 pub use fingerprint::FingerprintRules;
 /// A network of addresses, for [`IdempotencyLayer::trusted_proxies`].
 pub use ipnet::IpNet;

@@ -1,4 +1,7 @@
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 
@@ -29,7 +32,9 @@ pub struct Entry {
     /// Present if the record is resumable. [`StoredStep`](crate::StoredStep) decodes them.
     pub steps: Option<Vec<StepEntry>>,
     seen: Seen,
-    keyring: Option<Keyring>,
+    read_at: SystemTime,
+    pub(super) keyring: Option<Keyring>,
+    pub(super) reason: Option<String>,
 }
 
 impl Entry {
@@ -49,7 +54,9 @@ impl Entry {
                 .map(|entries| entries.into_iter().filter(|it| !it.is_request()).collect()),
             record: Arc::unwrap_or_clone(record),
             seen,
+            read_at: times.now,
             keyring: None,
+            reason: None,
         }))
     }
 
@@ -57,6 +64,19 @@ impl Entry {
     #[must_use]
     pub fn seen(&self) -> Seen {
         self.seen
+    }
+
+    /// Gives the reason that [`resolve`](crate::resolve) is to keep among the record's
+    /// [`interventions`](Record::interventions).
+    #[must_use]
+    pub fn with_reason(mut self, reason: &str) -> Self {
+        self.reason = Some(reason.to_owned());
+        self
+    }
+
+    /// The time from its first claim until it was read, by the store's clock.
+    pub(crate) fn age(&self) -> Duration {
+        (self.read_at.duration_since(self.claimed_at)).unwrap_or_default()
     }
 
     /// What the handler got from [`Idempotency::downstream_key`](crate::Idempotency::downstream_key).

@@ -4,8 +4,8 @@ use futures_util::{StreamExt, stream};
 
 use super::{Entry, Filter};
 use crate::{
-    record::{self, Found, KeyState, RouteNames},
-    store::{Cursor, Row, Scan, ScopedKey, StorageKey, Store, StoreError, StoreErrorKind},
+    record::{self, Found, RouteNames},
+    store::{Cursor, Row, StorageKey, Store, StoreError, StoreErrorKind},
 };
 
 /// Enough for reads to share their round trips.
@@ -34,10 +34,7 @@ pub(super) async fn list(
     filter: &Filter,
     cursor: Option<&Cursor>,
 ) -> Result<Page, StoreError> {
-    let scan = match filter.state() {
-        Some(KeyState::Running | KeyState::Abandoned) => Scan::Leased,
-        _ => Scan::All,
-    };
+    let scan = filter.scan();
     let (mut page, routes) = (Page::default(), RouteNames::default());
     page.next = cursor.cloned();
     let size = filter.page_size().min(MOST_ROWS);
@@ -46,7 +43,8 @@ pub(super) async fn list(
         let scanned = store.scan(scan, page.next.as_ref(), room).await?;
         page.next = scanned.next;
         let loads: Vec<_> = (scanned.rows.into_iter())
-            .filter(|(_, row)| may_match(filter, row))
+            // That spares it the responses and steps of the records that it leaves out.
+            .filter(|(_, row)| Found::preview(row).is_none_or(|record| filter.may_admit(&record)))
             .map(|(key, row)| load(store, key, row, &routes))
             .collect();
         let mut loaded = stream::iter(loads).buffered(READS_AT_ONCE);
@@ -73,24 +71,17 @@ impl Page {
         key: StorageKey,
         found: Result<Option<Entry>, StoreError>,
     ) -> Result<(), StoreError> {
-        let is_wanted = |entry: &Entry| filter.matches(&entry.key, entry.record.state());
-        match found {
-            Ok(entry) => self.entries.extend(entry.filter(is_wanted)),
+        let if_wanted = |mut entry: Entry| {
+            entry.keyring.clone_from(&filter.keyring);
+            Ok(filter.admits(&entry)?.then_some(entry))
+        };
+        match found.and_then(|entry| entry.map_or(Ok(None), if_wanted)) {
+            Ok(entry) => self.entries.extend(entry),
             Err(error) if error.kind() == StoreErrorKind::Unreadable => self.unreadable.push(key),
             Err(error) => return Err(error),
         }
         Ok(())
     }
-}
-
-/// Spares a listing the responses and steps of the records that it leaves out.
-fn may_match(filter: &Filter, row: &Row) -> bool {
-    let Some(record) = Found::preview(row) else {
-        return true;
-    };
-    let state = filter.state().filter(|_| !record.has_ended());
-    let state = state.unwrap_or(KeyState::Completed);
-    ScopedKey::from_bytes(&record.key).map_or(true, |key| filter.matches(&key, state))
 }
 
 async fn load(

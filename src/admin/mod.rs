@@ -1,5 +1,6 @@
 //! What an operator does with keys, on any store.
 
+mod change;
 mod entry;
 mod filter;
 mod listing;
@@ -7,19 +8,27 @@ mod listing;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use change::Change;
+pub use change::{ChangeError, StepName};
 pub use entry::Entry;
 pub use filter::Filter;
 pub use listing::Page;
 
 use crate::{
-    record::{self, Forget, Found, Operation, Resolution, RouteNames, envelope::RESPONSE},
+    record::{
+        self, Forget, Found, Intervention, Operation, Resolution, RouteNames, envelope::RESPONSE,
+    },
     store::{Cursor, Holder, StorageKey, Store, StoreError, error::within},
 };
 
 /// Requests have the layer's `store_timeout`; each of an operator's calls has this.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Lists, [resolves](crate::resolve), erases and forgets keys, for operators. Every [`Store`] has it.
+/// Lists, holds, resumes, [resolves](crate::resolve), erases and forgets keys, for operators. Every
+/// [`Store`] has it.
+///
+/// A change that takes an [`Entry`] applies only if the record is still as that shows it. The first 500
+/// bytes of its reason stay in the record, in clear, until that expires or is erased.
 ///
 /// ```
 /// use tower_idempotency::store::{Filter, Forget, KeyState, StoreAdmin, StoreError};
@@ -53,6 +62,52 @@ pub trait StoreAdmin: Store {
     /// The live record at `key`.
     async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {
         Entry::new(read(self, key).await?)
+    }
+
+    /// Stops every retry and resumer, and keeps the steps. Retries get `outcome_unknown`.
+    ///
+    /// A running handler loses the key: it starts no further step, and its response is not stored. A
+    /// step that is under way can still take effect.
+    async fn hold(&self, seen: &Entry, reason: &str) -> Result<(), ChangeError> {
+        change::make(self, seen, Change::Hold, reason).await
+    }
+
+    /// Lets a held or suspended record go on, and has a resumer try it at its next sweep. It resets no
+    /// clock, so what was overdue stays so.
+    async fn resume(&self, seen: &Entry, reason: &str) -> Result<(), ChangeError> {
+        change::make(self, seen, Change::Resume, reason).await
+    }
+
+    /// Makes a held or suspended record [overdue](crate::StepError::is_overdue) for good, and
+    /// [resumes](Self::resume) it, so that its handler undoes it.
+    async fn give_up(&self, seen: &Entry, reason: &str) -> Result<(), ChangeError> {
+        change::make(self, seen, Change::GiveUp, reason).await
+    }
+
+    /// Records `json` as the result of a held record's step, which then does not run. The record stays
+    /// held. An encrypted one needs its keys in `seen`.
+    ///
+    /// It is refused if entries follow the step's end, and for a forward step that is not added once an
+    /// undo has begun.
+    async fn set_step(
+        &self,
+        seen: &Entry,
+        step: StepName<'_>,
+        json: &str,
+        reason: &str,
+    ) -> Result<(), ChangeError> {
+        change::make(self, seen, Change::SetStep(step, json), reason).await
+    }
+
+    /// Records that a held record's step did nothing, so that **it can run again**. It is refused as
+    /// [`set_step`](Self::set_step) is.
+    async fn clear_step(
+        &self,
+        seen: &Entry,
+        step: StepName<'_>,
+        reason: &str,
+    ) -> Result<(), ChangeError> {
+        change::make(self, seen, Change::ClearStep(step), reason).await
     }
 
     /// Frees `key`, so that **the next request with that key runs the handler**. Checking `when` and
@@ -109,6 +164,7 @@ pub(crate) async fn resolve(
         seen: seen.seen(),
         response: seen.envelopes()?.wrap(RESPONSE, payload),
         owner: Holder(crate::random::token()),
+        intervention: (seen.reason.as_deref()).map(|reason| Intervention::new("resolve", reason)),
     };
     let key = &seen.key.storage_key();
     apply(

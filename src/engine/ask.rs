@@ -138,14 +138,15 @@ async fn queue_up(claimant: &Claimant) -> Result<Turn<'_>, ErrorCode> {
     Err(ErrorCode::StoreUnavailable)
 }
 
-/// Reads a key that `owner`, in this process, has started. It counts as running until it has ended.
+/// Reads a key that `owner`, in this process, has started. It counts as running until it has ended
+/// or is held.
 async fn look(claimant: &Claimant, turn: Turn<'_>, owner: &Claim) -> Asked {
     let (engine, routes) = (&claimant.engine, RouteNames::default());
     let (settings, store) = (&engine.settings, &*engine.shared.store);
     let call = pin!(read(store, owner.storage_key(), &routes));
     let found = (turn.send(settings.store_timeout, settings.lock_timeout, call)).await;
     match found.and_then(|found| Ok(found.record?)) {
-        Ok(Some(record)) if record.has_ended() => Asked::Held(record),
+        Ok(Some(record)) if record.has_ended() || record.is_held() => Asked::Held(record),
         Ok(Some(record)) => Asked::Held(Arc::new(record.as_running())),
         Ok(None) => Asked::Held(Arc::new(owner.first_record())),
         Err(error) if error.kind() == StoreErrorKind::Unreadable => {
@@ -181,7 +182,8 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, needs_release: &mut bool) -> 
             }
         }
         Ok(Outcome::Refused(Some(record))) => {
-            let is_settling = is_cautious && record.state() == KeyState::Abandoned;
+            let is_settling =
+                is_cautious && record.state() == KeyState::Abandoned && !record.is_held();
             return Asked::Held(if is_settling {
                 Arc::new(record.as_running())
             } else {

@@ -63,8 +63,14 @@ async fn count(store: &dyn Store) -> Result<(u32, Duration), StoreError> {
     let (mut unfinished, mut oldest, mut cursor) = (0_u32, Duration::ZERO, None);
     loop {
         let page = within(INTERVAL, store.scan(Scan::Queued, cursor.as_ref(), PAGE)).await?;
-        for (_, row) in page.rows.iter().filter(|(_, row)| left_for(row).is_some()) {
-            if let Some((record, times)) = Found::preview(row).zip(row.times)
+        for (key, row) in page.rows.iter().filter(|(_, row)| left_for(row).is_some()) {
+            let record = match Found::preview(row) {
+                // A long key, or operators' reasons, can take a head past what a scan gives.
+                None if row.entries > 0 => (within(INTERVAL, store.read(key)).await?)
+                    .and_then(|(whole, _)| Found::preview(&whole)),
+                record => record,
+            };
+            if let Some((record, times)) = record.zip(row.times)
                 && record.is_resumable
                 && !record.has_ended()
                 && record.steps_among(row.entries) > 0

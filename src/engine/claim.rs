@@ -166,7 +166,7 @@ fn answer_unless_settling(record: &Record, claimant: &Claimant) -> Answer {
     match answer_from(record, &claimant.claim) {
         Answer::Refused(ErrorCode::OutcomeUnknown) => {
             // An owner in this process has yet to settle, so the key counts as running.
-            if claimant.slot.state.lock().is_unsettled() {
+            if !record.is_held() && claimant.slot.state.lock().is_unsettled() {
                 return IN_PROGRESS;
             }
             metrics::abandoned_claim_seen(&claimant.labels);

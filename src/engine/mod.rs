@@ -47,8 +47,9 @@ pub(crate) use report::Report;
 pub(crate) use run::run;
 pub(crate) use settings::{Settings, positive};
 pub(crate) use state::Engine;
+pub(crate) use steps::amend;
 #[cfg(feature = "testkit")]
 pub(crate) use steps::{Crash, Moment, Rehearsal};
-pub use steps::{Once, Step, StepError, StepResult, Steps, StoredStep};
+pub use steps::{Once, Step, StepError, StepProgress, StepResult, Steps, StoredStep};
 pub(crate) use sweep::Due;
 pub(crate) use work::{Ending, Failure, Settlement, Work};

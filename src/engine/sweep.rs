@@ -41,7 +41,8 @@ impl Due {
 }
 
 impl Engine {
-    /// A page of the keys that look as if they were left `after` ago. It is only a hint.
+    /// A page of the keys that look as if they were left `after` ago, or resumed by an operator. It is
+    /// only a hint.
     pub(crate) async fn due(
         &self,
         namespace: &str,
@@ -54,7 +55,10 @@ impl Engine {
             .scan(Scan::Due(queue_of(namespace)), cursor, PAGE);
         let page = within(self.settings.store_timeout, scan).await?;
         // One entry is the request, and so it takes two to have begun a step.
-        let is_due = |row: &Row| row.entries > 1 && left_for(row) >= Some(after);
+        let is_due = |row: &Row| {
+            let is_resumed = || Found::preview(row).is_none_or(|record| record.is_due());
+            row.entries > 1 && left_for(row).is_some_and(|left| left >= after || is_resumed())
+        };
         let due = page.rows.into_iter().filter(|(_, row)| is_due(row));
         Ok((due.map(|(key, _)| key).collect(), page.next))
     }

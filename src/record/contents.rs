@@ -6,7 +6,12 @@ use std::{
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
-use super::{fingerprint::Fingerprint, keyring::KeyId, route::Route};
+use super::{
+    fingerprint::Fingerprint,
+    keyring::KeyId,
+    oversight::{Intervention, Oversight},
+    route::Route,
+};
 use crate::store::{Holder, Queue, Queued, ScopedKey};
 
 /// How far a key's request has come.
@@ -19,6 +24,16 @@ pub enum KeyState {
     Abandoned,
     /// The response is stored, or has been erased.
     Completed,
+}
+
+/// What an [abandoned](KeyState::Abandoned) record waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Waiting {
+    /// It is resumable, and its last attempt failed or crashed. A retry or a resumer may take over.
+    Suspended,
+    /// Nothing may take over until an operator says so.
+    Held,
 }
 
 /// What a key holds.
@@ -40,6 +55,7 @@ pub struct Record {
     /// One of its entries is its request, from which a resumer can finish it.
     pub(crate) keeps_request: bool,
     pub(super) tries: Tries,
+    pub(super) oversight: Option<Box<Oversight>>,
     /// Its last attempt held it, because a transaction may have committed without its step.
     pub(crate) has_failed: bool,
     /// How long an operator's answer for it is to last. It is zero once the record has ended.
@@ -113,6 +129,7 @@ impl Record {
             is_resumable: false,
             keeps_request: false,
             tries: Tries::default(),
+            oversight: None,
             has_failed: false,
             ttl: Duration::ZERO,
             entries: 0,
@@ -152,6 +169,66 @@ impl Record {
         }
     }
 
+    /// What it waits for, if it is held, or is abandoned and resumable.
+    #[must_use]
+    pub fn waiting(&self) -> Option<Waiting> {
+        if self.is_held() {
+            return Some(Waiting::Held);
+        }
+        (self.is_resumable && self.state() == KeyState::Abandoned).then_some(Waiting::Suspended)
+    }
+
+    /// The name of the machine that last claimed it, if it is resumable.
+    #[must_use]
+    pub fn host(&self) -> Option<&str> {
+        Some(self.oversight.as_ref()?.host.as_str()).filter(|host| !host.is_empty())
+    }
+
+    /// How many tries resumers have begun, while it is unfinished.
+    #[must_use]
+    pub fn resumer_tries(&self) -> u32 {
+        self.tries.begun
+    }
+
+    /// Whether an operator has [given it up](crate::store::StoreAdmin::give_up).
+    #[must_use]
+    pub fn is_given_up(&self) -> bool {
+        self.oversight.as_ref().is_some_and(|it| it.is_given_up)
+    }
+
+    /// Whether it is held because a `transaction` step may have committed without its result.
+    /// Resuming it would run that step again.
+    #[must_use]
+    pub fn has_failed(&self) -> bool {
+        self.has_failed && self.is_held()
+    }
+
+    /// The last 20 changes that operators have made, oldest first.
+    #[must_use]
+    pub fn interventions(&self) -> &[Intervention] {
+        self.oversight.as_ref().map_or(&[], |it| &it.interventions)
+    }
+
+    /// Whether it began in version 0.1, where a `run` step could begin and leave no entry. In any other
+    /// record a step that is not there never began, or did nothing.
+    #[must_use]
+    pub fn lacks_starts(&self) -> bool {
+        self.began.is_some()
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        self.state == State::Held
+    }
+
+    /// Whether an operator wants it tried at once.
+    pub(crate) fn is_due(&self) -> bool {
+        self.oversight.as_ref().is_some_and(|it| it.is_due)
+    }
+
+    pub(super) fn oversight(&mut self) -> &mut Oversight {
+        self.oversight.get_or_insert_default()
+    }
+
     /// The stored response, which [`StoredResponse`](crate::StoredResponse) decodes.
     #[must_use]
     pub fn response(&self) -> Option<&Bytes> {
@@ -171,14 +248,14 @@ impl Record {
         entries.saturating_sub(self.keeps_request.into())
     }
 
-    /// Where a scan finds it while it is resumable and unfinished. That is from its claim on, since a
+    /// Where a scan finds it while it is held, or resumable and unfinished. That is from its claim on, since a
     /// transaction's step comes with no write.
     pub(super) fn queued(&self) -> Option<Queued> {
         let resumers = || {
             let key = (self.keeps_request && self.state != State::Held).then_some(&self.key)?;
             Some(queue_of(ScopedKey::from_bytes(key).ok()?.namespace()))
         };
-        (self.is_resumable && !self.has_ended()).then(|| Queued {
+        (self.is_held() || self.is_resumable && !self.has_ended()).then(|| Queued {
             queue: resumers().unwrap_or(Queue(0)),
             delay: Duration::from_millis(self.tries.pause_millis)
                 .min(Duration::from_hours(365 * 24)),

@@ -18,6 +18,7 @@ use super::{
     contents::{Previous, Record, State, Tries},
     fingerprint::Fingerprint,
     keyring::KeyId,
+    oversight::Oversight,
     route::{Host, Name, Route},
 };
 use crate::store::{
@@ -87,6 +88,8 @@ struct Fields {
     tries: Option<Tries>,
     #[prost(bool, tag = "25")]
     has_failed: bool,
+    #[prost(message, optional, boxed, tag = "30")]
+    oversight: Option<Box<Oversight>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
@@ -133,6 +136,7 @@ pub(super) fn encode(record: &Record) -> Bytes {
         has_old_downstream_key: record.has_old_downstream_key,
         keeps_request: record.keeps_request,
         has_failed: record.has_failed,
+        oversight: record.oversight.clone(),
         tries: Some(record.tries).filter(|tries| tries.begun > 0),
         began_micros: record.began.map(to_micros),
         host: route.and_then(|route| Some(route.host?.0)),
@@ -193,6 +197,7 @@ pub(super) fn decode_start(mut head: Bytes) -> Result<(Record, u64), Unreadable>
         has_old_downstream_key: fields.has_old_downstream_key,
         keeps_request: fields.keeps_request,
         has_failed: fields.has_failed,
+        oversight: fields.oversight,
         tries: fields.tries.unwrap_or_default(),
         least_reader: fields.least_reader,
         is_lapsed: false,

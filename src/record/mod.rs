@@ -12,6 +12,7 @@ pub(crate) mod keyring;
 mod layout;
 mod old;
 mod operation;
+mod oversight;
 mod route;
 mod rules;
 mod step;
@@ -20,12 +21,15 @@ pub(crate) use apply::{apply, apply_as_owner, read};
 pub use claim::OnAbandoned;
 pub(crate) use claim::{CENTURY, Claim, Kind, Origin, Terms};
 pub(crate) use contents::queue_of;
-pub use contents::{KeyState, Record};
+pub use contents::{KeyState, Record, Waiting};
 pub use fingerprint::Fingerprint;
 pub(crate) use fingerprint::Fingerprints;
 pub(crate) use found::Found;
 pub(crate) use old::RouteNames;
-pub(crate) use operation::{Action, Inherited, Operation, Outcome, Resolution, Try};
+pub(crate) use operation::{
+    Action, Command, Inherited, Operation, Order, Outcome, Resolution, Try,
+};
 pub use operation::{Forget, Seen};
+pub use oversight::Intervention;
 pub(crate) use route::{Host, Route};
 pub use step::StepEntry;

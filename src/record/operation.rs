@@ -1,20 +1,23 @@
 //! What can be asked of a record, and what comes of it.
 
 use std::{
+    fmt,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
+use sha2::{Digest, Sha256};
 
 use super::{
     claim::Claim,
     contents::{KeyState, Record},
     fingerprint::Fingerprint,
     found::Found,
+    oversight::Intervention,
     step::StepEntry,
 };
-use crate::store::Holder;
+use crate::store::{Holder, time::to_micros};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Operation<'a> {
@@ -22,6 +25,7 @@ pub(crate) enum Operation<'a> {
     /// With the record that the operator found, unless that was unreadable.
     Forget(Forget, Option<&'a Record>),
     Resolve(&'a Resolution),
+    Intervene(&'a Order),
     Erase,
     Resumer(Try),
 }
@@ -66,6 +70,26 @@ pub(crate) struct Resolution {
     pub(crate) response: Bytes,
     /// A token of its own, by which a second copy of its write knows the first.
     pub(crate) owner: Holder,
+    /// Present if the operator gave a reason.
+    pub(crate) intervention: Option<Intervention>,
+}
+
+/// An operator's change to an unfinished record, and what the operator saw of that.
+pub(crate) struct Order {
+    pub(crate) seen: Seen,
+    pub(crate) command: Command,
+    pub(crate) intervention: Intervention,
+}
+
+pub(crate) enum Command {
+    Hold,
+    Resume,
+    GiveUp,
+    /// Appends to the journal, or puts this in the place of its last entry.
+    Amend {
+        entry: StepEntry,
+        replaces_last: bool,
+    },
 }
 
 pub(crate) enum Outcome {
@@ -87,9 +111,12 @@ pub(crate) struct Inherited {
     pub(crate) age: Duration,
     /// The record began in format 2, where a step may have run and left no entry.
     pub(crate) lacks_starts: bool,
+    pub(crate) is_given_up: bool,
 }
 
 /// A record at the moment when an operator read it; see [`Entry::seen`](crate::store::Entry::seen).
+///
+/// It displays as a short digest, which tells it from the same record at another moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Seen {
     fingerprint: Fingerprint,
@@ -97,6 +124,8 @@ pub struct Seen {
     attempt: u32,
     state: KeyState,
     entries: usize,
+    is_held: bool,
+    last_intervention: Option<u64>,
 }
 
 impl Seen {
@@ -108,6 +137,8 @@ impl Seen {
             claimed_at: found.began()?,
             attempt: record.attempt,
             state: record.state(),
+            is_held: record.is_held(),
+            last_intervention: record.interventions().last().map(|it| it.token),
             // Folding a committed response takes its entry away, and changes nothing for an operator.
             entries: if record.is_resumable {
                 found.step_count()
@@ -115,6 +146,18 @@ impl Seen {
                 0
             },
         })
+    }
+}
+
+impl fmt::Display for Seen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digest = Sha256::new_with_prefix(self.fingerprint.as_bytes())
+            .chain_update(to_micros(self.claimed_at).to_be_bytes())
+            .chain_update(self.attempt.to_be_bytes())
+            .chain_update([self.state as u8, self.is_held.into()])
+            .chain_update((self.entries as u64).to_be_bytes())
+            .chain_update(self.last_intervention.unwrap_or(0).to_be_bytes());
+        f.write_str(&hex::encode(&digest.finalize()[..6]))
     }
 }
 
@@ -128,7 +171,8 @@ pub enum Forget {
     /// It never forgets an unfinished record that has a step, since the state does not tell which
     /// steps the operator saw.
     If(KeyState),
-    /// Only if the record has the same state, attempt and steps as when the operator read it.
+    /// Only if the record has the same state, attempt and steps as when the operator read it, and no
+    /// operator has changed it since.
     IfUnchanged(Seen),
     /// Whatever the record holds, even if it is running or unreadable.
     Always,

@@ -52,6 +52,8 @@ pub use write::{Expiry, Holder, Lease, Purpose, Queue, Queued, Write, Written};
 
 // Applications find these here. They are built on the trait, and no store uses them.
 pub use crate::{
-    admin::{Entry, Filter, Page, StoreAdmin},
-    record::{Fingerprint, Forget, KeyState, OnAbandoned, Record, Seen, StepEntry},
+    admin::{ChangeError, Entry, Filter, Page, StepName, StoreAdmin},
+    record::{
+        Fingerprint, Forget, Intervention, KeyState, OnAbandoned, Record, Seen, StepEntry, Waiting,
+    },
 };

@@ -1,5 +1,6 @@
 //! `StoreAdmin` on each store, with records that real jobs and requests have made.
 
+mod changing;
 mod erasing;
 mod forgetting;
 mod key;
@@ -22,6 +23,14 @@ macro_rules! on_store {
                 listing::each_filter_matches_exactly,
                 listing::odd_text_is_kept_apart_and_listed_unchanged,
                 listing::pages_are_small_and_miss_nothing_while_keys_are_forgotten,
+                changing::holding_takes_the_key_from_a_running_owner_until_it_is_resumed,
+                changing::no_late_write_of_an_owner_follows_a_hold,
+                changing::a_change_spares_a_record_that_is_not_as_it_was_seen,
+                changing::each_change_is_only_for_records_that_it_suits,
+                changing::a_step_gets_the_operators_result_or_runs_again,
+                changing::giving_up_undoes_and_then_only_undo_and_added_steps_change,
+                changing::reasons_outlast_completion_and_go_at_erasure,
+                changing::waiting_records_are_listed_by_their_kind,
                 forgetting::a_forgotten_key_is_new_and_has_no_steps,
                 forgetting::forgetting_spares_a_record_in_another_state,
                 forgetting::forgetting_by_state_spares_half_done_work,

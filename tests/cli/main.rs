@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 mod answers;
+mod changing;
 mod connecting;
 mod fixture;
 mod forgetting;

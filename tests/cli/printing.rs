@@ -66,13 +66,22 @@ async fn json_holds_every_field_of_a_record() {
     };
     let lifetime = time("expires_at").duration_since(time("claimed_at"));
     assert_eq!(lifetime.as_hours(), 24);
-    // `steps.rs` checks these members.
-    for added in ["downstream_key", "method", "route", "resumable", "steps"] {
+    // `steps.rs` and `changing.rs` check these members.
+    for added in [
+        "downstream_key",
+        "method",
+        "route",
+        "resumable",
+        "steps",
+        "seen",
+    ] {
         shown.as_object_mut().unwrap().remove(added).unwrap();
     }
     let expected = json!({
         "id": id.to_string(), "state": "completed", "namespace": "", "scope": "user",
         "caller": "alice", "key": "paid", "attempt": 1, "status": 201, "error": null,
+        "waiting": null, "host": null, "resumer_tries": 0, "given_up": false, "failed": false,
+        "changes": [],
         "response": {
             "headers": [["location", "/orders/caf\\xe9"], ["set-cookie", "session=s3cret"]],
             "trailers": [], "body_length": 2, "body_hex": "ff00",

@@ -36,9 +36,12 @@ async fn json_gives_the_route_and_the_keys_that_the_handler_and_its_steps_got() 
             assert_eq!(record["route"], "/orders");
             assert_eq!(record["downstream_key"], key("handler"));
             assert_eq!(record["resumable"], true);
+            let time = |step: usize, name: &str| record["steps"][step][name].as_str().unwrap();
             let steps = json!([
-                { "name": "order", "key": key("order"), "state": "done" },
-                { "name": "receipt", "key": key("receipt"), "state": "started" },
+                { "name": "order", "key": key("order"), "state": "done", "undo": false,
+                  "began_at": time(0, "began_at"), "ended_at": time(0, "ended_at") },
+                { "name": "receipt", "key": key("receipt"), "state": "started", "undo": false,
+                  "outcome": "under_way", "began_at": time(1, "began_at"), "ended_at": null },
             ]);
             assert_eq!(record["steps"], steps);
         }
@@ -58,7 +61,7 @@ async fn an_ordinary_record_with_no_known_route_has_nulls_and_no_steps() {
     let added = ["method", "route", "resumable", "steps"].map(|name| record.get(name).unwrap());
     assert_eq!(json!(added), json!([null, null, false, []]));
     let downstream_key = record["downstream_key"].as_str().unwrap();
-    assert_eq!(added_columns(&app)[1], format!("{downstream_key} - - -"));
+    assert_eq!(added_columns(&app)[1], format!("{downstream_key} - - - -"));
 }
 
 #[tokio::test]
@@ -71,8 +74,12 @@ async fn the_table_gives_them_after_the_id() {
     let ninth = |line| str::split_whitespace(line).nth(8).unwrap();
     let id = alice("cart").storage_key().to_string();
     assert_eq!(Vec::from_iter(table.lines().map(ninth)), ["ID", &id]);
-    let row = format!("{handler} PUT /orders order:done:{order},receipt:started:{receipt}");
-    assert_eq!(added_columns(&app), ["DOWNSTREAM METHOD ROUTE STEPS", &row]);
+    let row =
+        format!("{handler} PUT /orders order:done:{order},receipt:started:{receipt} suspended");
+    assert_eq!(
+        added_columns(&app),
+        ["DOWNSTREAM METHOD ROUTE STEPS WAITING", &row]
+    );
 }
 
 #[tokio::test]
@@ -92,7 +99,8 @@ async fn show_gives_a_line_to_each_step_after_the_id() {
         format!("STEP       {}  done     order", key("order")),
         format!("STEP       {}  started  receipt", key("receipt")),
     ];
-    assert_eq!(Vec::from_iter(shown.lines().skip(8)), expected);
+    let lines = shown.lines().skip(8).filter(|it| !it.starts_with("TIMES"));
+    assert_eq!(Vec::from_iter(lines.take(expected.len())), expected);
 }
 
 #[tokio::test]
@@ -149,7 +157,7 @@ async fn a_resumable_record_that_has_no_steps_yet_says_so() {
         IdempotencyLayer::resumable,
     )
     .await;
-    assert!(added_columns(&app)[1].ends_with(" none"));
+    assert!(added_columns(&app)[1].ends_with(" none -"));
 }
 
 #[tokio::test]
@@ -160,7 +168,7 @@ async fn steps_that_do_not_decode_are_shown_as_such_with_the_cause() {
 
     for line in ["list --state abandoned", "show --key cart --body"] {
         let output = app.run(line).success();
-        assert!(output.ends_with("unreadable: its checksum does not match\n"));
+        assert!(output.contains("unreadable: its checksum does not match"));
     }
     let shown = app.run("show --key cart --json").json();
     assert_eq!(shown.get("steps"), Some(&json!(null)));

@@ -15,10 +15,14 @@ impl Admin {
         filter: &Filter,
         cursor: Option<&Cursor>,
     ) -> Result<Page, StoreError> {
-        let mut page = self.store.list(filter, cursor).await?;
-        let entries = page.entries.into_iter();
-        page.entries = entries.map(|entry| self.unlock(entry)).collect();
-        Ok(page)
+        match &self.keyring {
+            Some(keyring) => {
+                self.store
+                    .list(&filter.clone().with_keyring(keyring), cursor)
+                    .await
+            }
+            None => self.store.list(filter, cursor).await,
+        }
     }
 
     pub(crate) async fn get(&self, key: &StorageKey) -> Result<Option<Entry>, StoreError> {

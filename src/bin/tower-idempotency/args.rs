@@ -1,12 +1,20 @@
 use std::{net::IpAddr, num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgGroup, Parser, Subcommand, builder::NonEmptyStringValueParser};
-use tower_idempotency::store::StorageKey;
+use tower_idempotency::store::{Intervention, StorageKey};
 
-use crate::{answer::Answer, output::Format, row::State};
+use crate::{
+    answer::Answer,
+    output::Format,
+    row::{Row, State},
+    time::Time,
+};
 
 /// The filters that say whose record is meant, which an ID says already.
 const NAMES: [&str; 6] = ["key", "user", "ip", "global", "job", "namespace"];
+
+/// The other filters, but for the state.
+const TRAITS: [&str; 4] = ["route", "since", "before", "step_key"];
 
 const EXAMPLES: &str = r#"After a crash:
   export TOWER_IDEMPOTENCY_STORE=postgres://app:password@db/shop
@@ -16,7 +24,13 @@ const EXAMPLES: &str = r#"After a crash:
   # If its work happened, give its client the result:
   tower-idempotency resolve --key order-7 --user alice --status 201 --body '{"id":7}'
   # If not, let its client's retry run:
-  tower-idempotency forget --key order-7 --user alice"#;
+  tower-idempotency forget --key order-7 --user alice
+
+For half-done work with steps:
+  tower-idempotency list --state suspended,held
+  tower-idempotency hold ID --reason 'asking the mail provider'
+  tower-idempotency step set receipt ID --result null --reason 'it was delivered'
+  tower-idempotency resume ID"#;
 
 const ANSWERS: &str = r#"Examples:
   tower-idempotency resolve --key order-7 --user alice --status 201 --body '{"id":7}'
@@ -24,7 +38,7 @@ const ANSWERS: &str = r#"Examples:
   tower-idempotency resolve ID --status 200 -H 'grpc-status: 9' -H 'grpc-message: declined'
   tower-idempotency resolve --job --namespace shipping --key order-7 --result '{"parcel":7}'"#;
 
-/// Lists, shows, resolves, erases and forgets the idempotency keys in a store.
+/// Lists, shows and changes the idempotency keys in a store.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
 pub(crate) struct Args {
@@ -67,10 +81,19 @@ pub(crate) struct StoreArgs {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// List records, oldest first
+    /// List records, oldest first; a long listing is sorted in batches
     List(ListArgs),
     /// Show one record, its steps and its stored response
     Show(ShowArgs),
+    /// Stop every retry and resumer, and even a running handler's next step; the steps are kept
+    Hold(ChangeArgs),
+    /// Let a held or suspended record go on, now; this resets no clock
+    Resume(ChangeArgs),
+    /// Make a held or suspended record overdue and resume it, so that its handler undoes it
+    GiveUp(ChangeArgs),
+    /// Say what one step of a held record did
+    #[command(subcommand)]
+    Step(StepCommand),
     /// Store the answer for an abandoned key; retries replay it, and nothing runs for the key again
     #[command(after_help = ANSWERS)]
     Resolve(ResolveArgs),
@@ -87,6 +110,47 @@ pub(crate) enum Command {
     Forget(ForgetArgs),
 }
 
+#[derive(Subcommand)]
+pub(crate) enum StepCommand {
+    /// Record a step's result, so that it does not run
+    Set {
+        #[command(flatten)]
+        args: StepArgs,
+        /// What its closure would have returned, as JSON, which is null for `()`
+        #[arg(long, value_name = "JSON", allow_negative_numbers = true, help_heading = None)]
+        result: String,
+    },
+    /// Record that a step did nothing, so that it CAN RUN AGAIN
+    Clear(StepArgs),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct StepArgs {
+    /// The step's name, as `show` prints it
+    #[arg(value_parser = step_name)]
+    pub(crate) name: String,
+    /// It is an undo step
+    #[arg(long, conflicts_with = "added")]
+    pub(crate) undo: bool,
+    /// The handler declares it as added, and the record does not have it yet
+    #[arg(long)]
+    pub(crate) added: bool,
+    #[command(flatten)]
+    pub(crate) change: ChangeArgs,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ChangeArgs {
+    /// Why; it is kept in the record, in clear, and `show` prints it
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    pub(crate) reason: Option<String>,
+    /// Only if the record is still as it was when `show` printed this as SEEN
+    #[arg(long, value_name = "DIGEST")]
+    pub(crate) seen: Option<String>,
+    #[command(flatten)]
+    pub(crate) record: OneRecord,
+}
+
 #[derive(clap::Args)]
 pub(crate) struct ListArgs {
     /// Stop at the first N records found, which need not be the oldest
@@ -101,7 +165,7 @@ pub(crate) struct ShowArgs {
     /// Print the response's body and cookies, and the steps' results too
     #[arg(long)]
     pub(crate) body: bool,
-    /// Print only the key of this step, even if it was interrupted and so is not in the record
+    /// Print only the key of this step, even if it is not in the record
     #[arg(long, value_name = "NAME", value_parser = step_name, conflicts_with = "body")]
     pub(crate) step: Option<String>,
     #[command(flatten)]
@@ -111,7 +175,7 @@ pub(crate) struct ShowArgs {
 #[derive(clap::Args)]
 pub(crate) struct ResolveArgs {
     #[command(flatten)]
-    pub(crate) record: OneRecord,
+    pub(crate) change: ChangeArgs,
     #[command(flatten)]
     pub(crate) answer: Answer,
 }
@@ -121,6 +185,7 @@ pub(crate) struct ResolveArgs {
 pub(crate) struct OneRecord {
     /// The record's ID, as `list` prints it
     #[arg(value_parser = id, conflicts_with_all = NAMES, conflicts_with = "states")]
+    #[arg(conflicts_with_all = TRAITS)]
     pub(crate) id: Option<StorageKey>,
     #[command(flatten)]
     pub(crate) filters: Filters,
@@ -131,6 +196,7 @@ pub(crate) struct OneRecord {
 pub(crate) struct ForgetArgs {
     /// Records' IDs, as `list` prints them
     #[arg(value_name = "ID", value_parser = id, conflicts_with_all = NAMES)]
+    #[arg(conflicts_with_all = TRAITS)]
     pub(crate) ids: Vec<StorageKey>,
     /// Do not ask before forgetting in bulk
     #[arg(long, short)]
@@ -141,6 +207,9 @@ pub(crate) struct ForgetArgs {
     /// Forget unfinished resumable records too; their `once` and `transaction` steps then RUN AGAIN
     #[arg(long)]
     pub(crate) discard_steps: bool,
+    /// Only if the record is still as it was when `show` printed this as SEEN
+    #[arg(long, value_name = "DIGEST")]
+    pub(crate) seen: Option<String>,
     #[command(flatten)]
     pub(crate) filters: Filters,
 }
@@ -150,6 +219,7 @@ pub(crate) struct ForgetArgs {
 pub(crate) struct EraseArgs {
     /// Records' IDs, as `list` prints them
     #[arg(value_name = "ID", value_parser = id, conflicts_with_all = NAMES, conflicts_with = "states")]
+    #[arg(conflicts_with_all = TRAITS)]
     pub(crate) ids: Vec<StorageKey>,
     /// Do not ask before erasing in bulk
     #[arg(long, short)]
@@ -161,7 +231,7 @@ pub(crate) struct EraseArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub(crate) struct Filters {
-    /// Only these states, separated by commas; `abandoned` means that the outcome is unknown
+    /// Only these states, separated by commas; `abandoned` covers `suspended` and `held`
     #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
     #[arg(ignore_case = true)]
     pub(crate) states: Vec<State>,
@@ -183,11 +253,25 @@ pub(crate) struct Filters {
     /// Only this namespace; '' is the default one
     #[arg(long)]
     pub(crate) namespace: Option<String>,
+    /// Only this route, as `list` prints it, with or without its method
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) route: Option<String>,
+    /// Only records first claimed since then: 2026-03-01T12:00:00Z, 2026-03-01, or 90m for that long ago
+    #[arg(long, value_name = "TIME", value_parser = Time::parse)]
+    pub(crate) since: Option<Time>,
+    /// Only records first claimed before then
+    #[arg(long, value_name = "TIME", value_parser = Time::parse)]
+    pub(crate) before: Option<Time>,
+    /// Only the record with a step that gave this key to its provider
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) step_key: Option<String>,
 }
 
 impl Filters {
-    pub(crate) fn allow(&self, state: State) -> bool {
-        self.states.is_empty() || self.states.contains(&state)
+    /// Whether its state passes.
+    pub(crate) fn allow(&self, row: &Row) -> bool {
+        let is_named = |state: &State| *state == row.state || Some(*state) == row.waiting();
+        self.states.is_empty() || self.states.iter().any(is_named)
     }
 }
 
@@ -195,6 +279,13 @@ fn step_name(text: &str) -> Result<String, &'static str> {
     match text.len() {
         1..=255 => Ok(text.to_owned()),
         _ => Err("a step's name has 1 to 255 bytes"),
+    }
+}
+
+fn reason(text: &str) -> Result<String, String> {
+    match Intervention::LONGEST_REASON {
+        most if text.len() > most => Err(format!("a reason has at most {most} bytes")),
+        _ => Ok(text.to_owned()),
     }
 }
 

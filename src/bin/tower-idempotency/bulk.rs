@@ -50,7 +50,7 @@ pub(crate) async fn find(
     skipped: &mut Skipped,
 ) -> Result<Vec<Row>, BoxError> {
     if ids.is_empty() {
-        let rows = select::search(admin, filters, None).await?;
+        let rows = select::search(admin, filters).await?;
         if rows.is_empty() && filters.key.is_some() {
             return Err(NO_RECORD.into());
         }

@@ -50,7 +50,10 @@ pub(crate) async fn run(admin: &Admin, args: &ForgetArgs, format: Format) -> Res
 fn objection(row: &Row, args: &ForgetArgs) -> Option<String> {
     let (state, is_resumable) = (row.state, row.steps().is_some_and(|steps| steps.resumable));
     let advice = match state {
-        _ if !args.filters.allow(state) => "which --state does not name",
+        _ if args.seen.is_some() && args.seen != row.seen().map(|seen| seen.to_string()) => {
+            "and has changed after it was read"
+        }
+        _ if !args.filters.allow(row) => "which --state does not name",
         // It may have completed since the operator saw it abandoned and decided to free it.
         State::Completed if args.filters.states.is_empty() => {
             "so a retry would repeat its work; add --state completed to allow that"

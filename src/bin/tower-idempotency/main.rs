@@ -1,13 +1,16 @@
-//! Lists, shows, resolves, erases and forgets the records in a store. See `docs/cli.md`.
+//! Lists, shows and changes the records in a store. See `docs/cli.md`.
 
 mod admin;
 mod answer;
 mod args;
 mod bulk;
+mod change;
 mod connect;
 mod erase;
 mod forget;
+mod history;
 mod keys;
+mod list;
 mod namespaces;
 mod output;
 mod progress;
@@ -17,6 +20,7 @@ mod select;
 mod show;
 mod steps;
 mod stored;
+mod time;
 
 use std::process::ExitCode;
 
@@ -25,7 +29,8 @@ use tower::BoxError;
 
 use crate::{
     admin::Admin,
-    args::{Args, Command},
+    args::{Args, Command, StepCommand},
+    change::Change,
 };
 
 #[tokio::main(flavor = "current_thread")]
@@ -45,12 +50,21 @@ async fn run(args: Args) -> Result<(), BoxError> {
     let admin = &Admin { store, keyring };
     let format = args.format();
     match args.command {
-        Command::List(list) => {
-            let rows = select::search(admin, &list.filters, list.limit).await?;
-            if rows.is_empty() {
-                output::note("no records match");
-            }
-            output::print(format, &rows, || row::table(&rows))
+        Command::List(list) => list::run(admin, &list, format).await,
+        Command::Hold(args) => change::run(admin, &args, Change::Hold, format).await,
+        Command::Resume(args) => change::run(admin, &args, Change::Resume, format).await,
+        Command::GiveUp(args) => change::run(admin, &args, Change::GiveUp, format).await,
+        Command::Step(StepCommand::Set { args, result }) => {
+            change::run(
+                admin,
+                &args.change,
+                Change::SetStep(args.step(), &result),
+                format,
+            )
+            .await
+        }
+        Command::Step(StepCommand::Clear(args)) => {
+            change::run(admin, &args.change, Change::ClearStep(args.step()), format).await
         }
         Command::Show(show) => show::run(admin, &show, format).await,
         Command::Resolve(resolve) => resolve::run(admin, &resolve, format).await,

@@ -4,6 +4,7 @@ use std::{
     fmt::Display,
     io::{self, ErrorKind, Write},
     mem,
+    ops::ControlFlow,
 };
 
 use comfy_table::{Table, presets::NOTHING};
@@ -26,10 +27,14 @@ pub(crate) fn print(
         Format::Text => text(),
         Format::Json => json(value)?,
     };
-    match io::stdout().write_all(output.as_bytes()) {
-        // A reader such as `head` has all that it wants.
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
+    Ok(write(&output).map(drop)?)
+}
+
+/// Prints text that is escaped already. It breaks once a reader such as `head` has all that it wants.
+pub(crate) fn write(text: &str) -> io::Result<ControlFlow<()>> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(ControlFlow::Break(())),
+        result => result.map(ControlFlow::Continue),
     }
 }
 
@@ -81,7 +86,7 @@ pub(crate) fn decode(bytes: &[u8]) -> String {
 }
 
 /// serde_json leaves DEL, the C1 controls and the marks that reorder text unescaped.
-fn json(value: &impl Serialize) -> serde_json::Result<String> {
+pub(crate) fn json(value: &impl Serialize) -> serde_json::Result<String> {
     let mut escaped = String::new();
     for character in serde_json::to_string_pretty(value)?.chars() {
         if character == '\n' || is_printable(character) {

@@ -12,16 +12,16 @@ const BETWEEN_NOTES: Duration = Duration::from_secs(3);
 pub(crate) struct Progress {
     started: Instant,
     next_note: Duration,
-    /// How to avoid the walk. It is said once.
+    /// How to avoid a walk of the whole store, if this is one. It is said once.
     advice: Option<&'static str>,
 }
 
 impl Progress {
-    pub(crate) fn new(advice: &'static str) -> Self {
+    pub(crate) fn new(advice: Option<&'static str>) -> Self {
         Self {
             started: Instant::now(),
             next_note: FIRST_NOTE,
-            advice: Some(advice),
+            advice,
         }
     }
 

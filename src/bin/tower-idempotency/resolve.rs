@@ -7,16 +7,18 @@ use tower_idempotency::{
 use crate::{
     admin::Admin,
     args::ResolveArgs,
+    change,
     output::{self, Format},
     row::{Row, State},
-    select::{self, NO_RECORD},
-    show,
+    select, show,
 };
 
 pub(crate) async fn run(admin: &Admin, args: &ResolveArgs, format: Format) -> Result<(), BoxError> {
-    let id = select::one(admin, &args.record).await?;
-    let entry = admin.get(&id).await?.ok_or(NO_RECORD)?;
-    let row = Row::new(&entry);
+    let mut entry = change::read(admin, &args.change).await?;
+    if let Some(reason) = &args.change.reason {
+        entry = entry.with_reason(reason);
+    }
+    let (id, row) = (entry.key.storage_key(), Row::new(&entry));
     if row.state != State::Abandoned {
         let state = row.describe();
         return Err(
@@ -50,10 +52,7 @@ pub(crate) async fn run(admin: &Admin, args: &ResolveArgs, format: Format) -> Re
             return Err(format!("{error}; `show` tells whether the answer was stored").into());
         }
     }
-    // The key is resolved, so the exit status says so even if it cannot be read back.
-    if let Err(error) = show::print(admin, id, false, format).await {
-        output::note(format_args!("warning: cannot show the record: {error}"));
-    }
+    show::print_changed(admin, id, format).await;
     Ok(())
 }
 

@@ -2,19 +2,22 @@
 
 use std::{fmt, iter, time::SystemTime};
 
-use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use tower_idempotency::{
     ErrorCode,
-    store::{Entry, KeyState, Seen, StorageKey},
+    store::{Entry, KeyState, Seen, StorageKey, Waiting},
 };
 
-use crate::{output, steps::Steps, stored::Stored};
+use crate::{output, steps::Steps, stored::Stored, time::Time};
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+/// A row's own state is never one of the two kinds of `Abandoned`.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum State {
     Running,
     Abandoned,
+    Suspended,
+    Held,
     Completed,
     Unreadable,
 }
@@ -24,9 +27,17 @@ impl State {
     pub(crate) fn in_store(self) -> Option<KeyState> {
         match self {
             Self::Running => Some(KeyState::Running),
-            Self::Abandoned => Some(KeyState::Abandoned),
+            Self::Abandoned | Self::Suspended | Self::Held => Some(KeyState::Abandoned),
             Self::Completed => Some(KeyState::Completed),
             Self::Unreadable => None,
+        }
+    }
+
+    pub(crate) fn as_waiting(self) -> Option<Waiting> {
+        match self {
+            Self::Suspended => Some(Waiting::Suspended),
+            Self::Held => Some(Waiting::Held),
+            _ => None,
         }
     }
 }
@@ -36,6 +47,8 @@ impl fmt::Display for State {
         f.write_str(match self {
             Self::Running => "running",
             Self::Abandoned => "abandoned",
+            Self::Suspended => "suspended",
+            Self::Held => "held",
             Self::Completed => "completed",
             Self::Unreadable => "unreadable",
         })
@@ -46,7 +59,6 @@ impl fmt::Display for State {
 pub(crate) struct Row {
     #[serde(serialize_with = "as_text")]
     pub(crate) id: StorageKey,
-    #[serde(serialize_with = "as_text")]
     pub(crate) state: State,
     /// Absent when the store cannot read the record at all.
     #[serde(flatten)]
@@ -60,9 +72,7 @@ struct Details {
     caller: String,
     key: String,
     attempt: u32,
-    #[serde(serialize_with = "as_text")]
     claimed_at: Time,
-    #[serde(serialize_with = "as_text")]
     expires_at: Time,
     /// The handler's status, once it has answered.
     status: Option<u16>,
@@ -73,6 +83,7 @@ struct Details {
     route: Option<String>,
     #[serde(flatten)]
     steps: Steps,
+    waiting: Option<State>,
     /// Of the key that the record is encrypted with.
     #[serde(skip_serializing_if = "Option::is_none")]
     key_id: Option<String>,
@@ -84,7 +95,7 @@ struct Details {
 }
 
 /// Scripts count on these positions, so a new column goes at the end.
-pub(crate) const HEADINGS: [&str; 13] = [
+pub(crate) const HEADINGS: [&str; 14] = [
     "STATE",
     "NAMESPACE",
     "SCOPE",
@@ -98,6 +109,7 @@ pub(crate) const HEADINGS: [&str; 13] = [
     "METHOD",
     "ROUTE",
     "STEPS",
+    "WAITING",
 ];
 
 impl Row {
@@ -130,6 +142,10 @@ impl Row {
             method: target.next().map(String::from),
             route: target.next().map(String::from),
             steps: Steps::new(entry, with_results),
+            waiting: entry.record.waiting().map(|waiting| match waiting {
+                Waiting::Held => State::Held,
+                _ => State::Suspended,
+            }),
             key_id: entry.key_id().map(|id| id.to_string()),
             is_locked,
             seen: entry.seen(),
@@ -156,6 +172,10 @@ impl Row {
 
     pub(crate) fn seen(&self) -> Option<Seen> {
         Some(self.details.as_ref()?.seen)
+    }
+
+    pub(crate) fn waiting(&self) -> Option<State> {
+        self.details.as_ref()?.waiting
     }
 
     pub(crate) fn steps(&self) -> Option<&Steps> {
@@ -206,6 +226,7 @@ impl Row {
             cell(|details| details.method.clone().unwrap_or_default()),
             cell(|details| details.route.clone().unwrap_or_default()),
             cell(|details| details.steps.cell()),
+            cell(|details| details.waiting.map(|it| it.to_string()).unwrap_or_default()),
         ]
     }
 }
@@ -233,18 +254,6 @@ pub(crate) fn table(rows: &[Row]) -> String {
         return String::new();
     }
     output::columns(iter::once(HEADINGS.map(String::from)).chain(rows.iter().map(Row::cells)))
-}
-
-/// Displays as RFC 3339, in UTC, to the second.
-struct Time(SystemTime);
-
-impl fmt::Display for Time {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match Timestamp::try_from(self.0) {
-            Ok(time) => write!(f, "{time:.0}"),
-            Err(_) => f.write_str("out-of-range"),
-        }
-    }
 }
 
 fn as_text<S: Serializer>(value: &impl fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {

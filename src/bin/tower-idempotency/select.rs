@@ -1,9 +1,11 @@
 //! Finds the records that a command is about.
 
-use std::{collections::HashMap, num::NonZeroUsize};
+use std::{collections::HashSet, num::NonZeroUsize};
 
 use tower::BoxError;
-use tower_idempotency::store::{Caller, Filter, ScopedKey, StorageKey, StoreError, StoreErrorKind};
+use tower_idempotency::store::{
+    Caller, Cursor, Filter, ScopedKey, StorageKey, StoreError, StoreErrorKind, Waiting,
+};
 
 use crate::{
     admin::Admin,
@@ -11,6 +13,7 @@ use crate::{
     namespaces, output,
     progress::Progress,
     row::{Row, State},
+    time::Time,
 };
 
 pub(crate) const NO_RECORD: &str = "no record matches; it may have expired";
@@ -31,7 +34,7 @@ pub(crate) async fn one(admin: &Admin, named: &OneRecord) -> Result<StorageKey, 
     if let Some(id) = named.id {
         return Ok(id);
     }
-    only(&search(admin, &named.filters, None).await?)
+    only(&search(admin, &named.filters).await?)
 }
 
 /// The same, but in a large store it tries the common namespaces before it walks. It can then miss
@@ -68,18 +71,21 @@ fn only(rows: &[Row]) -> Result<StorageKey, BoxError> {
 }
 
 /// The records that pass `filters`, oldest first.
-pub(crate) async fn search(
-    admin: &Admin,
-    filters: &Filters,
-    limit: Option<NonZeroUsize>,
-) -> Result<Vec<Row>, StoreError> {
-    let address = address(filters);
-    let caller = caller(filters, &address);
-    if let (Some(namespace), Some(caller), Some(key)) = (&filters.namespace, caller, &filters.key) {
-        let row = look_up(admin, ScopedKey::new(namespace, caller, key), filters).await?;
-        return Ok(Vec::from_iter(row));
+pub(crate) async fn search(admin: &Admin, filters: &Filters) -> Result<Vec<Row>, StoreError> {
+    let (mut walk, mut rows) = (Walk::new(admin, filters), Vec::new());
+    while !walk.has_ended() {
+        rows.extend(walk.next_page().await?);
     }
-    scan(admin, filters, caller, limit).await
+    walk.warn_of_unreadable();
+    sort(&mut rows);
+    Ok(rows)
+}
+
+/// Puts the oldest first, and drops the copies of a record that a store has listed twice.
+pub(crate) fn sort(rows: &mut Vec<Row>) {
+    let mut ids = HashSet::new();
+    rows.retain(|row| ids.insert(row.id));
+    rows.sort_unstable_by_key(|row| (row.claim(), row.id));
 }
 
 fn address(filters: &Filters) -> Option<String> {
@@ -98,67 +104,132 @@ async fn look_up(
     key: ScopedKey,
     filters: &Filters,
 ) -> Result<Option<Row>, StoreError> {
-    let row = get(admin, key.storage_key()).await?;
-    Ok(row.filter(|row| filters.allow(row.state)))
+    let row = match admin.get(&key.storage_key()).await {
+        Ok(Some(entry)) if store_filter(filters).admits(&entry)? => Some(Row::new(&entry)),
+        Ok(_) => None,
+        Err(error) if error.kind() == StoreErrorKind::Unreadable => {
+            (!needs_contents(filters)).then(|| Row::unreadable(key.storage_key()))
+        }
+        Err(error) => return Err(error),
+    };
+    Ok(row.filter(|row| filters.allow(row)))
 }
 
-async fn scan(
-    admin: &Admin,
-    filters: &Filters,
-    caller: Option<Caller<'_>>,
-    limit: Option<NonZeroUsize>,
-) -> Result<Vec<Row>, StoreError> {
-    let filter = store_filter(filters, caller);
-    let limit = limit.map_or(usize::MAX, NonZeroUsize::get);
-    // Nobody can tell whose an unreadable record is, so no filter by name selects one.
-    let wants_unreadable = filters.allow(State::Unreadable)
-        && (caller.is_none() && filters.key.is_none() && filters.namespace.is_none());
+/// Whether a filter asks for what only a record that can be read tells, even if its key is known.
+fn needs_contents(filters: &Filters) -> bool {
+    (filters.route.is_some() || filters.step_key.is_some())
+        || (filters.since.is_some() || filters.before.is_some())
+}
 
-    // A store may list a record twice.
-    let mut rows = HashMap::new();
-    let mut left_out = 0;
-    let mut cursor = None;
-    let mut progress = Progress::new(match filters.key {
-        Some(_) => "--key with a scope and --namespace ('' by default) goes straight to its record",
-        None => "`list --limit` stops early, and --state abandoned skips the completed records",
-    });
-    loop {
-        let page = admin.list(&filter, cursor.as_ref()).await?;
-        let mut found: Vec<_> = page.entries.iter().map(Row::new).collect();
+/// The records that pass some filters, a page at a time.
+pub(crate) struct Walk<'a> {
+    admin: &'a Admin,
+    filters: &'a Filters,
+    cursor: Option<Cursor>,
+    has_ended: bool,
+    found: usize,
+    left_out: usize,
+    progress: Progress,
+}
+
+impl<'a> Walk<'a> {
+    pub(crate) fn new(admin: &'a Admin, filters: &'a Filters) -> Self {
+        let advice = match filters.key {
+            _ if waiting(filters).is_some() => None,
+            Some(_) => Some(
+                "--key with a scope and --namespace ('' by default) goes straight to its record",
+            ),
+            None => Some("`list --limit` stops early, and --state suspended,held needs no walk"),
+        };
+        Self {
+            admin,
+            filters,
+            cursor: None,
+            has_ended: false,
+            found: 0,
+            left_out: 0,
+            progress: Progress::new(advice),
+        }
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    pub(crate) async fn next_page(&mut self) -> Result<Vec<Row>, StoreError> {
+        let (admin, filters, address) = (self.admin, self.filters, address(self.filters));
+        let names = (&filters.namespace, caller(filters, &address), &filters.key);
+        if let (Some(namespace), Some(caller), Some(key)) = names {
+            self.has_ended = true;
+            let row = look_up(admin, ScopedKey::new(namespace, caller, key), filters).await?;
+            return Ok(Vec::from_iter(row));
+        }
+        let page = admin
+            .list(&store_filter(filters), self.cursor.as_ref())
+            .await?;
+        let mut rows = Vec::from_iter(page.entries.iter().map(Row::new));
+        // Nobody can tell whose an unreadable record is, so no filter by name selects one.
+        let wants_unreadable = matches!(names, (None, None, None))
+            && !needs_contents(filters)
+            && (filters.states.is_empty() || filters.states.contains(&State::Unreadable));
         if wants_unreadable {
-            found.extend(page.unreadable.into_iter().map(Row::unreadable));
+            rows.extend(page.unreadable.into_iter().map(Row::unreadable));
         } else {
-            left_out += page.unreadable.len();
+            self.left_out += page.unreadable.len();
         }
-        found.retain(|row| filters.allow(row.state));
-        rows.extend(found.into_iter().map(|row| (row.id, row)));
-        match page.next.filter(|_| rows.len() < limit) {
-            Some(next) => progress.reached(cursor.insert(next), rows.len()),
-            None => break,
+        rows.retain(|row| filters.allow(row));
+        self.found += rows.len();
+        match page.next {
+            Some(next) => self.progress.reached(self.cursor.insert(next), self.found),
+            None => self.has_ended = true,
         }
-    }
-    if left_out > 0 {
-        output::note(format_args!(
-            "warning: unreadable records were left out ({left_out}); see `list --state unreadable`"
-        ));
+        Ok(rows)
     }
 
-    let mut rows: Vec<_> = rows.into_values().collect();
-    rows.sort_unstable_by_key(|row| (row.claim(), row.id));
-    rows.truncate(limit);
-    Ok(rows)
+    pub(crate) fn warn_of_unreadable(&self) {
+        let advice = match self.filters.step_key {
+            Some(_) => "the steps of an encrypted one need its key",
+            None => "see `list --state unreadable`",
+        };
+        if let left_out @ 1.. = self.left_out {
+            output::note(format_args!(
+                "warning: unreadable records were left out ({left_out}); {advice}"
+            ));
+        }
+    }
 }
 
-fn store_filter(filters: &Filters, caller: Option<Caller<'_>>) -> Filter {
+/// The states, if the store can find them all without a walk.
+fn waiting(filters: &Filters) -> Option<Vec<Waiting>> {
+    let waiting = filters.states.iter().map(|state| state.as_waiting());
+    Option::<Vec<_>>::from_iter(waiting).filter(|waiting| !waiting.is_empty())
+}
+
+fn store_filter(filters: &Filters) -> Filter {
     let mut filter = Filter::new();
     if let Some(namespace) = &filters.namespace {
         filter = filter.with_namespace(namespace);
     }
-    if let Some(caller) = caller {
+    if let Some(caller) = caller(filters, &address(filters)) {
         filter = filter.with_caller(caller);
     }
     if let Some(key) = &filters.key {
         filter = filter.with_key(key).with_page_size(LARGE_PAGE);
+    }
+    if let Some(route) = &filters.route {
+        filter = filter.with_route(route);
+    }
+    if let Some(Time(since)) = filters.since {
+        filter = filter.with_since(since);
+    }
+    if let Some(Time(before)) = filters.before {
+        filter = filter.with_before(before);
+    }
+    if let Some(key) = &filters.step_key {
+        filter = filter.with_step_key(key);
+    }
+    if let Some(waiting) = waiting(filters) {
+        filter = filter.with_waiting(waiting);
     }
     if let [state] = filters.states[..]
         && let Some(state) = state.in_store()

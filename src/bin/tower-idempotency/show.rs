@@ -10,6 +10,7 @@ use tower_idempotency::{
 use crate::{
     admin::Admin,
     args::ShowArgs,
+    history::{History, OtherSteps},
     output::{self, Format},
     row::{HEADINGS, Row},
     select::{self, NO_RECORD},
@@ -21,6 +22,8 @@ use crate::{
 struct Shown {
     #[serde(flatten)]
     row: Row,
+    #[serde(flatten)]
+    history: Option<History>,
     response: Option<Response>,
     /// Why the record is unreadable.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,26 +62,35 @@ pub(crate) async fn run(admin: &Admin, args: &ShowArgs, format: Format) -> Resul
     }
 }
 
+/// The change has been made, so the exit status says so even if the record cannot be read back.
+pub(crate) async fn print_changed(admin: &Admin, id: StorageKey, format: Format) {
+    if let Err(error) = print(admin, id, false, format).await {
+        output::note(format_args!("warning: cannot show the record: {error}"));
+    }
+}
+
 /// `with_body` also prints the cookies and the steps' results.
-pub(crate) async fn print(
+async fn print(
     admin: &Admin,
     id: StorageKey,
     with_body: bool,
     format: Format,
 ) -> Result<(), BoxError> {
-    let (row, stored) = match admin.get(&id).await {
+    let (row, history, stored) = match admin.get(&id).await {
         Ok(Some(entry)) => (
             Row::with_step_results(&entry, with_body),
+            Some(History::new(&entry)),
             Stored::of(&entry),
         ),
         Ok(None) => return Err(NO_RECORD.into()),
         Err(error) if error.kind() == StoreErrorKind::Unreadable => {
-            (Row::unreadable(id), Err(error))
+            (Row::unreadable(id), None, Err(error))
         }
         Err(error) => return Err(error.into()),
     };
     let shown = Shown {
         row,
+        history,
         cause: stored.as_ref().err().map(StoreError::to_string),
         response: (stored.ok().flatten()).and_then(|stored| Response::new(stored, with_body)),
     };
@@ -96,10 +108,16 @@ async fn print_step_key(
     if !steps.resumable {
         return Err("the record is not resumable, so it has a downstream key and no steps".into());
     }
-    let recorded = steps.recorded().iter().find(|step| step.name == name);
+    let recorded = steps
+        .recorded()
+        .iter()
+        .find(|step| step.name == name && !step.undo);
     if recorded.is_none() {
         // No provider knows the key of a mistyped name, which looks like work that did not happen.
-        output::note("warning: the record shows no step of this name, so check its spelling");
+        output::note(format_args!(
+            "warning: the record shows no step of this name, so check its spelling; if that is right, it {}",
+            OtherSteps::of(&entry).text()
+        ));
     }
     let step = StepKey {
         name,
@@ -151,9 +169,11 @@ fn fields(fields: &HeaderMap, with_cookies: bool) -> Vec<(String, String)> {
 
 impl Shown {
     fn text(&self) -> String {
-        let [cells @ .., _steps] = self.row.cells();
+        let [cells @ .., _steps, _waiting] = self.row.cells();
         let mut lines: Vec<_> = HEADINGS.into_iter().zip(cells).collect();
         lines.extend(self.row.steps().into_iter().flat_map(Steps::lines));
+        lines.extend(self.history.iter().flat_map(History::lines));
+        lines.extend(self.row.waiting().map(|it| ("WAITING", it.to_string())));
         lines.extend(self.row.key_id().map(|id| ("KEY-ID", id.to_owned())));
         lines.extend(self.cause.clone().map(|cause| ("CAUSE", cause)));
         let mut body = String::new();

@@ -3,9 +3,9 @@
 use std::fmt;
 
 use serde::Serialize;
-use tower_idempotency::{StoredStep, store::Entry};
+use tower_idempotency::{StepProgress, StoredStep, store::Entry};
 
-use crate::output;
+use crate::{output, time::Time};
 
 #[derive(Serialize)]
 pub(crate) struct Steps {
@@ -22,6 +22,12 @@ pub(crate) struct Step {
     pub(crate) name: String,
     pub(crate) key: String,
     pub(crate) state: StepState,
+    pub(crate) undo: bool,
+    /// Why a step that has started is not done.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    outcome: Option<Outcome>,
+    began_at: Option<Time>,
+    ended_at: Option<Time>,
     /// As private as a body, so it is absent unless the operator asks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) result: Option<String>,
@@ -31,8 +37,30 @@ pub(crate) struct Step {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum StepState {
     Done,
-    /// It has no result.
+    /// It began, and has no result.
     Started,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Outcome {
+    UnderWay,
+    Unknown,
+    Unkept,
+}
+
+impl Step {
+    fn times(&self) -> String {
+        let began = self.began_at.map(|time| format!("began {time}"));
+        let at = (self.ended_at.map(|time| format!(" {time}"))).unwrap_or_default();
+        let end = match self.outcome {
+            None => format!("ended{at}"),
+            Some(Outcome::UnderWay) => "was under way, and may have taken effect".into(),
+            Some(Outcome::Unknown) => format!("was under way, and was called unknown{at}"),
+            Some(Outcome::Unkept) => format!("ended{at} with a result that could not be kept"),
+        };
+        Vec::from_iter(began.into_iter().chain([end])).join(", ")
+    }
 }
 
 impl Steps {
@@ -44,6 +72,15 @@ impl Steps {
                 Some(_) => StepState::Done,
                 None => StepState::Started,
             },
+            undo: step.is_undo,
+            outcome: match step.progress {
+                StepProgress::Done => None,
+                StepProgress::UnderWay => Some(Outcome::UnderWay),
+                StepProgress::Unkept => Some(Outcome::Unkept),
+                _ => Some(Outcome::Unknown),
+            },
+            began_at: step.began_at.map(Time),
+            ended_at: step.ended_at.map(Time),
             result: (step.result.filter(|_| with_results)).map(|json| output::decode(&json)),
         };
         let stored = StoredStep::from_entry(entry);
@@ -67,7 +104,7 @@ impl Steps {
         })
     }
 
-    /// A line for each step, and one for its result.
+    /// A line for each step, one for its times, and one for its result.
     pub(crate) fn lines(&self) -> Vec<(&'static str, String)> {
         if !self.resumable {
             return vec![("RESUMABLE", "no".into())];
@@ -77,7 +114,8 @@ impl Steps {
         for step in self.recorded() {
             // The name comes last, since it may hold spaces.
             let line = format!("{}  {:<7}  {}", step.key, step.state, step.name);
-            lines.push(("STEP", line));
+            lines.push((if step.undo { "UNDO" } else { "STEP" }, line));
+            lines.push(("TIMES", step.times()));
             lines.extend(step.result.clone().map(|result| ("RETURNED", result)));
         }
         lines

@@ -33,7 +33,9 @@ pub(super) enum Cause {
     After(StepError),
     #[error("an earlier attempt started it, and nobody knows whether it took effect")]
     Unknown,
-    #[error("the first claim was over `resume_within` ago, so the work goes no further")]
+    #[error(
+        "the first claim was over `resume_within` ago, or an operator gave up, so the work goes no further"
+    )]
     Overdue,
     #[error("it started over `resume_within` ago and has no result, so the key is held")]
     UndoIsStale,

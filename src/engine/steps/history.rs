@@ -13,6 +13,7 @@ pub(in crate::engine) struct Past {
     pub(super) history: History,
     pub(super) age: Duration,
     pub(super) lacks_starts: bool,
+    pub(super) is_given_up: bool,
 }
 
 #[derive(Default)]
@@ -40,6 +41,7 @@ impl Past {
             history: History::open(&Envelopes::of_claim(claim), &from.steps)?,
             age: from.age,
             lacks_starts: from.lacks_starts,
+            is_given_up: from.is_given_up,
         })
     }
 

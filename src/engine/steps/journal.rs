@@ -77,7 +77,7 @@ impl Journal {
     pub(in crate::engine) fn new(claimant: &Claimant, attempt: u32, past: Past) -> Arc<Self> {
         let is_late = attempt > 1 && past.age >= claimant.engine.settings.resume_within();
         let is_marked = past.history.mark.is_some() && Rule::MarkUndo.applies();
-        let is_overdue = is_late || is_marked;
+        let is_overdue = is_late || is_marked || past.is_given_up;
         if let Origin::Resumer(was_overdue) = claimant.claim.origin() {
             was_overdue.store(is_overdue, Relaxed);
         }

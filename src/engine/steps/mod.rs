@@ -2,6 +2,7 @@
 //!
 //! Start at [`rule`]. [`ticket`] is one step's way, and [`order`] decides when it may go on.
 
+mod amend;
 mod entry;
 mod error;
 mod handle;
@@ -19,6 +20,7 @@ mod tests;
 mod ticket;
 mod writer;
 
+pub(crate) use amend::amend;
 pub(super) use error::Fate;
 pub use error::StepError;
 pub use handle::{Once, Steps};
@@ -27,4 +29,4 @@ pub(super) use journal::Journal;
 #[cfg(feature = "testkit")]
 pub(crate) use rehearsal::{Crash, Moment, Rehearsal};
 pub use step::{Step, StepResult};
-pub use stored::StoredStep;
+pub use stored::{StepProgress, StoredStep};

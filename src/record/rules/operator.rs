@@ -10,9 +10,10 @@ use crate::record::{
     fingerprint::Fingerprint,
     found::{Found, Source},
     layout::Unreadable,
-    operation::{Forget, Outcome, Resolution, Seen},
+    operation::{Command, Forget, Order, Outcome, Resolution, Seen},
     route::Route,
 };
+use crate::store::{Lease, Purpose};
 
 pub(super) fn resolve(
     found: &Found,
@@ -28,10 +29,13 @@ pub(super) fn resolve(
     if Seen::of(found) != Some(resolution.seen) || record.state() != KeyState::Abandoned {
         return refused(Some(record));
     }
-    let resolved = Record {
+    let mut resolved = Record {
         owner: resolution.owner,
         ..Record::clone(record)
     };
+    if let Some((intervention, times)) = resolution.intervention.as_ref().zip(found.times) {
+        resolved.oversight().note(intervention, times.now);
+    }
     let done = Change::ended(&resolved, State::Done(resolution.response.clone()));
     match &found.steps {
         _ if !record.keeps_request => done,
@@ -39,6 +43,57 @@ pub(super) fn resolve(
         None => return Decision::Read,
     }
     .expires_in(record.ttl.clamp(Duration::from_millis(1), CENTURY))
+    .unless_entries_were_added(found)
+    .then(Outcome::Applied)
+}
+
+/// It resets no clock: the record keeps its age and its expiry.
+pub(super) fn intervene(found: &Found, record: Option<&Arc<Record>>, order: &Order) -> Decision {
+    let Some(record) = record else {
+        return refused(None);
+    };
+    let intervention = &order.intervention;
+    if (record.interventions().iter()).any(|it| it.token == intervention.token) {
+        return (Change::to(Arc::clone(record), Purpose::Other).lease(Lease::Keep))
+            .then(Outcome::Applied);
+    }
+    let (Some(entries), Some(times)) = (&found.steps, found.times) else {
+        return Decision::Read;
+    };
+    if Seen::of(found) != Some(order.seen) {
+        return refused(Some(record));
+    }
+    let mut next = Record::clone(record);
+    // Under another owner, no late write of the last attempt's can land.
+    (next.owner, next.previous) = (intervention.owner(), None);
+    next.oversight().note(intervention, times.now);
+    if let Command::Resume | Command::GiveUp = order.command {
+        (next.state, next.has_failed) = (State::Suspended, false);
+        (
+            next.tries.unended,
+            next.tries.overdue,
+            next.tries.pause_millis,
+        ) = (0, 0, 0);
+        next.oversight().is_due = true;
+        next.oversight().is_given_up |= matches!(order.command, Command::GiveUp);
+    } else {
+        next.state = State::Held;
+    }
+    let change = Change::to(next, Purpose::Other).lease(Lease::For(Duration::ZERO));
+    match &order.command {
+        Command::Amend {
+            entry,
+            replaces_last: true,
+        } => {
+            let mut kept = entries.clone();
+            if let Some(last) = kept.iter().rposition(|it| !it.is_request()) {
+                kept.remove(last);
+            }
+            (kept.iter().fold(change.clearing(), Change::appending)).appending(entry)
+        }
+        Command::Amend { entry, .. } => change.appending(entry),
+        _ => change,
+    }
     .unless_entries_were_added(found)
     .then(Outcome::Applied)
 }
@@ -52,6 +107,7 @@ pub(super) fn erase(found: &Found, record: Option<&Arc<Record>>) -> Decision {
         key_id: None,
         route: record.route.clone().and_then(Route::erased),
         is_resumable: false,
+        oversight: None,
         ..Record::clone(record)
     };
     Change::ended(&erased, State::Erased)

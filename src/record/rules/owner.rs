@@ -34,6 +34,9 @@ pub(super) fn claim(
         if claim.is_unattended() {
             return Ok(refused(Some(&Arc::new(first))));
         }
+        if first.is_resumable {
+            first.oversight().claimed_here();
+        }
         let request = claim.kept_request();
         first.keeps_request = request.is_some();
         let start = request
@@ -72,6 +75,9 @@ pub(super) fn claim(
         (next.state, next.owner) = (State::Running, claim.owner());
         (next.attempt, next.ttl) = (record.attempt.saturating_add(1), claim.ttl());
         next.has_failed = false;
+        if next.is_resumable {
+            next.oversight().claimed_here();
+        }
         let first_host = record.route.as_ref().and_then(|route| route.host);
         next.route = (claim.route_to_store()).map(|route| route.or_at(first_host));
     }
@@ -89,7 +95,8 @@ pub(super) fn claim(
     let inherited = Inherited {
         steps,
         age,
-        lacks_starts: record.began.is_some(),
+        lacks_starts: record.lacks_starts(),
+        is_given_up: record.is_given_up(),
     };
     Ok(take_over.then(Outcome::Acquired(attempt, inherited)))
 }

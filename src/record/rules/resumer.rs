@@ -24,6 +24,9 @@ pub(super) fn note(found: &Found, record: Option<&Arc<Record>>, event: Try) -> D
         return refused(None);
     };
     let mut next = Record::clone(record);
+    if record.is_due() && matches!(event, Try::Begins { .. }) {
+        next.oversight().is_due = false;
+    }
     let (tries, is_left) = (&mut next.tries, record.state() == KeyState::Abandoned);
     let lease = match event {
         Try::Begins {
@@ -32,7 +35,7 @@ pub(super) fn note(found: &Found, record: Option<&Arc<Record>>, event: Try) -> D
         } => {
             let pause = after.max(Duration::from_millis(tries.pause_millis));
             let waited = (found.times).and_then(|it| it.now.duration_since(it.lease_ends?).ok());
-            if !is_left || found.step_count() == 0 || waited < Some(pause) {
+            if !is_left || found.step_count() == 0 || (waited < Some(pause) && !record.is_due()) {
                 return refused(None);
             }
             if tries.unended >= MOST_UNENDED {
