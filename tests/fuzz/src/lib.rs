@@ -38,6 +38,7 @@ mod record {
 }
 
 use http::{Request, header::CONTENT_TYPE, request::Parts};
+use tower_idempotency::store::Fingerprint;
 
 pub use fingerprint::FingerprintRules;
 pub use key_source::KeySource;
@@ -56,8 +57,9 @@ pub fn post(target: &str, media_type: &[u8]) -> Option<Parts> {
     Some(request.body(()).ok()?.into_parts().0)
 }
 
-pub fn fingerprint(rules: &FingerprintRules, head: &Parts, body: &[u8]) -> [u8; 32] {
-    (rules.fingerprint(&head.method, &head.uri, &head.headers, body)).current()
+pub fn fingerprint(rules: &FingerprintRules, head: &Parts, body: &[u8]) -> Fingerprint {
+    let both = rules.fingerprint(&head.method, &head.uri, &head.headers, body);
+    Fingerprint::new(2, both.current())
 }
 
 pub fn find_key(source: &KeySource, head: &Parts, body: &[u8]) -> Found {
