@@ -4,7 +4,7 @@ use axum::{body::Body, response::Response};
 use http_body::Frame;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{
-    Idempotency, IdempotencyLayer, MemoryStore, OnAbandoned, Scope, StoredResponse,
+    Idempotency, IdempotencyLayer, Keep, MemoryStore, OnAbandoned, Scope, Store, StoredResponse,
     store::{Caller, Entry, Filter, Fingerprint, ScopedKey, StoreAdmin},
 };
 
@@ -140,4 +140,53 @@ async fn fingerprint_from_a_newer_version_gives_503_and_no_run() {
             .assert_error(503, "store_unavailable");
         assert_eq!(app.starts(), 0);
     }
+}
+
+/// The payload in an envelope in clear.
+fn payload(envelope: &[u8]) -> String {
+    hex::encode(&envelope[1..envelope.len() - 4])
+}
+
+#[tokio::test]
+async fn variant_and_extension_have_their_golden_bytes() {
+    let store = MemoryStore::new();
+    let layer = IdempotencyLayer::new(store.clone(), Scope::global()).replay_extension::<u8>("n");
+    let app = App::new(layer, async |_, _| {
+        let head = Response::builder().header("vary", "x").extension(7_u8);
+        head.body(Body::from_stream(futures_util::stream::empty::<
+            Result<String, String>,
+        >()))
+        .unwrap()
+    });
+    app.send(keyed("k").header("x", "a/b; q=1, c").with(""))
+        .await;
+    // The digest is the first half of the SHA-256 of `a/b;q=1;\rc;\r\n`.
+    let golden = "06 c327607e3353abd54ea6eb71664ff2b9 00  07 00016e 0000000137  00 00c8 000476617279 0000000178 0000";
+    let entry = entries(&store).await.remove(0);
+    assert_eq!(
+        payload(entry.record.response().unwrap()),
+        golden.replace(' ', "")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn kept_request_has_its_golden_bytes() {
+    let store = MemoryStore::new();
+    let keep = Keep::new()
+        .header("h".parse().unwrap())
+        .extension::<u8>("n");
+    let layer = IdempotencyLayer::new(store.clone(), Scope::global()).namespace("");
+    let request = keyed("k").header("h", "v").extension(7_u8).with("pay");
+    App::slow(layer.keep_request(keep), SECOND)
+        .begin(request)
+        .await;
+    let key = ScopedKey::new("", Caller::Global, "k").storage_key();
+    let (_, entries) = store.read(&key).await.unwrap().unwrap();
+    let digest = "4c4a5d6f24814b4903f6c7df9466271611839496f6c05fc0971a7440be274a0c";
+    let golden = format!(
+        "0a04504f5354 12012f 1a060a0168120176 22060a016e120137 2a03706179 322101{digest} 322102{digest}"
+    );
+    // The entry's name, and the length of its value.
+    let envelope = entries[0].strip_prefix(b"\x0a\x01R\x12\x69").unwrap();
+    assert_eq!(payload(envelope), golden.replace(' ', ""));
 }
