@@ -36,6 +36,8 @@ pub(super) struct Shared {
     pub(super) queue: Queue,
     /// Set once a task counts the unfinished records.
     pub(super) census: OnceLock<()>,
+    /// Each of a resumer's tries holds it.
+    pub(super) tries: Arc<tokio::sync::RwLock<()>>,
     label_sets: LabelSets,
 }
 
@@ -72,6 +74,7 @@ impl Engine {
                 renewers: Mutex::default(),
                 queue: Queue::new(),
                 census: OnceLock::new(),
+                tries: Arc::default(),
                 label_sets: LabelSets::default(),
             }),
         }

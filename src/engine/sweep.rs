@@ -1,8 +1,10 @@
 //! Finds the records that a resumer may try, and counts its tries.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::Either;
+use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard};
 
 use super::state::Engine;
 use crate::{
@@ -18,8 +20,10 @@ const PAGE: usize = 100;
 /// A record whose try has been counted.
 pub(crate) struct Due {
     pub(crate) key: ScopedKey,
-    record: std::sync::Arc<Record>,
+    record: Arc<Record>,
     request: Option<StepEntry>,
+    /// Its place among the process's tries: shared, or alone.
+    _turn: Either<OwnedRwLockReadGuard<()>, OwnedRwLockWriteGuard<()>>,
 }
 
 impl Due {
@@ -84,6 +88,13 @@ impl Engine {
             .flatten()
             .find(|it| it.is_request())
             .cloned();
+        // A request that kills its process takes the other tries along, and they would be held with it.
+        let tries = Arc::clone(&self.shared.tries);
+        let _turn = if record.may_kill_its_process() {
+            Either::Right(tries.write_owned().await)
+        } else {
+            Either::Left(tries.read_owned().await)
+        };
         let resume_within = self.settings.resume_within();
         let begins = Try::Begins {
             after,
@@ -94,6 +105,7 @@ impl Engine {
             key: scoped,
             record,
             request,
+            _turn,
         }))
     }
 

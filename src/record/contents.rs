@@ -243,6 +243,11 @@ impl Record {
         (self.state == State::Running).then_some(self.owner)
     }
 
+    /// Whether a resumer's last two tries have ended with their process.
+    pub(crate) fn may_kill_its_process(&self) -> bool {
+        self.tries.unended >= 2
+    }
+
     /// How many of its row's `entries` are those of steps.
     pub(crate) fn steps_among(&self, entries: usize) -> usize {
         entries.saturating_sub(self.keeps_request.into())

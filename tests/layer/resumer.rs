@@ -376,6 +376,54 @@ async fn request_that_kills_its_process_is_held_after_five_tries() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn request_that_kills_its_process_gets_no_other_held() {
+    let (shop, killed) = (Shop::default(), Arc::new(tokio::sync::Notify::new()));
+    let process = || {
+        let layer = shop.layer().scope(Scope::global()).max_run_time(MINUTE);
+        let killed = Arc::clone(&killed);
+        let app = App::new(layer.clone(), move |_, mut request| {
+            let (steps, killed): (Steps, _) =
+                (request.extensions_mut().remove().unwrap(), killed.clone());
+            let is_poison = request.uri() == "/poison";
+            async move {
+                let step = steps.run("step", async |step| {
+                    step.unattended()
+                        .then_some(())
+                        .ok_or(tower::BoxError::from("down"))?;
+                    if is_poison {
+                        killed.notify_waiters();
+                    }
+                    // So an attempt that outlives its killed try does not finish.
+                    tokio::select! {
+                        () = sleep(SECOND), if !is_poison => Ok(()),
+                        () = killed.notified() => Err(tower::BoxError::from("killed")),
+                    }
+                });
+                step.await.map_err(|_| StatusCode::BAD_GATEWAY)
+            }
+        });
+        (layer.resumer(app.router.clone()), app)
+    };
+    let request = |path: &str| keyed(path).uri(path).with("");
+    let paths = ["/a", "/b", "/poison", "/c", "/d"];
+    for path in paths {
+        process().1.send(request(path)).await;
+    }
+    for _ in 0..8 {
+        sleep(HOUR).await;
+        let (resumer, _) = process();
+        tokio::select! { biased;
+            () = async { killed.notified().await; sleep(SECOND / 10).await } => killed.notify_waiters(),
+            _ = resumer.run_once() => {}
+        }
+    }
+    for path in paths {
+        let answer = process().1.send(request(path)).await;
+        assert_eq!(answer.is_replay(), path != "/poison", "{path}: {answer:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn overdue_request_that_is_not_undone_is_held_after_ten_tries() {
     let shop = Shop::half_done(Shop::layer).await;
     sleep(24 * HOUR).await;

@@ -5,7 +5,9 @@ use std::convert::Infallible;
 use axum::{Router, body::Body, extract::Request, response::Response, routing::post};
 use http::HeaderName;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_idempotency::{FingerprintRules, IdempotencyLayer, MemoryStore, Scope, StepError, Steps};
+use tower_idempotency::{
+    FingerprintRules, IdempotencyLayer, MemoryStore, RequestBody, Scope, StepError, Steps,
+};
 
 use crate::support::*;
 
@@ -101,12 +103,14 @@ async fn in_axum_the_matched_routes_whole_pattern_decides() {
 
 #[tokio::test]
 async fn elsewhere_the_path_decides() {
+    async fn answer(_: Request<RequestBody<Body>>) -> Result<Response, Infallible> {
+        Ok(Response::new(Body::empty()))
+    }
+
     let layer = (layer().route("/users/{id}", strict).exempt("/users/me"))
         .route("/files/{*rest}", strict)
         .route("/pay", strict);
-    let service = layer.layer(service_fn(async |_| {
-        Ok::<_, Infallible>(Response::new(Body::empty()))
-    }));
+    let service = layer.layer(service_fn(answer));
     for (path, status) in [
         ("/users/7?x", 400),
         ("/users/me", 200),
