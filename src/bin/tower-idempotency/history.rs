@@ -36,7 +36,7 @@ struct Change {
 
 impl OtherSteps {
     pub(crate) fn of(entry: &Entry) -> Self {
-        match entry.record.lacks_starts() {
+        match entry.record.lacks_starts() || entry.record.has_failed() {
             true => Self::MayHaveBegun,
             false => Self::NeverBegan,
         }
@@ -45,9 +45,7 @@ impl OtherSteps {
     pub(crate) fn text(self) -> &'static str {
         match self {
             Self::NeverBegan => "never began, or did nothing",
-            Self::MayHaveBegun => {
-                "may have begun, since version 0.1 recorded no start of a `run` step"
-            }
+            Self::MayHaveBegun => "may have begun, and left no entry",
         }
     }
 }
