@@ -15,6 +15,8 @@ const SHARE: f64 = 0.1;
 const LEAST_REQUESTS: usize = 2;
 /// A try that takes long is mostly waiting, and keeps little from anyone.
 const LONGEST_REST: Duration = Duration::from_secs(1);
+/// A key that another instance took first costs one read, and a try about ten calls.
+const LONGEST_REST_AFTER_MISS: Duration = Duration::from_millis(100);
 
 /// Watches the live requests beside one try.
 pub(crate) struct Pace<'a> {
@@ -36,11 +38,16 @@ impl Engine {
 
 impl Pace<'_> {
     /// Ends the try, which had one of so many `places`, and says how long that should stay empty.
-    pub(crate) fn rests_until(self, places: usize) -> Option<Instant> {
+    pub(crate) fn rests_until(self, places: usize, was_due: bool) -> Option<Instant> {
         let allowed = self.activity.requests().max(LEAST_REQUESTS) as f64 * SHARE;
         let rest = self.began.elapsed().as_secs_f64() * (places as f64 / allowed - 1.0);
         let has_company = self.activity.arrivals.load(Relaxed) != self.arrivals;
+        let longest = if was_due {
+            LONGEST_REST
+        } else {
+            LONGEST_REST_AFTER_MISS
+        };
         (has_company && rest > 0.0)
-            .then(|| Instant::now() + Duration::from_secs_f64(rest.min(LONGEST_REST.as_secs_f64())))
+            .then(|| Instant::now() + Duration::from_secs_f64(rest.min(longest.as_secs_f64())))
     }
 }

@@ -100,8 +100,14 @@ impl Engine {
             after,
             resume_within,
         };
-        let is_counted = self.note(&scoped, found, begins).await?;
-        Ok(is_counted.then_some(Due {
+        let is_counted = self.note(&scoped, found, begins).await;
+        if is_counted.is_err() {
+            // It may have landed, as on a primary with no replica, and would pass for a process's death.
+            let _ = self
+                .end_try(&scoped, Try::Ends { was_overdue: false })
+                .await;
+        }
+        Ok(is_counted?.then_some(Due {
             key: scoped,
             record,
             request,

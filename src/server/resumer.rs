@@ -25,7 +25,7 @@ use super::{
 use crate::{
     engine::Due,
     record::{CENTURY, Try, keyring::Keyring},
-    store::{StorageKey, StoreError},
+    store::{Cursor, StorageKey, StoreError, StoreErrorKind},
 };
 
 /// An instance sweeps this often, or every `after` if that is less.
@@ -107,10 +107,14 @@ impl Resumer {
     /// Sweeps until the layer [drains](crate::IdempotencyLayer::drain).
     pub async fn run(self) {
         let mut tries = JoinSet::new();
+        let mut position = Position::default();
         let sweeps = async {
             loop {
-                if let Err(error) = self.sweep(&mut tries, &mut 0).await {
+                if let Err(error) = self.sweep(&mut position, &mut tries, &mut 0).await {
                     tracing::warn!(%error, "could not look for requests to resume");
+                    if error.kind() != StoreErrorKind::Unavailable {
+                        position = Position::default();
+                    }
                 }
                 tokio::time::sleep(self.after.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)).await;
             }
@@ -127,7 +131,7 @@ impl Resumer {
     pub async fn run_once(&self) -> Result<usize, StoreError> {
         let (mut tries, mut tried) = (JoinSet::new(), 0);
         let swept = self
-            .unless_draining(self.sweep(&mut tries, &mut tried))
+            .unless_draining(self.sweep(&mut Position::default(), &mut tries, &mut tried))
             .await;
         tried += tries
             .join_all()
@@ -147,14 +151,19 @@ impl Resumer {
     }
 
     /// It does not wait for the last tries, so one that hangs holds up no other.
-    async fn sweep(&self, tries: &mut JoinSet<Tried>, tried: &mut usize) -> Result<(), StoreError> {
-        for routes in &self.namespaces {
+    async fn sweep(
+        &self,
+        position: &mut Position,
+        tries: &mut JoinSet<Tried>,
+        tried: &mut usize,
+    ) -> Result<(), StoreError> {
+        while let Some(routes) = self.namespaces.get(position.namespace) {
             let (
                 Options {
                     engine, namespace, ..
                 },
-                mut cursor,
-            ) = (&*routes[0], None);
+                cursor,
+            ) = (&*routes[0], &mut position.cursor);
             loop {
                 let (keys, next) = engine.due(namespace, self.after, cursor.as_ref()).await?;
                 for key in keys {
@@ -171,21 +180,31 @@ impl Resumer {
                     tries.spawn(async move {
                         let pace = routes[0].engine.pace();
                         let was_due = try_key(&routes, &*send, key, after).await;
-                        let rests_until = pace.rests_until(places);
+                        let rests_until = pace.rests_until(places, was_due);
                         Tried {
                             was_due,
                             rests_until,
                         }
                     });
                 }
-                cursor = next;
+                *cursor = next;
                 if cursor.is_none() {
                     break;
                 }
             }
+            position.namespace += 1;
         }
+        position.namespace = 0;
         Ok(())
     }
+}
+
+/// Where a sweep goes on after an outage. If it began again, a store that often fails would starve
+/// the last keys.
+#[derive(Default)]
+struct Position {
+    namespace: usize,
+    cursor: Option<Cursor>,
 }
 
 struct Tried {

@@ -38,7 +38,7 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
     let provider = (plan.application == Application::Checkout).then(|| Provider::start(runtime));
     let mut flags = provider.as_ref().map(Provider::flags).unwrap_or_default();
     if plan.client == Client::Leaves {
-        flags.extend(unattended::flags());
+        flags.extend(unattended::flags(size));
     }
     // The store would refuse the control's server. No other arena sets an option.
     let query = match plan.data {
@@ -67,8 +67,9 @@ pub(crate) fn run(plan: &'static Plan, size: Size, seed: u64, runtime: &Handle) 
     });
 
     let mut histories = load.finish();
-    let aftermath = (provider.as_ref().filter(|_| plan.client == Client::Leaves))
-        .map(|provider| unattended::wait_for_resumers(runtime, &backend, provider, &mut histories));
+    let aftermath = (provider.as_ref().filter(|_| plan.client == Client::Leaves)).map(|provider| {
+        unattended::wait_for_resumers(runtime, size, &backend, provider, &mut histories)
+    });
     // The audit asks new processes, after the last lease of a dead one has lapsed.
     fleet.restart_gracefully();
     thread::sleep(LOCK_TIMEOUT);

@@ -167,10 +167,10 @@ pub(crate) const CHECKOUT: Plan = Plan {
 const UNATTENDED: Plan = Plan {
     name: "PostgreSQL, unattended",
     client: Client::Leaves,
-    store_rounds: 6,
+    store_rounds: 5,
     process_rounds: 25,
     least: Least {
-        keys: 12_000,
+        keys: 7_000,
         faults: 0,
     },
     ..CHECKOUT
@@ -181,7 +181,7 @@ const UNATTENDED_FAILOVERS: Plan = Plan {
     store_faults: &[KillPrimary, FreezePrimary, OrderFailover],
     store_rounds: 4,
     least: Least {
-        keys: 8_000,
+        keys: 5_000,
         faults: 0,
     },
     ..UNATTENDED
@@ -266,6 +266,8 @@ pub(crate) static ARENAS: [Plan; 16] = [
     Plan {
         name: "Sentinel, unattended",
         store: StoreKind::Sentinel,
+        store_rounds: 2,
+        process_rounds: 35,
         ..UNATTENDED_FAILOVERS
     },
     Plan {

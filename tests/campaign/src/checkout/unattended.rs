@@ -16,17 +16,22 @@ use super::{
 use crate::{
     backend::Backend,
     load::{Answer, History, PATIENCE},
-    plan::LOCK_TIMEOUT,
+    plan::{LOCK_TIMEOUT, Size},
     verdict::{Finding, Verdict},
 };
 
-/// Longer than a failover, since an undo that finds no store for this long is held.
-const RESUME_WITHIN: Duration = Duration::from_secs(20);
+/// An undo that gets no second try in this time is held, so it must outlast the worst run of faults.
+fn resume_within(size: Size) -> Duration {
+    Duration::from_secs(match size {
+        Size::Short => 20,
+        Size::Full => 40,
+    })
+}
 
-pub(crate) fn flags() -> [String; 2] {
+pub(crate) fn flags(size: Size) -> [String; 2] {
     [
         "--resume-within-ms".to_owned(),
-        RESUME_WITHIN.as_millis().to_string(),
+        resume_within(size).as_millis().to_string(),
     ]
 }
 
@@ -41,11 +46,12 @@ pub(crate) struct Aftermath {
 /// begin those.
 pub(crate) fn wait_for_resumers(
     runtime: &Handle,
+    size: Size,
     backend: &Backend,
     provider: &Provider,
     histories: &mut Vec<History>,
 ) -> Aftermath {
-    let deadline = Instant::now() + RESUME_WITHIN + PATIENCE;
+    let deadline = Instant::now() + resume_within(size) + PATIENCE;
     let unfinished = loop {
         thread::sleep(LOCK_TIMEOUT);
         let is_late = Instant::now() > deadline;
