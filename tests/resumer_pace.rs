@@ -156,12 +156,17 @@ struct Flaky {
     scans: AtomicUsize,
     /// Writes then land, and are not acknowledged.
     lacks_replica: Arc<AtomicBool>,
+    /// So many of the next reads fail.
+    failing_reads: Arc<AtomicUsize>,
 }
 
 #[async_trait]
 impl Store for Flaky {
     async fn read(&self, key: &StorageKey) -> Result<Option<(Row, Vec<Bytes>)>, StoreError> {
-        self.store.read(key).await
+        match (self.failing_reads).fetch_update(SeqCst, SeqCst, |it| it.checked_sub(1)) {
+            Ok(_) => Err(StoreError::unavailable("it is down")),
+            Err(_) => self.store.read(key).await,
+        }
     }
 
     async fn write(
@@ -238,4 +243,27 @@ async fn tries_that_the_store_does_not_acknowledge_do_not_hold_a_key() {
     lacks_replica.store(false, SeqCst);
     sleep(120 * MINUTE).await;
     assert_eq!(send(&app, "key".into(), "").await, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_outlasts_an_outage_so_an_unprotected_handler_runs_once() {
+    let store = Flaky::default();
+    let (failing_reads, layer) = (store.failing_reads.clone(), layer(store));
+    let checkout = async |steps: Steps| {
+        let charge = steps.run("charge", async |_| Err::<(), BoxError>("no answer".into()));
+        charge.await.or(Err(StatusCode::BAD_GATEWAY))
+    };
+    let app = Router::new().route("/", post(checkout).layer(layer.clone()));
+    assert_eq!(send(&app, "key".into(), "").await, 502);
+
+    let runs = Arc::<AtomicUsize>::default();
+    let counter = runs.clone();
+    let unprotected = async move || {
+        counter.fetch_add(1, SeqCst);
+        failing_reads.store(5, SeqCst);
+    };
+    let without_layer = Router::new().route("/", post(unprotected));
+    tokio::spawn(layer.resumer(without_layer).run());
+    sleep(300 * MINUTE).await;
+    assert_eq!(runs.load(SeqCst), 1);
 }

@@ -4,18 +4,22 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::Either;
-use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard};
+use tokio::{
+    sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard},
+    time::{Instant, timeout},
+};
 
-use super::state::Engine;
+use super::{backoff::Backoff, state::Engine};
 use crate::{
     record::{
         Found, Operation, Outcome, Record, Route, RouteNames, StepEntry, Try, apply,
         envelope::Envelopes, keyring::key_of, queue_of, read,
     },
-    store::{Cursor, Row, Scan, ScopedKey, StorageKey, StoreError, error::within},
+    store::{Cursor, Row, Scan, ScopedKey, StorageKey, StoreError, StoreErrorKind, error::within},
 };
 
 const PAGE: usize = 100;
+const LONGEST_OUTAGE: Duration = Duration::from_mins(1);
 
 /// A record whose try has been counted.
 pub(crate) struct Due {
@@ -115,9 +119,26 @@ impl Engine {
         }))
     }
 
-    pub(crate) async fn end_try(&self, key: &ScopedKey, ending: Try) -> Result<(), StoreError> {
-        let found = self.read(&key.storage_key()).await?;
-        self.note(key, found, ending).await.map(drop)
+    /// It waits out an outage, since an end that is lost passes for the death of a process, and a lost
+    /// hold lets an unprotected handler run again.
+    pub(crate) async fn end_try(&self, key: &ScopedKey, mut ending: Try) -> Result<(), StoreError> {
+        let (id, give_up) = (key.storage_key(), Instant::now() + LONGEST_OUTAGE);
+        let mut backoff = Backoff::new(&id);
+        loop {
+            let noted = async { self.note(key, self.read(&id).await?, ending).await };
+            let error = match noted.await {
+                Err(error) if error.kind() == StoreErrorKind::Unavailable => error,
+                answer => return answer.map(drop),
+            };
+            let is_draining = timeout(backoff.next_pause(), self.until_draining()).await;
+            if is_draining.is_ok() || Instant::now() >= give_up {
+                return Err(error);
+            }
+            // The write may have landed, and must not count twice.
+            if let Try::Ends { was_overdue } = &mut ending {
+                *was_overdue = false;
+            }
+        }
     }
 
     async fn read(&self, key: &StorageKey) -> Result<Found, StoreError> {
