@@ -50,7 +50,8 @@ pub(crate) async fn each_record_is_what_the_writer_saw(fixture: Fixture) {
         assert_eq!(entry.as_ref().map(Listed::of), note.listed, "{}", case.key);
         let Some(entry) = entry else { continue };
         let downstream_key = unlocked(entry.clone()).downstream_key();
-        let is_gone = entry.record.is_erased() && downstream_key.is_empty();
+        // It is derived from the request's digest, which a build without the keyring cannot open.
+        let is_gone = (entry.record.is_erased() || !is_readable(case)) && downstream_key.is_empty();
         assert!(
             is_gone || downstream_key == note.starts[0].downstream_key,
             "{}",
