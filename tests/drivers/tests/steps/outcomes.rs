@@ -111,7 +111,7 @@ async fn a_name_and_a_result_stay_text() {
 #[tokio::test]
 async fn with_a_pool_a_step_commits_once_and_rolls_back_after_an_err() {
     let shop = Shop::open().await;
-    let pool = sqlx::PgPool::connect_lazy(&shop.url).unwrap();
+    let pool = sqlx::PgPool::connect_lazy_with(crate::session::fit(shop.url.parse().unwrap()));
     for (name, expected) in [
         ("failed", None),
         ("kept", Some("kept")),

@@ -23,7 +23,7 @@ pub(crate) enum Session {
 }
 
 /// What the manual says that an application's own sqlx needs for PgBouncer.
-fn fit(options: PgConnectOptions) -> PgConnectOptions {
+pub(crate) fn fit(options: PgConnectOptions) -> PgConnectOptions {
     match PoolMode::of_this_run() {
         Some(_) => options.extra_float_digits(None).statement_cache_capacity(0),
         None => options,

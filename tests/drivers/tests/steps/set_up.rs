@@ -88,7 +88,7 @@ async fn steps_and_the_request_transaction_are_refused_together() {
         let panic = std::panic::catch_unwind(AssertUnwindSafe(|| both(layer.clone()))).unwrap_err();
         assert!(
             panic
-                .downcast_ref::<String>()
+                .downcast_ref::<&str>()
                 .unwrap()
                 .contains("Steps::transaction")
         );
