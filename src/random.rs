@@ -4,23 +4,25 @@
 //! snapshot. The operating system's does not.
 
 use std::{
-    cell::RefCell,
+    cell::Cell,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     time::{Duration, Instant},
 };
 
 use rand::{TryRng, rngs::SysRng};
 
-/// A system call would be a fifth of a request's cost, so one serves the tokens that are made within
-/// this long of it. Copying a process takes much longer.
-const SHELF_LIFE: Duration = Duration::from_micros(5);
+/// A system call would be a sixth of a request's cost, so one seeds the tokens that are made within
+/// this long of it. It takes longer to copy a process and have the copy claim a key. And one that did
+/// would repeat a token only in the very tick of the clock in which its original made it.
+const SHELF_LIFE: Duration = Duration::from_micros(100);
 
 /// An owner token or a row's version.
 pub(crate) fn token() -> u64 {
-    thread_local!(static STOCK: RefCell<Option<Stock>> = const { RefCell::new(None) });
-    STOCK.with_borrow_mut(|stock| {
-        let spare = stock.as_mut().and_then(|it| it.take(Instant::now()));
-        spare.unwrap_or_else(|| stock.insert(Stock::new()).token(0))
-    })
+    thread_local!(static LATEST: Cell<Option<Source>> = const { Cell::new(None) });
+    let now = Instant::now();
+    let source = (LATEST.get().and_then(|it| it.at(now))).unwrap_or_else(|| Source::new(now));
+    LATEST.set(Some(source));
+    source.token()
 }
 
 /// # Panics
@@ -32,31 +34,32 @@ pub(crate) fn bytes<const N: usize>() -> [u8; N] {
     bytes
 }
 
-struct Stock {
-    made: Instant,
-    bytes: [u8; 32],
-    /// The index of the last token that was handed out.
-    last: usize,
+/// What a token is made from.
+#[derive(Clone, Copy)]
+struct Source {
+    seed: u128,
+    seeded: Instant,
+    age: Duration,
 }
 
-impl Stock {
-    fn new() -> Self {
+impl Source {
+    fn new(now: Instant) -> Self {
         Self {
-            made: Instant::now(),
-            bytes: bytes(),
-            last: 0,
+            seed: u128::from_ne_bytes(bytes()),
+            seeded: now,
+            age: Duration::ZERO,
         }
     }
 
-    fn take(&mut self, now: Instant) -> Option<u64> {
-        // A clock that has not moved is too coarse to tell the age.
-        let is_fresh = now > self.made && now - self.made < SHELF_LIFE;
-        self.last += 1;
-        (is_fresh && self.last < self.bytes.len() / 8).then(|| self.token(self.last))
+    /// That of the next token, unless this needs a new seed.
+    fn at(self, now: Instant) -> Option<Self> {
+        let age = now - self.seeded;
+        // A clock that has not moved would give the last token again.
+        (self.age < age && age < SHELF_LIFE).then_some(Self { age, ..self })
     }
 
-    fn token(&self, index: usize) -> u64 {
-        u64::from_ne_bytes(self.bytes.as_chunks().0[index])
+    fn token(self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((self.seed, self.age.subsec_nanos()))
     }
 }
 
@@ -65,13 +68,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_token_is_kept_only_while_the_clock_shows_that_it_is_fresh() {
-        let take_after = |age| {
-            let mut stock = Stock::new();
-            stock.take(stock.made + age).is_some()
+    fn a_seed_is_kept_only_while_the_clock_moves_and_shows_that_it_is_fresh() {
+        let start = Instant::now();
+        let last = Source::new(start).at(start + SHELF_LIFE / 4).unwrap();
+        let ages = [SHELF_LIFE / 4, SHELF_LIFE / 2, SHELF_LIFE];
+        assert_eq!(
+            ages.map(|age| last.at(start + age).is_some()),
+            [false, true, false]
+        );
+    }
+
+    #[test]
+    fn copies_of_a_seed_give_other_tokens_at_other_times() {
+        let start = Instant::now();
+        let source = Source::new(start);
+        let token = |micros| {
+            source
+                .at(start + Duration::from_micros(micros))
+                .unwrap()
+                .token()
         };
-        let ages = [Duration::ZERO, SHELF_LIFE / 2, SHELF_LIFE];
-        assert_eq!(ages.map(take_after), [false, true, false]);
+        assert_ne!(token(1), token(2));
     }
 
     #[test]
