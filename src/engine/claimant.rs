@@ -44,7 +44,7 @@ impl Claimant {
             origin,
         } = identity;
         let (keyring, terms) = (engine.keyring.as_ref(), engine.settings.terms());
-        let claim = Claim::new(key, fingerprints, route, keyring, terms).with_origin(origin);
+        let claim = Claim::new(key, fingerprints, route, origin, keyring, terms);
         let (slot, is_first) = engine.shared.keys.enter(*claim.storage_key());
         Self {
             slot,

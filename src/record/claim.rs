@@ -104,6 +104,7 @@ impl Claim {
         key: ScopedKey,
         fingerprints: Fingerprints,
         route: Option<Route>,
+        origin: Origin,
         keyring: Option<&Keyring>,
         terms: Terms,
     ) -> Self {
@@ -119,7 +120,7 @@ impl Claim {
                 keyring: keyring.cloned(),
                 remembered: Mutex::new(Found::absent(Source::Memory)),
                 is_crowded_out: AtomicBool::new(false),
-                origin: Origin::Client,
+                origin,
                 has_fenced: AtomicBool::new(false),
             }),
             owner: Holder(crate::random::token()),
@@ -130,14 +131,6 @@ impl Claim {
                 ..terms
             },
         }
-    }
-
-    /// For a claim that is new, and so has no clones.
-    pub(crate) fn with_origin(mut self, origin: Origin) -> Self {
-        if let Some(request) = Arc::get_mut(&mut self.request) {
-            request.origin = origin;
-        }
-        self
     }
 
     pub(crate) fn origin(&self) -> &Origin {
@@ -185,7 +178,7 @@ impl Claim {
     /// A claim that no store will see.
     pub(crate) fn for_test(caller: Caller<'_>, key: &str) -> Self {
         let (key, request) = (ScopedKey::new("", caller, key), Fingerprints::of([0; 32]));
-        Self::new(key, request, None, None, Terms::default())
+        Self::new(key, request, None, Origin::Client, None, Terms::default())
     }
 
     pub(crate) fn without_takeover(&self) -> Self {

@@ -39,7 +39,12 @@ pub(super) struct Recorded {
 }
 
 impl Past {
-    pub(in crate::engine) fn open(claim: &Claim, from: &Inherited) -> Result<Self, StoreError> {
+    pub(in crate::engine) fn open(
+        claim: &Claim,
+        from: Option<&Inherited>,
+    ) -> Result<Self, StoreError> {
+        let nothing = Inherited::default();
+        let from = from.unwrap_or(&nothing);
         Ok(Self {
             history: History::open(&Envelopes::of_claim(claim), &from.steps)?,
             bytes: from

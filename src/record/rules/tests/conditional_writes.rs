@@ -332,7 +332,14 @@ async fn a_flood_of_releases_does_not_fill_the_store() {
     };
     for number in 0..1000 {
         let key = ScopedKey::new("", Caller::Global, &number.to_string());
-        let claim = Claim::new(key, Fingerprints::of([1; 32]), None, None, terms);
+        let claim = Claim::new(
+            key,
+            Fingerprints::of([1; 32]),
+            None,
+            Origin::Client,
+            None,
+            terms,
+        );
         for action in [Action::Claim, Action::Release] {
             assert!(apply_as_owner(&store, &claim, &action).await.is_ok());
         }

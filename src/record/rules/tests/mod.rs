@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use crate::{
     MemoryStore,
     record::{
-        Action, Claim, Fingerprint, Fingerprints, KeyState, Kind, OnAbandoned, Outcome, Record,
-        StepEntry, Terms, apply_as_owner, layout,
+        Action, Claim, Fingerprint, Fingerprints, KeyState, Kind, OnAbandoned, Origin, Outcome,
+        Record, StepEntry, Terms, apply_as_owner, layout,
     },
     store::{
         Abilities, Caller, Cursor, Entry, Expiry, Lease, Purpose, Row, Rows, Scan, ScopedKey,
@@ -38,7 +38,14 @@ fn claim_of(request: u8, kind: Kind, on_abandoned: OnAbandoned) -> Claim {
         on_abandoned,
         kind,
     };
-    Claim::new(key(), Fingerprints::of([request; 32]), None, None, terms)
+    Claim::new(
+        key(),
+        Fingerprints::of([request; 32]),
+        None,
+        Origin::Client,
+        None,
+        terms,
+    )
 }
 
 /// A claim that takes over.
@@ -98,7 +105,9 @@ impl Link {
     /// The attempt's number and steps, if the claim gets the key.
     async fn acquire(&self, claim: &Claim) -> Option<(u32, Vec<StepEntry>)> {
         match self.try_to(claim, Action::Claim).await.unwrap() {
-            Outcome::Acquired(attempt, inherited) => Some((attempt, inherited.steps)),
+            Outcome::Acquired(attempt, inherited) => {
+                Some((attempt, inherited.unwrap_or_default().steps))
+            }
             _ => None,
         }
     }
