@@ -24,11 +24,12 @@ pub(crate) struct Shares {
 impl Shares {
     /// A user or an address is one caller in all namespaces. Without either, each namespace is one.
     pub(crate) fn caller_of(&self, key: &ScopedKey) -> CallerId {
-        let name = match key.caller() {
+        let caller = key.caller();
+        let name = match caller {
             Caller::Ip(name) | Caller::User(name) => name,
             Caller::Global | Caller::Job => key.namespace(),
         };
-        let hash = self.hasher.hash_one((key.caller().kind(), name));
+        let hash = self.hasher.hash_one((caller.kind(), name));
         CallerId(NonZeroU64::new(hash).unwrap_or(NonZeroU64::MIN))
     }
 

@@ -19,7 +19,10 @@ use bytes::Bytes;
 use prost::{Message, Oneof};
 
 use crate::{
-    record::{StepEntry, envelope::Envelopes},
+    record::{
+        StepEntry,
+        envelope::{self, Envelopes},
+    },
     store::{StorageKey, StoreError},
 };
 
@@ -135,7 +138,10 @@ impl End {
 impl Note {
     pub(super) fn seal(&self, envelopes: &Envelopes<'_>, name: &Name, kind: Kind) -> StepEntry {
         let name = name.of_entry(kind);
-        let value = envelopes.wrap(&name, self.encode_to_vec());
+        let mut payload = Vec::with_capacity(self.encoded_len() + envelope::OVERHEAD);
+        // It fails only for want of room, and a `Vec` grows.
+        let _ = self.encode(&mut payload);
+        let value = envelopes.wrap(&name, payload);
         StepEntry::new(name.into(), value)
     }
 

@@ -21,7 +21,7 @@ const HEAD_OFFSET: usize = 24;
 pub(super) struct StoredRow {
     pub(super) expires: Micros,
     /// The version, when it began and when its lease ends, and then the head.
-    bytes: Box<[u8]>,
+    bytes: Bytes,
     extras: Option<Box<Extras>>,
 }
 
@@ -73,8 +73,8 @@ impl StoredRow {
 
     /// With at most `longest` bytes of its head.
     pub(super) fn row(&self, now: Micros, longest: usize) -> Row {
-        let head = &self.bytes[HEAD_OFFSET..];
-        let head = Bytes::copy_from_slice(&head[..head.len().min(longest)]);
+        let mut head = self.bytes.slice(HEAD_OFFSET..);
+        head.truncate(longest);
         Row::new(
             self.version(),
             head,
