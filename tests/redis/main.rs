@@ -9,6 +9,7 @@ mod healing;
 mod layout;
 mod listing;
 mod managed;
+mod pipelines;
 mod queues;
 mod replicas;
 mod resharding;

@@ -13,8 +13,9 @@ use futures_util::{
 };
 use parking_lot::Mutex;
 use tokio::{
+    runtime::Handle,
     sync::{Notify, oneshot},
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 
 use super::StoreError;
@@ -42,7 +43,11 @@ pub(super) type Results<T> = Result<Vec<Result<T, StoreError>>, StoreError>;
 
 type Reply<T> = oneshot::Sender<Result<T, StoreError>>;
 
-pub(super) struct Batcher<Call, T>(Arc<Shared<Call, T>>);
+pub(super) struct Batcher<Call, T> {
+    shared: Arc<Shared<Call, T>>,
+    /// Where its task runs, if not with the caller that finds it idle.
+    runtime: Option<Handle>,
+}
 
 struct Shared<Call, T> {
     limits: Limits,
@@ -90,7 +95,7 @@ impl<Call: Send + 'static, T: Send + 'static> Batcher<Call, T> {
     where
         F: Future<Output = Results<T>> + Send + 'static,
     {
-        Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             limits,
             run: Box::new(move |calls| run(calls).boxed()),
             queue: Mutex::new(Queue {
@@ -99,7 +104,16 @@ impl<Call: Send + 'static, T: Send + 'static> Batcher<Call, T> {
                 has_task: false,
             }),
             changed: Notify::new(),
-        }))
+        });
+        let runtime = None;
+        Self { shared, runtime }
+    }
+
+    /// For calls that need `runtime` anyway. They then need no other caller's, which could be idle.
+    #[cfg(feature = "redis")]
+    pub(super) fn on(self, runtime: Handle) -> Self {
+        let runtime = Some(runtime);
+        Self { runtime, ..self }
     }
 
     /// `bytes` is about how much the call sends.
@@ -116,15 +130,16 @@ impl<Call: Send + 'static, T: Send + 'static> Batcher<Call, T> {
     }
 
     fn enqueue(&self, waiting: Waiting<Call, T>) {
-        let mut queue = self.0.queue.lock();
+        let mut queue = self.shared.queue.lock();
         queue.push(waiting);
-        let is_news = queue.waiting.len() == 1 || queue.is_full(self.0.limits);
+        let is_news = queue.waiting.len() == 1 || queue.is_full(self.shared.limits);
         let had_task = std::mem::replace(&mut queue.has_task, true);
         drop(queue);
         if !had_task {
-            tokio::spawn(Task(Some(Arc::clone(&self.0))).work());
+            let runtime = self.runtime.clone().unwrap_or_else(Handle::current);
+            runtime.spawn(Task(Some(Arc::clone(&self.shared))).work());
         } else if is_news {
-            self.0.changed.notify_one();
+            self.shared.changed.notify_one();
         }
     }
 }
@@ -244,10 +259,10 @@ impl<Call, T> Shared<Call, T> {
         }
     }
 
-    async fn run_batch(&self, calls: Vec<Call>, mut replies: Vec<Reply<T>>) {
+    async fn run_batch(&self, calls: Vec<Call>, replies: Vec<Reply<T>>) {
         let batch = (self.run)(calls);
         let results = if self.limits.drops_unwanted {
-            match select(batch, pin!(all_closed(&mut replies))).await {
+            match select(batch, pin!(all_closed(&replies))).await {
                 Either::Left((results, _)) => results,
                 Either::Right(_) => return,
             }
@@ -262,9 +277,10 @@ impl<Call, T> Shared<Call, T> {
     }
 }
 
-async fn all_closed<T>(replies: &mut [Reply<T>]) {
-    for reply in replies {
-        reply.closed().await;
+/// It goes by the clock. A task that a leaver woke would wait for that one's worker, which may block next.
+async fn all_closed<T>(replies: &[Reply<T>]) {
+    while !replies.iter().all(Reply::is_closed) {
+        sleep(SLOW).await;
     }
 }
 

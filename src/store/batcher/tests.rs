@@ -90,7 +90,7 @@ async fn calls_that_were_given_up_are_neither_sent_nor_kept() {
             let given_up = timeout(SECOND / 1000, batcher.submit(call, 1)).await;
             assert!(given_up.is_err());
         }
-        assert_eq!(batcher.0.queue.lock().waiting.len(), 1);
+        assert_eq!(batcher.shared.queue.lock().waiting.len(), 1);
         batcher.submit(100, 1).await.unwrap()
     };
     assert_eq!(join(batcher.submit(0, 1), later).await.1, [100]);

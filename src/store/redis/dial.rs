@@ -14,20 +14,21 @@ use redis::{
 use super::{
     error::{unreachable, unusable, within},
     node::{IS_REPLICA, PATIENCE, connect, is_cluster, node_info, tcp_settings},
+    pipelines::Pipelines,
     sentinel::Sentinels,
     shards,
     url::{Deployment, RedisUrl},
 };
 
 pub(super) enum Session {
-    Primary(MultiplexedConnection, ConnectionAddr),
+    Primary(Pipelines, ConnectionAddr),
     Cluster(ClusterConnection),
 }
 
 impl Session {
     pub(super) async fn send(&self, command: &Cmd) -> RedisResult<Value> {
         let reply = match self {
-            Self::Primary(connection, _) => connection.clone().send_packed_command(command).await,
+            Self::Primary(pipelines, _) => pipelines.send(command).await,
             Self::Cluster(connection) => match connection.clone().req_packed_command(command).await
             {
                 Err(error) => Box::pin(send_asking(connection.clone(), command, error)).await,
@@ -127,7 +128,10 @@ impl Dialer {
     }
 
     async fn dial_node(&self, address: &ConnectionAddr) -> RedisResult<Session> {
-        let session = Session::Primary(self.connect(address).await?, address.clone());
+        let session = Session::Primary(
+            Pipelines::new(self.connect(address).await?),
+            address.clone(),
+        );
         let hello = within(PATIENCE, session.send(&redis::cmd("HELLO"))).await;
         match (is_cluster(hello)?, &self.url.deployment) {
             (true, _) => self.dial_cluster(address).await.map(Session::Cluster),

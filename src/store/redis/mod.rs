@@ -11,6 +11,7 @@ mod keyspace;
 mod layout;
 mod listing;
 mod node;
+mod pipelines;
 mod primaries;
 mod queues;
 mod script;

@@ -62,8 +62,7 @@ pub(super) async fn connect(
     }?;
     let config = AsyncConnectionConfig::new()
         .set_connection_timeout(Some(CONNECT_TIMEOUT))
-        .set_response_timeout(None)
-        .set_pipeline_buffer_size(1024);
+        .set_response_timeout(None);
     (client.get_multiplexed_async_connection_with_config(&config)).await
 }
 

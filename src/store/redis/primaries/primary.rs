@@ -1,19 +1,19 @@
 //! Sends commands to one primary in batches, and answers them once its replicas have their effects.
 
 use std::{
-    io,
     sync::{Arc, Weak},
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use redis::{Arg, Cmd, ConnectionAddr, Pipeline, RedisResult, Value};
+use redis::{Cmd, ConnectionAddr, RedisResult, Value};
 
 use super::{
     super::{
         connection::Connection,
         error::{unreachable, within},
         node::PATIENCE,
+        pipelines::{io_error, pipeline, size},
     },
     link::{Link, Shared},
 };
@@ -138,10 +138,7 @@ impl Waiter {
                 Ok(open) => open,
                 Err(error) => return (Vec::new(), Err(error)),
             };
-            let (count, mut batch) = (commands.len(), Pipeline::with_capacity(commands.len() + 1));
-            for command in commands {
-                batch.add_command(command);
-            }
+            let (count, mut batch) = (commands.len(), pipeline(commands));
             batch.cmd("WAIT").arg(needed).arg(LONGEST_WAIT_MS);
             let sent = within(
                 PATIENCE,
@@ -177,19 +174,6 @@ fn check_count(answered: &Value, needed: usize) -> RedisResult<()> {
              `wait_for_replicas=0` gives that up"
         ))),
     }
-}
-
-fn size(command: &Cmd) -> usize {
-    let size = |argument: Arg<&[u8]>| match argument {
-        Arg::Simple(bytes) => bytes.len(),
-        _ => 0,
-    };
-    command.args_iter().map(size).sum()
-}
-
-/// Commands fail with the driver's errors, which the store then wraps again.
-fn io_error(error: StoreError) -> io::Error {
-    io::Error::other(error.into_cause())
 }
 
 async fn recover(waiter: Weak<Waiter>) {
