@@ -5,6 +5,7 @@ use std::{cell::Cell, time::Duration};
 use futures_util::future::join_all;
 use sqlx::{AssertSqlSafe, Executor, MySqlConnection, MySqlPool};
 use test_servers::MySql;
+use tokio::sync::Notify;
 use tower::BoxError;
 use tower_idempotency::{
     MySqlStore, Store,
@@ -228,14 +229,24 @@ async fn deadlock(victim: &mut MySqlConnection, pool: &MySqlPool) -> sqlx::Error
     lost.unwrap_err()
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum AfterDeadlock {
+    ReturnsIt,
+    WritesAndFails,
+    WritesAndSucceeds,
+}
+
 #[tokio::test]
-async fn a_step_that_returns_its_deadlock_runs_again_and_one_that_goes_on_after_it_does_not() {
-    for (autocommit, goes_on, runs, orders) in [
-        (true, false, 2, "1"),
-        (true, true, 1, "1"),
-        (false, false, 2, "1"),
-        (false, true, 1, "0"),
-    ] {
+async fn a_step_writes_once_at_most_whatever_it_does_after_a_deadlock() {
+    use AfterDeadlock::*;
+    let cases = [
+        (ReturnsIt, 2, "1"),
+        (WritesAndFails, 2, "1"),
+        (WritesAndSucceeds, 1, "0"),
+    ];
+    for (autocommit, (then, runs, orders)) in
+        cases.iter().flat_map(|it| [(true, *it), (false, *it)])
+    {
         let store = store().await;
         let plain = pool_of(&store);
         execute(&plain, ORDERS).await;
@@ -250,12 +261,14 @@ async fn a_step_that_returns_its_deadlock_runs_again_and_one_that_goes_on_after_
         for _ in 0..3 {
             let work = async |job: Job| {
                 let order = async |tx: &mut MySqlConnection| {
-                    if starts.replace(starts.get() + 1) == 0 {
+                    let is_first = starts.replace(starts.get() + 1) == 0;
+                    if is_first {
                         let error = deadlock(tx, &plain).await;
-                        goes_on.then_some(()).ok_or(error)?;
+                        (then != ReturnsIt).then_some(()).ok_or(error)?;
                     }
                     tx.execute("INSERT INTO orders VALUES ('order')").await?;
-                    Ok::<_, BoxError>(())
+                    let fails = is_first && then == WritesAndFails;
+                    (!fails).then_some(()).ok_or(BoxError::from("on purpose"))
                 };
                 job.steps().transaction_on("order", pool, order).await
             };
@@ -265,4 +278,67 @@ async fn a_step_that_returns_its_deadlock_runs_again_and_one_that_goes_on_after_
         let found = select(&plain, "SELECT COUNT(*) FROM orders").await;
         assert_eq!((starts.get(), &*found), (runs, orders));
     }
+}
+
+#[tokio::test]
+async fn a_pool_keeps_its_autocommit_however_a_step_ends() {
+    let store = store().await;
+    execute(store.pool(), ORDERS).await;
+    let plain = pool_of(&store);
+    let only_one = plain.options().clone().max_connections(1);
+    let pool = only_one.connect_lazy_with((*plain.connect_options()).clone());
+    let jobs = Jobs::new(store, "").resumable();
+    for ending in ["commits", "fails", "is dropped"] {
+        let before = select(&pool, "SELECT CONNECTION_ID()").await;
+        let work = async |job: Job| {
+            let has_written = Notify::new();
+            let order = job.steps().transaction_on("order", &pool, async |tx| {
+                let insert = sqlx::query("INSERT INTO orders VALUES (?)").bind(ending);
+                insert.execute(tx).await?;
+                if ending == "is dropped" {
+                    has_written.notify_one();
+                    std::future::pending().await
+                }
+                (ending == "commits")
+                    .then_some(())
+                    .ok_or(BoxError::from("on purpose"))
+            });
+            tokio::select! {
+                ended = order => ended,
+                () = has_written.notified() => Err("on purpose".into()),
+            }
+        };
+        assert_eq!(
+            jobs.run(ending, [], work).await.is_ok(),
+            ending == "commits"
+        );
+        assert_eq!(select(&pool, "SELECT @@autocommit").await, "1");
+        let is_kept = select(&pool, "SELECT CONNECTION_ID()").await == before;
+        assert_eq!(is_kept, ending != "is dropped");
+    }
+    let found = select(&pool, "SELECT GROUP_CONCAT(name) FROM orders").await;
+    assert_eq!(found, "commits");
+}
+
+#[tokio::test]
+async fn a_step_gives_its_error_without_waiting_for_a_query_that_it_gave_up_on() {
+    let store = store().await;
+    let (pool, lock) = (pool_of(&store), "SELECT GET_LOCK(DATABASE(), 3600)");
+    let mut blocker = pool.acquire().await.unwrap();
+    blocker.execute(lock).await.unwrap();
+    let is_waiting = "SELECT COUNT(*) FROM information_schema.processlist \
+        WHERE db = DATABASE() AND state = 'User lock'";
+    let work = async |job: Job| {
+        let order = job.steps().transaction_on("order", &pool, async |tx| {
+            tokio::select! {
+                _ = tx.execute(lock) => Ok(()),
+                () = async { while select(&pool, is_waiting).await != "1" {} } => Err("gave up".into()),
+            }
+        });
+        Ok::<_, ()>(order.await.map_err(|error: BoxError| error.to_string()))
+    };
+    let jobs = Jobs::new(store, "").resumable().store_timeout(HOUR);
+    let ended = jobs.run("key", [], work).await.unwrap().into_value();
+    assert_eq!(ended, Err("gave up".into()));
+    blocker.close().await.unwrap();
 }

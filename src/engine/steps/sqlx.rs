@@ -1,13 +1,26 @@
 //! A transaction step with sqlx, which needs no statement from its closure.
 
+use futures_util::FutureExt;
 use serde::{Serialize, de::DeserializeOwned};
-use sqlx::{AssertSqlSafe, Database, Encode, Executor, IntoArguments, Pool, Type};
+use sqlx::{
+    AssertSqlSafe, Connection, Database, Encode, Executor, IntoArguments, Pool, Type,
+    pool::PoolConnection,
+};
+use tokio::time::timeout;
 
 use super::{
     error::{Cause, StepError},
     handle::Steps,
-    step::Step,
+    step::{Step, StepResult},
 };
+
+/// A deadlock ends MySQL's transaction, and each later statement would then commit on its own. Without
+/// `autocommit` none does, and the savepoint's absence shows that the transaction has ended.
+const BEGIN_ON_MYSQL: &str = "SET @autocommit_before_step = @@autocommit; SET autocommit = 0; \
+    BEGIN; SAVEPOINT step_began";
+
+/// Turning `autocommit` on would commit what is open.
+const END_ON_MYSQL: &str = "ROLLBACK; SET autocommit = @autocommit_before_step";
 
 /// MySQL's SQLSTATE for a savepoint that does not exist.
 const NO_SUCH_SAVEPOINT: &str = "42000";
@@ -43,32 +56,77 @@ impl Steps {
         T: Serialize + DeserializeOwned,
         E: From<StepError> + From<sqlx::Error>,
     {
-        let commit = |step: Step| async move {
-            // A deadlock ends MySQL's transaction, and later statements then run outside it.
-            let can_end_unseen = DB::NAME == "MySQL";
-            let mut transaction = match can_end_unseen {
-                true => pool.begin_with("BEGIN; SAVEPOINT step_began").await?,
-                false => pool.begin().await?,
+        let on_a_connection = |step: Step| async move {
+            let mut lent = Lent {
+                connection: pool.acquire().await?,
+                is_altered: is_mysql::<DB>(),
             };
-            let value = work(&mut transaction).await?;
-            if can_end_unseen
-                && let Err(error) = transaction.execute("RELEASE SAVEPOINT step_began").await
-            {
-                return Err(match error.as_database_error().and_then(|it| it.code()) {
-                    Some(code) if code == NO_SUCH_SAVEPOINT => {
-                        let failed =
-                            (step.0.journal).fail(Some(&step.0.name), Cause::TransactionEnded);
-                        failed.into()
-                    }
-                    _ => error.into(),
+            let patience = step.0.journal.engine.settings.store_timeout;
+            let committed = commit::<DB, T, E>(&mut lent.connection, step, work).await;
+            if lent.is_altered {
+                // In a task, since a query that the closure gave up on may have yet to end.
+                tokio::spawn(async move {
+                    let ended = timeout(patience, lent.connection.execute(END_ON_MYSQL)).await;
+                    lent.is_altered = !matches!(ended, Ok(Ok(_)));
+                    drop(lent);
                 });
             }
-            let result = step.result(value)?;
-            let record = sqlx::query(AssertSqlSafe(result.sql())).bind(result.parameter());
-            record.execute(&mut *transaction).await?;
-            transaction.commit().await?;
-            Ok(result)
+            committed
         };
-        self.transaction(name, commit).await
+        self.transaction(name, on_a_connection).await
+    }
+}
+
+async fn commit<DB, T, E>(
+    connection: &mut DB::Connection,
+    step: Step,
+    work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T, E>,
+) -> Result<StepResult<T>, E>
+where
+    DB: Database<Arguments: IntoArguments<DB>>,
+    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
+    for<'q> &'q str: Encode<'q, DB> + Type<DB>,
+    T: Serialize + DeserializeOwned,
+    E: From<StepError> + From<sqlx::Error>,
+{
+    // Boxed, or the compiler cannot prove that a handler's future is `Send`.
+    let begin = match is_mysql::<DB>() {
+        true => connection.begin_with(BEGIN_ON_MYSQL).boxed(),
+        false => connection.begin().boxed(),
+    };
+    let mut transaction = begin.await?;
+    let value = work(&mut transaction).await?;
+    if is_mysql::<DB>()
+        && let Err(error) = transaction.execute("RELEASE SAVEPOINT step_began").await
+    {
+        return Err(match error.as_database_error().and_then(|it| it.code()) {
+            Some(code) if code == NO_SUCH_SAVEPOINT => {
+                ((step.0.journal).fail(Some(&step.0.name), Cause::TransactionEnded)).into()
+            }
+            _ => error.into(),
+        });
+    }
+    let result = step.result(value)?;
+    let record = sqlx::query(AssertSqlSafe(result.sql())).bind(result.parameter());
+    record.execute(&mut *transaction).await?;
+    transaction.commit().await?;
+    Ok(result)
+}
+
+fn is_mysql<DB: Database>() -> bool {
+    DB::NAME == "MySQL"
+}
+
+/// A connection of the application's. It goes back to its pool only with the settings that it came with.
+struct Lent<DB: Database> {
+    connection: PoolConnection<DB>,
+    is_altered: bool,
+}
+
+impl<DB: Database> Drop for Lent<DB> {
+    fn drop(&mut self) {
+        if self.is_altered {
+            self.connection.close_on_drop();
+        }
     }
 }
