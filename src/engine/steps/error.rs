@@ -45,7 +45,7 @@ pub(super) enum Cause {
         "its closure returned `Ok`, but the statement from `StepResult::sql` did not commit in the store's database"
     )]
     NotCommitted,
-    #[error("its result was not found, and another attempt may have finished the request")]
+    #[error("its result was not found, so the key is held unless another attempt has taken it")]
     MaybeNotCommitted,
     #[cfg(any(feature = "postgres", feature = "mysql"))]
     #[error(
@@ -134,6 +134,12 @@ impl StepError {
         matches!(self.cause(), Cause::Overdue)
     }
 
+    /// Whether it takes the place of its attempt's verdict so far. A certain failure outranks a suspected one.
+    pub(super) fn outranks(&self, verdict: Option<&Self>) -> bool {
+        let rank = |it: &Self| (it.fate(), !matches!(it.cause(), Cause::MaybeNotCommitted));
+        rank(self) > verdict.map_or((Fate::FollowsTheHandler, true), rank)
+    }
+
     /// Logs what an operator must know here, since the handler may not.
     pub(super) fn new(step: Option<&Name>, cause: Cause) -> Self {
         let cut =
@@ -141,7 +147,9 @@ impl StepError {
         let step = step.map(cut);
         let error = Self(Arc::new(Inner { step, cause }));
         match (error.cause(), error.code()) {
-            (Cause::After(_) | Cause::Overdue, _) => tracing::warn!("{error}"),
+            (Cause::After(_) | Cause::Overdue | Cause::MaybeNotCommitted, _) => {
+                tracing::warn!("{error}")
+            }
             (Cause::UndoIsStale, _) | (_, ErrorCode::Misconfigured | ErrorCode::HandlerFailed) => {
                 tracing::error!("{error}");
             }

@@ -11,7 +11,7 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{
     entry::{End, Kind, Name, Note, Start, millis},
-    error::{Cause, Fate, StepError},
+    error::{Cause, StepError},
     history::{Past, Recorded},
     order::{Order, Stage},
     rule::Rule,
@@ -141,9 +141,7 @@ impl Journal {
                 return;
             }
             state.failure.get_or_insert_with(|| error.clone());
-            if error.fate()
-                > (state.verdict.as_ref()).map_or(Fate::FollowsTheHandler, |it| it.fate())
-            {
+            if error.outranks(state.verdict.as_ref()) {
                 state.verdict = Some(error.clone());
             }
         });

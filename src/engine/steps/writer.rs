@@ -127,7 +127,9 @@ impl Journal {
             journal.call(|| fence.committed(key, id)).await
         };
         let Some(entry) = unparked(read).await? else {
-            // A later attempt's completion can write the entries again, and they then have no id.
+            // A later attempt's completion can write the entries again, and they then have no id. The
+            // key must fail even if the step is dropped while it looks into that.
+            self.fail(Some(name), Cause::MaybeNotCommitted);
             let still_held = confirm(&self.engine, &self.slot, &self.claim).await;
             return Err(still_held.map_or(Cause::MaybeNotCommitted, |()| Cause::NotCommitted));
         };

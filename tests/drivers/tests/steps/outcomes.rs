@@ -92,6 +92,30 @@ async fn ok_without_the_statement_fails_the_key_for_good() {
 }
 
 #[tokio::test]
+async fn a_step_that_is_dropped_once_its_statement_was_missed_still_fails_the_key() {
+    let shop = Shop::open().await;
+    let attempt = shop.attempt().await;
+    // It holds up the renewal by which the step learns whether the key is still its own.
+    let mut blocker = shop.write("blocker").await.unwrap();
+    let lock = "SELECT FROM idempotency_records FOR NO KEY UPDATE";
+    blocker.execute(lock).await.unwrap();
+    let order = attempt.steps.transaction("order", async |step| -> Ended {
+        shop.write("alone").await?.execute("COMMIT").await?;
+        Ok(step.result("alone".to_owned())?)
+    });
+    let is_held_up = "SELECT count(*) > 0 FROM pg_stat_activity \
+        WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    tokio::select! {
+        _ = order => panic!("the renewal did not wait"),
+        () = async { while shop.select(is_held_up).await != "true" {} } => {}
+    }
+    blocker.execute("ROLLBACK").await.unwrap();
+    attempt.end(502).await;
+    assert!(shop.answer().await.1.contains("handler_failed"));
+    assert_eq!(shop.orders().await, "alone");
+}
+
+#[tokio::test]
 async fn a_commit_is_not_called_a_failure_when_another_attempt_has_finished_the_request() {
     let shop = Shop::open().await;
     let attempt = async || {
