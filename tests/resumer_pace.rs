@@ -107,7 +107,7 @@ async fn live_requests_keep_most_of_their_rate_and_the_backlog_still_shrinks() {
         let resumed = shop.resumed.load(SeqCst);
         let counts = format!("{callers} callers: {beside} of {alone}, and {resumed} resumed");
         assert!(beside * 10 >= alone * 8, "{counts}");
-        assert!(resumed * 20 >= alone, "{counts}");
+        assert!(resumed * 40 >= alone, "{counts}");
         shop.layer.drain().await;
         resumer.await.unwrap();
     }

@@ -9,10 +9,11 @@ use tokio::time::Instant;
 
 use super::{activity::Activity, state::Engine};
 
-/// The resumer's part of the requests in progress.
-const SHARE: f64 = 0.1;
+/// The resumer's part of the requests in progress. It takes up to three times that from a SQL store, where
+/// live requests share their statements and a takeover goes alone.
+const SHARE: f64 = 0.05;
 /// It counts at least so many in progress, so that a quiet service gets through its backlog too.
-const LEAST_REQUESTS: usize = 2;
+const LEAST_REQUESTS: usize = 4;
 /// A try that takes long is mostly waiting, and keeps little from anyone.
 const LONGEST_REST: Duration = Duration::from_secs(1);
 /// A key that another instance took first costs one read, and a try about ten calls.

@@ -98,7 +98,7 @@ impl Resumer {
     /// How many requests this instance resumes at once. The default is 8, and the least is 1.
     ///
     /// While the layer or its clones get live requests, the resumer rests between tries, so that it has
-    /// about a tenth of the requests in progress. A rest lasts at most a second.
+    /// about a twentieth of the requests in progress. A rest lasts at most a second.
     pub fn concurrency(mut self, requests: usize) -> Self {
         self.concurrency = requests.max(1);
         self
