@@ -166,7 +166,7 @@ async fn send(claimant: &Claimant, turn: Turn<'_>, needs_release: &mut bool) -> 
     let (claim, sent) = (cautious.as_ref().unwrap_or(&claimant.claim), Instant::now());
     let error = match claimant.send_as(claim, turn, &Action::Claim).await {
         Ok(Outcome::Acquired(attempt, inherited)) => {
-            let open = || Past::open(claim, inherited.as_deref()).map(Box::new);
+            let open = || Past::open(claim, &inherited).map(Box::new);
             match claim.is_resumable().then(open).transpose() {
                 Ok(steps) => {
                     return Asked::Acquired {

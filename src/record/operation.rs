@@ -93,8 +93,8 @@ pub(crate) enum Command {
 }
 
 pub(crate) enum Outcome {
-    /// The claim has the key, as this attempt. A new key has nothing to inherit.
-    Acquired(u32, Option<Box<Inherited>>),
+    /// The claim has the key, as this attempt.
+    Acquired(u32, Inherited),
     /// Another operation took effect.
     Applied,
     /// A completion took effect, on a key whose record had gone.

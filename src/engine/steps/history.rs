@@ -39,12 +39,7 @@ pub(super) struct Recorded {
 }
 
 impl Past {
-    pub(in crate::engine) fn open(
-        claim: &Claim,
-        from: Option<&Inherited>,
-    ) -> Result<Self, StoreError> {
-        let nothing = Inherited::default();
-        let from = from.unwrap_or(&nothing);
+    pub(in crate::engine) fn open(claim: &Claim, from: &Inherited) -> Result<Self, StoreError> {
         Ok(Self {
             history: History::open(&Envelopes::of_claim(claim), &from.steps)?,
             bytes: from

@@ -116,8 +116,7 @@ impl Rehearsal {
         let Some(Ok(Outcome::Acquired(number, inherited))) = apply(claim, &Action::Claim) else {
             unreachable!("a memory store answers at once, and nobody holds the key");
         };
-        let mut past =
-            Past::open(claim, inherited.as_deref()).expect("only this code has written them");
+        let mut past = Past::open(claim, &inherited).expect("only this code has written them");
         if is_overdue {
             past.history.mark = past.history.mark.or(Some(past.history.met.len()));
         }

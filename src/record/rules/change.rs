@@ -12,13 +12,17 @@ use crate::{
         operation::Outcome,
         step::StepEntry,
     },
-    store::{Expiry, Lease, Purpose, Write, write::FREE_HEAD},
+    store::{Expiry, Lease, Purpose, Write},
 };
 
 /// Long enough to stop a delayed copy of a claim, and short enough that a flood of refused requests
 /// does not fill the store.
 const FREE_FOR: Duration = Duration::from_mins(10);
 
+#[allow(
+    clippy::large_enum_variant,
+    reason = "nearly every decision is a write"
+)]
 pub(in crate::record) enum Decision {
     Answer(Outcome),
     /// Read the key, with its times and entries, and decide again.
@@ -34,50 +38,32 @@ pub(super) fn refused(record: Option<&Arc<Record>>) -> Decision {
 pub(in crate::record) struct Change {
     /// `None` frees the key.
     record: Option<Arc<Record>>,
-    purpose: Purpose,
-    lease: Lease,
-    expiry: Expiry,
-    clears: bool,
-    appends: Vec<Bytes>,
-    needs_an_entry: bool,
-    needs_entries_as_found: bool,
+    /// It has no head until [`finish`](Self::finish).
+    write: Write,
 }
 
 impl Change {
     /// Frees a key. Its row stays, under a new version, so that no claim sent earlier can land.
     pub(super) fn free() -> Self {
-        (Self::new(None, Purpose::Free).expires_in(FREE_FOR)).clearing()
+        let (record, write) = (None, Write::free(FREE_FOR));
+        Self { record, write }
     }
 
     /// A record with no lease, that expires when it would have.
     pub(super) fn to(record: impl Into<Arc<Record>>, purpose: Purpose) -> Self {
-        Self::new(Some(record.into()), purpose)
-    }
-
-    fn new(record: Option<Arc<Record>>, purpose: Purpose) -> Self {
         Self {
-            record,
-            purpose,
-            lease: Lease::None,
-            expiry: Expiry::Keep,
-            clears: false,
-            appends: Vec::new(),
-            needs_an_entry: false,
-            needs_entries_as_found: false,
+            record: Some(record.into()),
+            write: Write::new(purpose, Bytes::new(), Expiry::Keep),
         }
     }
 
     /// A record that has ended, and so drops what only an open one needs.
     pub(super) fn ended(record: &Record, state: State) -> Self {
-        let ended = Record {
-            state,
-            previous: None,
-            ttl: Duration::ZERO,
-            last_step: Bytes::new(),
-            keeps_request: false,
-            tries: Tries::default(),
-            ..record.clone()
-        };
+        let mut ended = Arc::new(record.clone());
+        let fields = Arc::make_mut(&mut ended);
+        (fields.state, fields.previous) = (state, None);
+        (fields.ttl, fields.last_step) = (Duration::ZERO, Bytes::new());
+        (fields.keeps_request, fields.tries) = (false, Tries::default());
         Self::to(ended, Purpose::Other)
     }
 
@@ -87,35 +73,35 @@ impl Change {
     }
 
     pub(super) fn lease(mut self, lease: Lease) -> Self {
-        self.lease = lease;
+        self.write.lease = lease;
         self
     }
 
     pub(super) fn expires_in(mut self, life: Duration) -> Self {
-        self.expiry = Expiry::In(life);
+        self.write.expiry = Expiry::In(life);
         self
     }
 
     pub(super) fn appending(mut self, step: &StepEntry) -> Self {
-        self.appends.push(step.encode());
+        self.write.appends.push(step.encode());
         self
     }
 
     pub(super) fn clearing(mut self) -> Self {
-        self.clears = true;
+        self.write.clears = true;
         self
     }
 
     /// The head takes over what the row's one entry holds, unless a failover has lost that.
     pub(super) fn in_place_of_its_entry(mut self) -> Self {
-        self.needs_an_entry = true;
+        self.write.least_entries = 1;
         self.clearing()
     }
 
     /// A transaction's commit adds an entry and changes no version. So a write that would be wrong
     /// after such a commit also states how many entries it saw.
-    pub(super) fn unless_entries_were_added(mut self) -> Self {
-        self.needs_entries_as_found = true;
+    pub(super) fn unless_entries_were_added(mut self, found: &Found) -> Self {
+        self.write.entries_seen = found.version.map(|_| found.entries);
         self
     }
 
@@ -124,18 +110,14 @@ impl Change {
     }
 
     /// The write, and what the key holds once that is acknowledged.
-    pub(in crate::record) fn finish(self, found: &Found) -> (Write, Found) {
-        let counts_entries =
-            found.version.is_some() && (self.needs_entries_as_found || found.is_old);
-        let mut record = self.record;
-        let mut write = Write {
-            lease: self.lease,
-            clears: self.clears,
-            appends: self.appends,
-            entries_seen: counts_entries.then_some(found.entries),
-            least_entries: self.needs_an_entry.into(),
-            ..Write::new(self.purpose, Bytes::from_static(FREE_HEAD), self.expiry)
-        };
+    pub(in crate::record) fn finish(mut self, found: &Found) -> (Write, Found) {
+        if found.is_old {
+            self = self.unless_entries_were_added(found);
+        }
+        let Self {
+            mut record,
+            mut write,
+        } = self;
         if found.is_old && !write.clears {
             let steps = found.steps.iter().flatten().map(StepEntry::encode);
             write.appends.splice(..0, steps);

@@ -44,7 +44,7 @@ pub(super) fn decide(found: &Found, operation: Operation<'_>) -> Result<Decision
         Operation::Resolve(resolution) => operator::resolve(found, record()?, resolution),
         Operation::Intervene(order) => operator::intervene(found, record()?, order),
         Operation::Resumer(event) => resumer::note(found, record()?, event),
-        Operation::Erase => operator::erase(record()?),
+        Operation::Erase => operator::erase(found, record()?),
         Operation::Forget(when, first) => return operator::forget(found, when, first),
     };
     match (&decision, record()?) {

@@ -43,7 +43,7 @@ pub(super) fn resolve(
         None => return Decision::Read,
     }
     .expires_in(record.ttl.clamp(Duration::from_millis(1), CENTURY))
-    .unless_entries_were_added()
+    .unless_entries_were_added(found)
     .then(Outcome::Applied)
 }
 
@@ -94,11 +94,11 @@ pub(super) fn intervene(found: &Found, record: Option<&Arc<Record>>, order: &Ord
         Command::Amend { entry, .. } => change.appending(entry),
         _ => change,
     }
-    .unless_entries_were_added()
+    .unless_entries_were_added(found)
     .then(Outcome::Applied)
 }
 
-pub(super) fn erase(record: Option<&Arc<Record>>) -> Decision {
+pub(super) fn erase(found: &Found, record: Option<&Arc<Record>>) -> Decision {
     let Some(record) = record else {
         return refused(None);
     };
@@ -112,7 +112,7 @@ pub(super) fn erase(record: Option<&Arc<Record>>) -> Decision {
     };
     Change::ended(&erased, State::Erased)
         .clearing()
-        .unless_entries_were_added()
+        .unless_entries_were_added(found)
         .then(Outcome::Applied)
 }
 
@@ -138,7 +138,7 @@ pub(super) fn forget(
         Err(unreadable) => return Err(*unreadable),
     };
     Ok(if may_free {
-        (Change::free().unless_entries_were_added()).then(Outcome::Applied)
+        (Change::free().unless_entries_were_added(found)).then(Outcome::Applied)
     } else {
         refused(None)
     })

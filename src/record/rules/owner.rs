@@ -42,7 +42,7 @@ pub(super) fn claim(
         let start = request
             .iter()
             .fold(leased(first, claim, Purpose::Start), Change::appending);
-        return Ok(start.then(Outcome::Acquired(1, None)));
+        return Ok(start.then(Outcome::Acquired(1, Inherited::default())));
     };
     let is_own = is_held_by(record, claim);
     if !is_own && !may_take_over(record, claim) {
@@ -82,7 +82,7 @@ pub(super) fn claim(
         next.route = (claim.route_to_store()).map(|route| route.or_at(first_host));
     }
     let attempt = next.attempt;
-    let mut take_over = leased(next, claim, Purpose::TakeOver).unless_entries_were_added();
+    let mut take_over = leased(next, claim, Purpose::TakeOver).unless_entries_were_added(found);
     if is_encrypted_now {
         take_over = steps.iter().fold(take_over.clearing(), Change::appending);
     } else if let Some(request) = &request {
@@ -98,7 +98,7 @@ pub(super) fn claim(
         lacks_starts: record.lacks_starts(),
         is_given_up: record.is_given_up(),
     };
-    Ok(take_over.then(Outcome::Acquired(attempt, Some(Box::new(inherited)))))
+    Ok(take_over.then(Outcome::Acquired(attempt, inherited)))
 }
 
 /// The steps of a record in clear, under the claim's key.
@@ -260,7 +260,7 @@ pub(super) fn release(found: &Found, record: Option<&Arc<Record>>, claim: &Claim
     };
     match claim.kind() {
         Kind::Plain => change,
-        Kind::Resumable | Kind::Transaction => change.unless_entries_were_added(),
+        Kind::Resumable | Kind::Transaction => change.unless_entries_were_added(found),
     }
     .then(Outcome::Applied)
 }
@@ -287,7 +287,7 @@ pub(super) fn give_up(
     let change = missing.iter().fold(change, Change::appending);
     match (&own.state, claim.kind()) {
         // Its commit may be under way, and this waits to see.
-        (State::Running, Kind::Transaction) => change.unless_entries_were_added(),
+        (State::Running, Kind::Transaction) => change.unless_entries_were_added(found),
         _ => change,
     }
     .then(Outcome::Applied)

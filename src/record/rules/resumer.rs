@@ -39,7 +39,7 @@ pub(super) fn note(found: &Found, record: Option<&Arc<Record>>, event: Try) -> D
                 return refused(None);
             }
             if tries.unended >= MOST_UNENDED {
-                return hold(next);
+                return hold(found, next);
             }
             tries.begun = tries.begun.saturating_add(1);
             tries.unended += 1;
@@ -56,22 +56,22 @@ pub(super) fn note(found: &Found, record: Option<&Arc<Record>>, event: Try) -> D
             tries.unended = 0;
             tries.overdue = tries.overdue.saturating_add(was_overdue.into());
             if tries.overdue >= MOST_OVERDUE && is_left {
-                return hold(next);
+                return hold(found, next);
             }
             Lease::Keep
         }
-        Try::WentAstray => return hold(next),
+        Try::WentAstray => return hold(found, next),
     };
     Change::to(next, Purpose::Other)
         .lease(lease)
         .then(Outcome::Applied)
 }
 
-fn hold(mut record: Record) -> Decision {
+fn hold(found: &Found, mut record: Record) -> Decision {
     (record.state, record.previous) = (State::Held, None);
     let held = Arc::new(record);
     Change::to(Arc::clone(&held), Purpose::Other)
         .lease(Lease::For(Duration::ZERO))
-        .unless_entries_were_added()
+        .unless_entries_were_added(found)
         .then(Outcome::Refused(Some(held)))
 }

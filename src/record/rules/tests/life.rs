@@ -111,7 +111,7 @@ async fn a_suspended_record_resumes_at_once_and_tells_its_age() {
     assert!(link.applies(&second, Action::Suspend(vec![])).await);
     pass(KEEP - LEASE).await;
     let third = link.try_to(&claim(Kind::Resumable), Action::Claim).await;
-    let Ok(Outcome::Acquired(3, Some(inherited))) = third else {
+    let Ok(Outcome::Acquired(3, inherited)) = third else {
         panic!("the record has stayed");
     };
     assert_eq!(inherited.age, TTL / 2 + KEEP - LEASE);

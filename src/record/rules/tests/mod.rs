@@ -105,9 +105,7 @@ impl Link {
     /// The attempt's number and steps, if the claim gets the key.
     async fn acquire(&self, claim: &Claim) -> Option<(u32, Vec<StepEntry>)> {
         match self.try_to(claim, Action::Claim).await.unwrap() {
-            Outcome::Acquired(attempt, inherited) => {
-                Some((attempt, inherited.unwrap_or_default().steps))
-            }
+            Outcome::Acquired(attempt, inherited) => Some((attempt, inherited.steps)),
             _ => None,
         }
     }
