@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::{
     error::{Cause, StepError},
     handle::Steps,
-    step::{Step, StepResult},
+    step::Step,
 };
 
 /// A deadlock ends MySQL's transaction, and each later statement would then commit on its own. Without
@@ -56,14 +56,33 @@ impl Steps {
         T: Serialize + DeserializeOwned,
         E: From<StepError> + From<sqlx::Error>,
     {
+        let is_mysql = DB::NAME == "MySQL";
         let on_a_connection = |step: Step| async move {
             let mut lent = Lent {
                 connection: pool.acquire().await?,
-                is_altered: is_mysql::<DB>(),
+                is_altered: is_mysql,
             };
-            let patience = step.0.journal.engine.settings.store_timeout;
-            let committed = commit::<DB, T, E>(&mut lent.connection, step, work).await;
-            if lent.is_altered {
+            // Boxed, or the compiler cannot prove that a handler's future is `Send`.
+            let begin = match is_mysql {
+                true => lent.connection.begin_with(BEGIN_ON_MYSQL).boxed(),
+                false => lent.connection.begin().boxed(),
+            };
+            let commit = async {
+                let mut transaction = begin.await?;
+                let value = work(&mut transaction).await?;
+                if is_mysql {
+                    let released = transaction.execute("RELEASE SAVEPOINT step_began").await;
+                    released.map_err(|error| not_released::<E>(&step, error))?;
+                }
+                let result = step.result(value)?;
+                let record = sqlx::query(AssertSqlSafe(result.sql())).bind(result.parameter());
+                record.execute(&mut *transaction).await?;
+                transaction.commit().await?;
+                Ok(result)
+            };
+            let committed = commit.await;
+            if is_mysql {
+                let patience = step.0.journal.engine.settings.store_timeout;
                 // In a task, since a query that the closure gave up on may have yet to end.
                 tokio::spawn(async move {
                     let ended = timeout(patience, lent.connection.execute(END_ON_MYSQL)).await;
@@ -77,44 +96,13 @@ impl Steps {
     }
 }
 
-async fn commit<DB, T, E>(
-    connection: &mut DB::Connection,
-    step: Step,
-    work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T, E>,
-) -> Result<StepResult<T>, E>
-where
-    DB: Database<Arguments: IntoArguments<DB>>,
-    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
-    for<'q> &'q str: Encode<'q, DB> + Type<DB>,
-    T: Serialize + DeserializeOwned,
-    E: From<StepError> + From<sqlx::Error>,
-{
-    // Boxed, or the compiler cannot prove that a handler's future is `Send`.
-    let begin = match is_mysql::<DB>() {
-        true => connection.begin_with(BEGIN_ON_MYSQL).boxed(),
-        false => connection.begin().boxed(),
-    };
-    let mut transaction = begin.await?;
-    let value = work(&mut transaction).await?;
-    if is_mysql::<DB>()
-        && let Err(error) = transaction.execute("RELEASE SAVEPOINT step_began").await
-    {
-        return Err(match error.as_database_error().and_then(|it| it.code()) {
-            Some(code) if code == NO_SUCH_SAVEPOINT => {
-                ((step.0.journal).fail(Some(&step.0.name), Cause::TransactionEnded)).into()
-            }
-            _ => error.into(),
-        });
+fn not_released<E: From<StepError> + From<sqlx::Error>>(step: &Step, error: sqlx::Error) -> E {
+    match error.as_database_error().and_then(|it| it.code()) {
+        Some(code) if code == NO_SUCH_SAVEPOINT => {
+            ((step.0.journal).fail(Some(&step.0.name), Cause::TransactionEnded)).into()
+        }
+        _ => error.into(),
     }
-    let result = step.result(value)?;
-    let record = sqlx::query(AssertSqlSafe(result.sql())).bind(result.parameter());
-    record.execute(&mut *transaction).await?;
-    transaction.commit().await?;
-    Ok(result)
-}
-
-fn is_mysql<DB: Database>() -> bool {
-    DB::NAME == "MySQL"
 }
 
 /// A connection of the application's. It goes back to its pool only with the settings that it came with.
